@@ -1,0 +1,217 @@
+"""The disk cache: bounded, shared between processes, and never the reason that a run fails."""
+
+import fcntl
+import functools
+import hashlib
+import io
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+__all__ = ["DiskCache", "source_digest"]
+
+_OWN_FILE = re.compile(r"[0-9a-f]{64}\.(entry|blob|[0-9a-f]{16}\.partial)")
+# The running total of bytes, which saves scanning the directory. It may only err on the high side.
+_LEDGER = "usage.ledger"
+_CHECKSUM_BYTES = 32
+# Eviction goes down to this share of the limit, so that the next puts need no scan.
+_LOW_WATER = 0.8
+# A partial file left alone for this long belongs to a writer that was killed.
+_ABANDONED_SECONDS = 3600
+
+
+class DiskCache:
+    """Files by key, dropped by least recent use. On a read-only or full disk it stores nothing.
+
+    Files appear by renaming and never change, so readers take no lock, and a mapping outlives the
+    eviction of its file.
+    """
+
+    def __init__(self, directory: Path, limit: int = 8 << 30) -> None:
+        self.directory = Path(directory)
+        self.limit = limit
+
+    def get(self, key: str) -> bytes | None:
+        """Return what `put` stored, or None if it is missing or damaged."""
+        path = self._file(key, ".entry")
+        try:
+            stored = path.read_bytes()
+        except OSError:
+            return None
+        data = stored[_CHECKSUM_BYTES:]
+        if stored[:_CHECKSUM_BYTES] != _checksum(path, data):
+            _remove(path)
+            return None
+        _touch(path)
+        return data
+
+    def put(self, key: str, data: bytes) -> None:
+        """Store a small entry with a checksum."""
+        path = self._file(key, ".entry")
+        with self._publishing(path, sync=False) as file:
+            file.write(_checksum(path, data) + data)
+
+    def path(self, key: str) -> Path | None:
+        """Return the file that `writing` published, or None.
+
+        It is not read here: the caller checks its contents, and calls `discard` if they are bad.
+        Another process may evict it before it is opened.
+        """
+        path = self._file(key, ".blob")
+        if not os.path.isfile(path):
+            return None
+        _touch(path)
+        return path
+
+    @contextmanager
+    def writing(self, key: str) -> Iterator[BinaryIO]:
+        """Yield a file that is published if the block ends well.
+
+        A failed write ends the block without an error, and `path` then finds nothing new.
+        """
+        self._scan()  # Large files are what killed writers leave, and are rare enough to pay this.
+        with self._publishing(self._file(key, ".blob"), sync=True) as file:
+            yield file
+
+    def discard(self, key: str) -> None:
+        """Remove whatever is stored under `key`."""
+        _remove(self._file(key, ".entry"))
+        _remove(self._file(key, ".blob"))
+
+    def usage(self) -> int:
+        """Return the bytes stored."""
+        return sum(size for _, size, _ in self._scan())
+
+    def clear(self) -> None:
+        """Remove the cache's own files, and nothing else in the directory."""
+        for path in self._own_files():
+            _remove(path)
+        _remove(self.directory / _LEDGER)
+
+    def _file(self, key: str, suffix: str) -> Path:
+        digest = hashlib.sha256(key.encode("utf-8", "surrogatepass")).hexdigest()
+        return self.directory / (digest + suffix)
+
+    @contextmanager
+    def _publishing(self, path: Path, *, sync: bool) -> Iterator[BinaryIO]:
+        partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
+        file = self._create(partial)
+        try:
+            with file:
+                yield file
+                file.flush()
+                if sync:  # With no checksum, a power cut must not publish unwritten data.
+                    os.fsync(file.fileno())
+            with suppress(OSError):
+                self._admit(partial, path)
+        except OSError as error:
+            # Writing to an open file names no path; an error that does is the caller's own.
+            if error.filename is not None:
+                raise
+        finally:
+            _remove(partial)
+
+    def _create(self, partial: Path) -> BinaryIO:
+        try:
+            # Private, because what is read from here is run as machine code.
+            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            return partial.open("xb")
+        except OSError:
+            return _Sink()
+
+    def _admit(self, partial: Path, path: Path) -> None:
+        size = partial.stat().st_size
+        if size > self.limit:
+            return
+        with self._ledger() as ledger:
+            recorded = os.pread(ledger, 20, 0)
+            total = int(recorded) if recorded.isdigit() else None
+            if total is None or total + size > self.limit:
+                total = self._make_room(size)
+            os.pwrite(ledger, b"%020d" % (total + size), 0)
+            _touch(partial)
+            partial.replace(path)
+
+    @contextmanager
+    def _ledger(self) -> Iterator[int]:
+        ledger = os.open(self.directory / _LEDGER, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(ledger, fcntl.LOCK_EX)
+            yield ledger
+        finally:
+            # Closing alone would leave the lock with a child that was forked meanwhile.
+            with suppress(OSError):
+                fcntl.flock(ledger, fcntl.LOCK_UN)
+            os.close(ledger)
+
+    def _make_room(self, needed: int) -> int:
+        """Evict if `needed` more bytes do not fit, and return the bytes that are left."""
+        files = sorted(self._scan())
+        total = sum(size for _, size, _ in files)
+        if total + needed > self.limit:
+            for _, size, path in files:
+                if total <= min(self.limit * _LOW_WATER, self.limit - needed):
+                    break
+                _remove(path)
+                total -= size
+        return total
+
+    def _scan(self) -> list[tuple[int, int, Path]]:
+        """List (last use, bytes, path) of the published files, removing abandoned partial ones."""
+        files = []
+        for path in self._own_files():
+            with suppress(OSError):
+                status = path.stat()
+                if path.suffix != ".partial":
+                    files.append((status.st_mtime_ns, status.st_size, path))
+                elif time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                    path.unlink()
+        return files
+
+    def _own_files(self) -> list[Path]:
+        try:
+            names = os.listdir(self.directory)
+        except OSError:
+            return []
+        return [self.directory / name for name in names if _OWN_FILE.fullmatch(name)]
+
+
+class _Sink(io.BytesIO):
+    """Stands in for a file that could not be created, and fails as a full disk would."""
+
+    def write(self, data: object, /) -> int:
+        raise OSError("the cache cannot be written")
+
+
+def _checksum(path: Path, data: bytes) -> bytes:
+    # The name is covered too, so that an entry copied over another is not taken for it.
+    return hashlib.sha256(path.name.encode() + data).digest()
+
+
+def _touch(path: Path) -> None:
+    now = time.time_ns()  # Finer than the file system's own clock.
+    with suppress(OSError):
+        os.utime(path, ns=(now, now))
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
+@functools.cache
+def source_digest(*package_directories: str | os.PathLike[str]) -> str:
+    """Hash the .py and .cuh files under the directories, so that keys change with the code."""
+    digest = hashlib.sha256()
+    for directory in map(Path, package_directories):
+        sources = sorted([*directory.rglob("*.py"), *directory.rglob("*.cuh")])
+        if not sources:
+            raise FileNotFoundError(f"no source files under {directory}")
+        for path in sources:
+            digest.update(os.fsencode(path.relative_to(directory)) + b"\0")
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()

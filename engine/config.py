@@ -1,0 +1,285 @@
+"""Configuration: one frozen object, from arguments, ENGINE_* variables and a TOML file.
+
+This is the only module that reads the environment.
+"""
+
+import difflib
+import operator
+import os
+import re
+import tomllib
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from engine.errors import ConfigError
+
+__all__ = ["Config", "DeviceConfig", "DeviceSettings", "device_name", "resolve"]
+
+_PREFIX = "ENGINE_"
+_MOST_THREADS = 1024
+_SIZE = re.compile(r"(\d{1,30}(?:\.\d{1,30})?)\s*(?:([kmgt])(i?))?(?:b|bytes?)?")
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def _default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tensor-engine"
+
+
+@dataclass(frozen=True)
+class DeviceConfig:
+    """One device's memory settings. In `Config.devices`, None means the general setting."""
+
+    allocator: str | None = None
+    memory_limit: int | None = None
+    idle_limit: int | None = None
+
+
+@dataclass(frozen=True)
+class DeviceSettings:
+    """What `Config.for_device` settles on. Limits are in bytes, or None for no limit."""
+
+    allocator: str
+    memory_limit: int | None
+    idle_limit: int | None
+
+
+@dataclass(frozen=True)
+class Config:
+    """Every setting, checked and in its normal form. Sizes are in bytes."""
+
+    device: str = "auto"
+    allocator: str = "pooled"
+    threads: int | None = None  # None is every usable core.
+    precision: str = "fp32"
+    executor: str = "vm"
+    memory_limit: int | None = None
+    idle_limit: int | None = None
+    plan_memory: bool = True
+    max_call_depth: int = 100_000
+    cache_dir: Path = field(default_factory=_default_cache_dir)
+    cache_limit: int = 8 << 30
+    placement: tuple[tuple[str, str], ...] = ()  # (pattern, device), in the order given.
+    devices: tuple[tuple[str, DeviceConfig], ...] = ()
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if value is not None or setting.default is not None:
+                object.__setattr__(self, setting.name, _parse(setting.name, value))
+
+    def for_device(self, name: str) -> DeviceSettings:
+        """Return a device's memory settings: its own table over the general ones."""
+        own = dict(self.devices).get(device_name(name), DeviceConfig())
+        return DeviceSettings(
+            own.allocator or self.allocator,
+            self.memory_limit if own.memory_limit is None else own.memory_limit,
+            self.idle_limit if own.idle_limit is None else own.idle_limit,
+        )
+
+
+def resolve(config: str | os.PathLike[str] | Config | None = None, **arguments: object) -> Config:
+    """Lay `arguments` (None is not given) over the ENGINE_* variables, over the TOML file.
+
+    A Config is already resolved, so only the arguments change it.
+    """
+    if not isinstance(config, Config):
+        path = os.environ.get(_PREFIX + "CONFIG") or None if config is None else config
+        config = Config() if path is None else _read_file(path)
+        config = _override_from_environment(config)
+    for key in arguments:
+        _check_key(key, _PARSERS)
+    return _override(config, {key: value for key, value in arguments.items() if value is not None})
+
+
+def device_name(value: object) -> str:
+    """Return a device's usual name: "GPU" and "CUDA" become "cuda:0", and "cpu:0" becomes "cpu"."""
+    name = _text(value).lower()
+    if match := re.fullmatch(r"(?:cuda|gpu)(?:\s*:\s*(\d{1,9}))?", name):
+        return f"cuda:{int(match[1] or 0)}"
+    return "cpu" if name == "cpu:0" else name
+
+
+def _override(config: Config, settings: Mapping[str, Any]) -> Config:
+    parsed = {key: _parse(key, value) for key, value in settings.items()}
+    # A general setting from a higher layer also beats the device tables of the layers below it.
+    beaten = {key: None for key in _DEVICE_KEYS if key in parsed}
+    tables = {name: replace(table, **beaten) for name, table in config.devices}
+    for name, table in parsed.pop("devices", ()):
+        given = {key: value for key, value in vars(table).items() if value is not None}
+        tables[name] = replace(tables.get(name, table), **given)
+    return replace(config, **parsed, devices=tuple(tables.items()))
+
+
+def _read_file(path: object) -> Config:
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"config must be a TOML file's path or a Config, not {path!r}")
+    file = Path(os.path.expanduser(path))
+    try:
+        settings = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read config file {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{file} is not UTF-8 text: save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{file} is not valid TOML: {error}") from None
+    directory = settings.get("cache_dir")
+    if isinstance(directory, str) and directory:
+        settings["cache_dir"] = file.parent / os.path.expanduser(directory)
+    try:
+        return _override(Config(), settings)
+    except ConfigError as error:
+        raise ConfigError(f"{file}: {error}") from None
+
+
+def _override_from_environment(config: Config) -> Config:
+    keys = {_PREFIX + key.upper(): key for key in _PARSERS if key != "devices"}
+    known = [*keys, _PREFIX + "CONFIG"]
+    for variable, value in list(os.environ.items()):
+        if variable in keys and value.strip():
+            try:
+                config = _override(config, {keys[variable]: value})
+            except ConfigError as error:
+                raise ConfigError(f"{variable}: {error}") from None
+        elif variable.startswith(_PREFIX) and variable not in known:
+            # Other programs use this prefix too, so only a near miss is worth a word.
+            for close in difflib.get_close_matches(variable, known, n=1, cutoff=0.9):
+                warnings.warn(f"{variable} is ignored; did you mean {close}?", stacklevel=3)
+    return config
+
+
+def _check_key(key: object, known: Collection[str]) -> None:
+    if key not in known:
+        close = difflib.get_close_matches(str(key).lower(), known, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(known)}"
+        raise ConfigError(f"unknown config key {key!r}; {hint}")
+
+
+def _parse(key: str, value: object) -> Any:
+    _check_key(key, _PARSERS)
+    try:
+        return _PARSERS[key](value)
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {error}") from None
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ConfigError(f"expected a name, not {value!r}")
+    return value.strip()
+
+
+def _choice(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if not isinstance(value, str) or value.strip().lower() not in choices:
+            raise ConfigError(f"expected one of {', '.join(choices)}, not {value!r}")
+        return value.strip().lower()
+
+    return parse
+
+
+def _allocator(value: object) -> str:
+    # A plug-in's name keeps its case; the registry checks that it exists.
+    name = _text(value)
+    return name.lower() if name.lower() in ("naive", "exact", "pooled") else name
+
+
+def _integer(value: Any, least: int, most: int) -> int:
+    try:
+        number = int(value) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError):
+        number = None
+    if number is None or isinstance(value, bool) or not least <= number <= most:
+        raise ConfigError(f"expected a whole number from {least} to {most}, not {value!r}")
+    return number
+
+
+def _threads(value: object) -> int | None:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return None
+    return _integer(value, 0, _MOST_THREADS) or None
+
+
+def _size(value: object) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    match = _SIZE.fullmatch(str(value).strip().lower())
+    if match is None or ("." in match[1] and not match[2]):
+        raise ConfigError(f'expected bytes, or a size such as "2GiB" or "1.5 GB", not {value!r}')
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(Fraction(number) * (1024 if binary else 1000) ** power)
+
+
+def _boolean(value: object) -> bool:
+    truth = _TRUTH.get(str(value).strip().lower())
+    if truth is None:
+        raise ConfigError(f"expected true or false, not {value!r}")
+    return truth
+
+
+def _directory(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or value == "" or "\0" in str(value):
+        raise ConfigError(f"expected a directory's path, not {value!r}")
+    return Path(os.path.expanduser(value)).absolute()
+
+
+def _pairs(value: object, expected: str) -> list[tuple[Any, Any]]:
+    items = list(value.items()) if isinstance(value, Mapping) else value
+    if not isinstance(items, list | tuple) or not all(
+        isinstance(item, list | tuple) and len(item) == 2 for item in items
+    ):
+        raise ConfigError(f"expected a table of {expected}, not {value!r}")
+    return [(key, item) for key, item in items]
+
+
+def _placement(value: object) -> tuple[tuple[str, str], ...]:
+    if isinstance(value, str) and all("=" in rule for rule in value.split(",")):
+        value = [rule.strip().rsplit("=", 1) for rule in value.split(",")]
+    rules = []
+    for pattern, device in _pairs(value, "pattern = device"):
+        if isinstance(device, Mapping):
+            raise ConfigError(f"put quotes around the pattern that starts with '{pattern}.'")
+        rules.append((_text(pattern), device_name(device)))
+    return tuple(rules)
+
+
+def _devices(value: object) -> tuple[tuple[str, DeviceConfig], ...]:
+    tables: dict[str, DeviceConfig] = {}
+    for written, table in _pairs(value, 'devices, such as [devices."cuda:0"]'):
+        name = device_name(written)
+        if name == "auto":
+            raise ConfigError("'auto' is no one device: give its settings outside any table")
+        if name in tables:
+            raise ConfigError(f"{name} has two tables")
+        settings = _pairs(vars(table) if isinstance(table, DeviceConfig) else table, "settings")
+        try:
+            for key, _ in settings:
+                _check_key(key, _DEVICE_KEYS)
+            parsed = {key: _parse(key, item) for key, item in settings if item is not None}
+        except ConfigError as error:
+            raise ConfigError(f"{name}: {error}") from None
+        tables[name] = DeviceConfig(**parsed)
+    return tuple(sorted(item for item in tables.items() if item[1] != DeviceConfig()))
+
+
+_DEVICE_KEYS = tuple(setting.name for setting in fields(DeviceConfig))
+_PARSERS: dict[str, Callable[[Any], object]] = {
+    "device": device_name,
+    "allocator": _allocator,
+    "threads": _threads,
+    "precision": _choice("fp32", "tf32", "fp16"),
+    "executor": _choice("vm", "interpreter"),
+    "memory_limit": _size,
+    "idle_limit": _size,
+    "plan_memory": _boolean,
+    "max_call_depth": lambda value: _integer(value, 1, 2**31 - 1),
+    "cache_dir": _directory,
+    "cache_limit": _size,
+    "placement": _placement,
+    "devices": _devices,
+}

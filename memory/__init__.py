@@ -1,0 +1,35 @@
+"""Allocators, the lifetime planner and allocation traces. Knows bytes, not devices."""
+
+from memory.allocator import Allocator, PolicyAllocator, Stats
+from memory.baselines import ExactSizeAllocator, NaiveAllocator
+from memory.errors import InvalidFreeError, OutOfMemoryError, TraceError
+from memory.planner import Lifetime, Plan, peak_live_bytes, plan
+from memory.pooled import PooledAllocator
+from memory.registry import allocator_names, create_allocator, register_allocator
+from memory.source import HostSource, Source
+from memory.trace import RecordingAllocator, Trace
+from memory.workloads import WORKLOADS
+
+__all__ = [
+    "WORKLOADS",
+    "Allocator",
+    "ExactSizeAllocator",
+    "HostSource",
+    "InvalidFreeError",
+    "Lifetime",
+    "NaiveAllocator",
+    "OutOfMemoryError",
+    "Plan",
+    "PolicyAllocator",
+    "PooledAllocator",
+    "RecordingAllocator",
+    "Source",
+    "Stats",
+    "Trace",
+    "TraceError",
+    "allocator_names",
+    "create_allocator",
+    "peak_live_bytes",
+    "plan",
+    "register_allocator",
+]

@@ -1,0 +1,33 @@
+"""What sources, allocators and traces raise."""
+
+
+class OutOfMemoryError(MemoryError):
+    """A request that could not be met. Nothing was taken, and the allocator still works."""
+
+    def __init__(self, asked: int, live: int, allowed: int | None) -> None:
+        super().__init__(asked, live, allowed)
+        self.asked = asked
+        self.live = live
+        self.allowed = allowed  # None when the device refused without saying how much it has.
+
+    def __str__(self) -> str:
+        allowed = "what the device has free" if self.allowed is None else _describe(self.allowed)
+        return (
+            f"out of memory: asked for {_describe(self.asked)}; "
+            f"live: {_describe(self.live)}; allowed: {allowed}"
+        )
+
+
+class InvalidFreeError(ValueError):
+    """An address was freed twice, or never came from this allocator."""
+
+
+class TraceError(ValueError):
+    """A trace cannot be read or written."""
+
+
+def _describe(nbytes: int) -> str:
+    for unit, shift in (("TiB", 40), ("GiB", 30), ("MiB", 20)):
+        if 1 << shift <= nbytes < 1 << 64:
+            return f"{nbytes} bytes ({nbytes / (1 << shift):.1f} {unit})"
+    return f"{nbytes} bytes"

@@ -1,0 +1,102 @@
+"""Packing heuristics for the planner. Each proposes an order of slots, from the bottom up."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from itertools import accumulate
+
+# Slots and neighbours that first fit may visit over all its tries. One try is always allowed
+# where slots have few neighbours, which keeps the work linear in their number.
+_WORK_BUDGET = 3_000_000
+_FEW_NEIGHBOURS = 100
+
+
+class Spans:
+    """The steps, both included, between which each slot is live."""
+
+    def __init__(self, firsts: list[int], lasts: list[int]) -> None:
+        self.firsts = firsts
+        self.lasts = lasts
+        moments = [(first, False, slot) for slot, first in enumerate(firsts)]
+        moments += [(last, True, slot) for slot, last in enumerate(lasts)]
+        # (slot, whether it begins) in time order; within a step, beginnings come first.
+        self.events = [(slot, not ends) for _, ends, slot in sorted(moments)]
+
+    def overlaps(self) -> int:
+        """Count the pairs of slots that are live together."""
+        counts = accumulate(1 if begins else -1 for _, begins in self.events)
+        return sum(count - 1 for count, (_, begins) in zip(counts, self.events) if begins)
+
+    def neighbours(self) -> list[list[int]]:
+        """List, for each slot, those that are live together with it."""
+        found: list[list[int]] = [[] for _ in self.firsts]
+        live: dict[int, None] = {}
+        for slot, begins in self.events:
+            if begins:
+                for other in live:
+                    found[other].append(slot)
+                found[slot].extend(live)
+                live[slot] = None
+            else:
+                del live[slot]
+        return found
+
+
+def candidate_orders(spans: Spans, scenarios: list[list[int]]) -> Iterator[list[int]]:
+    """Yield orders that suit each scenario's sizes, for as long as the budget of work lasts."""
+    yield _shelve(spans, scenarios[0])
+    count = len(spans.firsts)
+    work = count + 2 * spans.overlaps()
+    if work > max(_WORK_BUDGET, _FEW_NEIGHBOURS * count):
+        return
+    neighbours = spans.neighbours()
+    budget = _WORK_BUDGET
+    for sizes in scenarios:
+        for turns in _turns(spans, sizes):
+            yield _first_fit(neighbours, sizes, turns)
+            budget -= work
+            if budget <= 0:
+                return
+
+
+def _turns(spans: Spans, sizes: list[int]) -> Iterator[list[int]]:
+    """Yield the sequences in which first fit may place the slots."""
+    slots = range(len(sizes))
+    lengths = [last - first + 1 for first, last in zip(spans.firsts, spans.lasts)]
+    yield sorted(slots, key=lambda slot: -sizes[slot])
+    yield sorted(slots, key=lambda slot: (-lengths[slot], -sizes[slot]))
+    yield sorted(slots, key=lambda slot: -sizes[slot] * lengths[slot])
+    yield sorted(slots, key=lambda slot: (-sizes[slot], -spans.lasts[slot]))
+    yield sorted(slots, key=lambda slot: (spans.firsts[slot], -lengths[slot]))
+
+
+def _first_fit(neighbours: list[list[int]], sizes: list[int], turns: list[int]) -> list[int]:
+    """Put each slot in the lowest gap that its placed neighbours leave."""
+    placed: dict[int, tuple[int, int]] = {}
+    for slot in turns:
+        size = sizes[slot]
+        offset = 0
+        for start, end in sorted(placed[other] for other in neighbours[slot] if other in placed):
+            if offset + size <= start:
+                break
+            if end > offset:
+                offset = end
+        placed[slot] = (offset, offset + size)
+    return sorted(placed, key=placed.__getitem__)
+
+
+def _shelve(spans: Spans, sizes: list[int]) -> list[int]:
+    """Give each slot the closest free shelf. This stays fast however many are live at once."""
+    heights: list[int] = []
+    free: list[tuple[int, int]] = []  # (height, shelf), sorted.
+    shelves = [0] * len(sizes)
+    for slot, begins in spans.events:
+        if not begins:
+            insort(free, (heights[shelves[slot]], shelves[slot]))
+        elif free:
+            height, shelf = free.pop(min(bisect_left(free, (sizes[slot], 0)), len(free) - 1))
+            heights[shelf] = max(height, sizes[slot])
+            shelves[slot] = shelf
+        else:
+            shelves[slot] = len(heights)
+            heights.append(sizes[slot])
+    return sorted(range(len(sizes)), key=shelves.__getitem__)

@@ -1,0 +1,89 @@
+"""The pooled allocator: best fit, splitting reserved chunks into pieces and merging them again."""
+
+from bisect import bisect_left, insort
+
+from memory.allocator import PolicyAllocator
+from memory.source import Source
+
+# A request is never cut from a piece this many times its size: a small output that the caller
+# keeps would pin the chunk of a past spike.
+_LARGEST_SPLIT = 16
+# Pieces up to this size are not worth that care.
+_SMALL_PIECE = 1 << 20
+# Reserved over peak live bytes, past which a miss replaces idle chunks instead of adding to them.
+_SLACK = 1.2
+
+
+class PooledAllocator(PolicyAllocator):
+    """Serves any nearby size from what it holds, and stays close to the peak of live bytes."""
+
+    def __init__(
+        self, source: Source, *, limit: int | None = None, idle_limit: int | None = None
+    ) -> None:
+        super().__init__(source, limit=limit, idle_limit=idle_limit)
+        # Three views of the free pieces.
+        self._pieces: list[tuple[int, int]] = []  # (size, address), sorted.
+        self._size_at: dict[int, int] = {}
+        self._size_before: dict[int, int] = {}  # By the address just past the piece.
+        # The pieces that are whole chunks, and so can be released; longest idle first.
+        self._idle: dict[int, int] = {}
+        self._idle_bytes = 0
+
+    def take(self, size: int) -> int:
+        index = bisect_left(self._pieces, (size, 0))
+        if index < len(self._pieces):
+            found, address = self._pieces[index]
+            if found <= size * _LARGEST_SPLIT or found <= _SMALL_PIECE:
+                del self._pieces[index], self._size_at[address], self._size_before[address + found]
+                self._idle_bytes -= self._idle.pop(address, 0)
+                if found > size:
+                    self._add(address + size, found - size)
+                return address
+        return self._grow(size)
+
+    def give(self, address: int, size: int) -> None:
+        # Chunks may touch, but pieces never merge across the start of one.
+        end = address + size
+        if end in self._size_at and end not in self._chunks:
+            size += self._remove(end)
+        if address in self._size_before and address not in self._chunks:
+            address -= self._size_before[address]
+            size += self._remove(address)
+        self._add(address, size)
+        if self._chunks.get(address) == size:
+            self._idle[address] = size
+            self._idle_bytes += size
+
+    def evict(self, keep: int) -> None:
+        if self._idle_bytes <= keep:
+            return
+        # Chunks too large ever to be kept go first, so that a spike does not flush the rest.
+        for address in sorted(self._idle, key=lambda address: self._idle[address] <= keep):
+            self._release_idle(address)
+            if self._idle_bytes <= keep:
+                return
+
+    def _grow(self, size: int) -> int:
+        # Only smaller chunks make way, since the new one can do their work. Each miss therefore
+        # improves the pool, and repeated work soon stops missing.
+        budget = _SLACK * max(self._peak_live, self._live + size)
+        for address, idle in sorted(self._idle.items(), key=lambda item: item[1]):
+            if idle >= size or self._reserved + size <= budget:
+                break
+            self._release_idle(address)
+        return self.reserve(size)
+
+    def _release_idle(self, address: int) -> None:
+        self._remove(address)
+        self._idle_bytes -= self._idle.pop(address)
+        self.release(address)
+
+    def _add(self, address: int, size: int) -> None:
+        self._size_at[address] = self._size_before[address + size] = size
+        insort(self._pieces, (size, address))
+
+    def _remove(self, address: int) -> int:
+        size = self._size_at.pop(address)
+        del self._size_before[address + size]
+        del self._pieces[bisect_left(self._pieces, (size, address))]
+        return size
