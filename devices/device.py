@@ -1,0 +1,155 @@
+"""What a back end implements: a Target compiles, a Device exists, and a Context runs."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from devices.cache import DiskCache
+from devices.dtypes import Array, DType
+from devices.kernel import Kernel
+from devices.segment import Segment
+from devices.symbolic import Dim
+from devices.tensor import AnyTensor
+from memory import Allocator, Source
+
+#: Process-wide counts of events: "compiles" (kernels really compiled) and "cache_hits".
+counters: Counter[str] = Counter()
+
+#: Called with the kernels done and the kernels to do, while any really need compiling.
+Progress: TypeAlias = Callable[[int, int], None]
+#: Called now and then during a long run; it raises to stop the run.
+Poll: TypeAlias = Callable[[], None]
+
+
+class DeviceError(RuntimeError):
+    """A device is missing or has failed. The message names the remedy."""
+
+
+class KernelFault(RuntimeError):
+    """A kernel met bad data. The message is one of its segment's `faults`."""
+
+
+class Target(ABC):
+    """Generates code for one kind of hardware, which need not be present."""
+
+    #: Differs whenever code or packed weights would: the kind, architecture and precision.
+    key: str
+    #: Whether tensors are NumPy arrays that the host can read.
+    is_host = False
+    #: Whether segments may hold jumps.
+    native_control = False
+
+    @abstractmethod
+    def pack(self, kernel: Kernel, weights: Array) -> Array:
+        """Lays out the constant of a `packed` MatMul or Conv, which may have any strides."""
+
+    def packing(self, kernel: Kernel) -> str:
+        """Kernels with the same text here can share one packed copy of a constant."""
+        return kernel.digest
+
+    def scratch(self, kernel: Kernel) -> Dim:
+        """The bytes of working memory that a launch needs, in terms of the kernel's sizes."""
+        return 0
+
+    @abstractmethod
+    def compile(
+        self, kernels: Sequence[Kernel], cache: DiskCache, progress: Progress | None = None
+    ) -> None:
+        """Makes sure that the kernels' machine code is in the cache."""
+
+    @abstractmethod
+    def source(self, kernel: Kernel) -> str:
+        """The generated code, for people to read."""
+
+
+class Program(Protocol):
+    """A loaded segment. Many threads may run it at once."""
+
+    def __call__(
+        self, sizes: tuple[int, ...], operands: Sequence[AnyTensor], poll: Poll | None
+    ) -> None:
+        """`sizes` are the values of its symbols. The caller vouches for the operands' sizes."""
+
+
+class Context(ABC):
+    """A device with an allocator, as one VM uses it. Many threads may use it at once."""
+
+    device: "Device"
+    allocator: Allocator
+    #: Whether work goes on after a call returns, so that a run must end with `finish`.
+    asynchronous = False
+
+    @abstractmethod
+    def storage(self, nbytes: int) -> Any:
+        """A block of memory, with an `nbytes` attribute."""
+
+    @abstractmethod
+    def view(self, storage: Any, offset: int, dtype: DType, shape: tuple[int, ...]) -> AnyTensor:
+        """The tensor that starts `offset` bytes into `storage`, which must hold all of it."""
+
+    @abstractmethod
+    def empty(self, dtype: DType, shape: tuple[int, ...]) -> AnyTensor:
+        """A tensor with storage of its own."""
+
+    @abstractmethod
+    def receive(self, tensor: AnyTensor) -> AnyTensor:
+        """A host array or a tensor of this kind of device, here: copied only if it is elsewhere."""
+
+    @abstractmethod
+    def to_host(self, tensor: AnyTensor) -> Array:
+        """The values of a tensor of this device, after the work that writes it."""
+
+    @abstractmethod
+    def copy_into(self, target: AnyTensor, source: AnyTensor) -> None:
+        """Overwrites a tensor of this device with a host array or tensor of the same size."""
+
+    @abstractmethod
+    def load(self, segment: Segment, constants: Sequence[AnyTensor]) -> Program:
+        """Compiles what is not cached. `constants` are on this device, by `Ref.index`."""
+
+    def finish(self, results: Sequence[AnyTensor] = ()) -> list[Array]:
+        """Waits for this thread's work, raises its KernelFault if any, and fetches `results`."""
+        return [self.to_host(tensor) for tensor in results]
+
+    def trim(self) -> None:
+        """Gives back all memory that is only cached."""
+        self.allocator.trim()
+
+
+class Device(ABC):
+    """One piece of hardware."""
+
+    name: str  # "cpu", "cuda:0"
+    description: str
+    memory: Source
+
+    @abstractmethod
+    def target(self, precision: str) -> Target:
+        """The code generator for this very hardware."""
+
+    @abstractmethod
+    def open(
+        self, target: Target, allocator: Allocator, cache: DiskCache, threads: int | None
+    ) -> Context:
+        """`threads` bounds the host threads that one run may use; None means all."""
+
+
+class Backend(ABC):
+    """A kind of device. A folder under `devices/` registers one as its `BACKEND`."""
+
+    kind: str
+    #: `auto` takes the first device of the back end with the highest priority.
+    priority: int
+
+    @abstractmethod
+    def devices(self) -> Sequence[Device]:
+        """Those present; raises DeviceError, naming the remedy, if there is none."""
+
+    @abstractmethod
+    def target(self, arch: str | None, precision: str) -> Target:
+        """A code generator for a named architecture, with no hardware needed."""
+
+    def adopt(self, array: object) -> AnyTensor | None:
+        """Another library's array as a tensor with no copy, or None if it is not on our devices."""
+        return None

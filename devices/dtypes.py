@@ -1,0 +1,56 @@
+"""Element types. They are NumPy's, with ml_dtypes for the narrow ones and `object` for strings."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = NDArray[Any]
+
+BOOL, STRING = np.dtype(np.bool_), np.dtype(object)
+I8, I16, I32, I64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+U8, U16, U32, U64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+F16, F32, F64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
+BF16: DType = np.dtype(ml_dtypes.bfloat16)
+
+#: The types that kernels compute in. The others are stored as bits and widened when loaded.
+NATIVE = frozenset({BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F32, F64})
+
+_NAMES: dict[DType, str] = {}
+
+
+def name_of(dtype: DType) -> str:
+    """`dtype.name`, which NumPy works out slowly each time."""
+    if dtype not in _NAMES:
+        _NAMES[dtype] = dtype.name
+    return _NAMES[dtype]
+
+
+def is_float(dtype: DType) -> bool:
+    return "float" in name_of(dtype)
+
+
+def is_integer(dtype: DType) -> bool:
+    return name_of(dtype).startswith(("int", "uint"))
+
+
+def is_signed(dtype: DType) -> bool:
+    return name_of(dtype).startswith("int")
+
+
+def on_host_only(dtype: DType) -> bool:
+    """Strings and complex numbers never reach a kernel."""
+    return dtype.kind in "Oc"
+
+
+def limits(dtype: DType) -> tuple[Any, Any]:
+    """The least and the greatest finite value."""
+    if dtype == BOOL:
+        return False, True
+    if is_float(dtype):
+        floats = ml_dtypes.finfo(dtype)
+        return float(floats.min), float(floats.max)
+    integers = ml_dtypes.iinfo(dtype)
+    return int(integers.min), int(integers.max)

@@ -1,0 +1,80 @@
+"""Segments: runs of kernel launches that a device carries out in one call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from devices.evaluate import evaluator
+from devices.kernel import Kernel
+from devices.symbolic import Dim, Sym
+from memory import Plan
+
+#: Prepared calls that a loaded segment keeps, each for one set of sizes.
+PREPARED_CALLS = 64
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A buffer: a tensor passed to the call, a constant, or a part of the call's workspace."""
+
+    space: Literal["operand", "constant", "temp"]
+    index: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`buffers` fill the kernel's slots. `scratch` has the bytes that `Target.scratch` asked for."""
+
+    kernel: Kernel
+    buffers: tuple[Ref, ...]
+    sizes: tuple[Dim, ...]
+    scratch: Ref | None = None
+    nodes: tuple[str, ...] = ()  # the model's names for what it computes
+
+
+@dataclass(frozen=True)
+class Jump:
+    """Goes to step `target`: always, or only if the bool in `unless` is false.
+
+    Only a target with `native_control` is given jumps.
+    """
+
+    target: int
+    unless: Ref | None = None
+
+
+@dataclass(frozen=True)
+class Segment:
+    """`temps` are sizes in bytes, and `plan` places them in one block.
+
+    The operands of a call are `inputs` tensors that it only reads and then `outputs` that it
+    writes (or, for a scatter, updates); `operand_bytes` has the size of each. A kernel that
+    faults stores a code `n >= 1`, which stands for `faults[n - 1]`.
+    """
+
+    symbols: tuple[Sym, ...]
+    inputs: int
+    outputs: int
+    operand_bytes: tuple[Dim, ...]
+    steps: tuple[Launch | Jump, ...]
+    temps: tuple[Dim, ...]
+    plan: Plan
+    faults: tuple[str, ...] = ()
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+
+class Sizer:
+    """Works out, for the values of a segment's symbols, its workspace and any other sizes."""
+
+    def __init__(self, segment: Segment, dims: Sequence[Dim]) -> None:
+        self._plan, self._temps = segment.plan, len(segment.temps)
+        self._evaluate = evaluator(segment.symbols, [*segment.temps, *dims])
+
+    def __call__(self, sizes: Sequence[int]) -> tuple[list[int], int, tuple[int, ...]]:
+        """The offset of each temp, the bytes of the workspace, and the values of `dims`."""
+        values = self._evaluate(*sizes)
+        offsets, total = self._plan.offsets(values[: self._temps])
+        return offsets, total, values[self._temps :]
