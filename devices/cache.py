@@ -101,11 +101,11 @@ class DiskCache:
         partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
         file = self._create(partial)
         try:
-            with file:
-                yield file
-                file.flush()
-                if sync:  # With no checksum, a power cut must not publish unwritten data.
-                    os.fsync(file.fileno())
+            yield file
+            file.flush()
+            if sync:  # With no checksum, a power cut must not publish unwritten data.
+                os.fsync(file.fileno())
+            file.close()
             with suppress(OSError):
                 self._admit(partial, path)
         except OSError as error:
@@ -113,6 +113,8 @@ class DiskCache:
             if error.filename is not None:
                 raise
         finally:
+            with suppress(OSError):  # Closing flushes again, and must not hide the first error.
+                file.close()
             _remove(partial)
 
     def _create(self, partial: Path) -> BinaryIO:

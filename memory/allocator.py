@@ -1,12 +1,12 @@
 """The allocator interface, and the bookkeeping that every allocation policy shares."""
 
+import operator
 import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass
-from typing import ClassVar
 
 from memory.errors import InvalidFreeError, OutOfMemoryError
 from memory.source import Source
@@ -30,7 +30,7 @@ class Allocator(ABC):
     """Hands out blocks of one device's memory, to any thread."""
 
     # Whether freed blocks stay reserved, so that repeated work sees the same addresses.
-    caches: ClassVar[bool] = True
+    caches: bool = True
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
@@ -100,11 +100,12 @@ class PolicyAllocator(Allocator):
         size = self._chunks.pop(address)
         self._raw_frees += 1
         self._reserved -= size
-        # Blocks collected in one cycle with their allocator are freed after it gave everything back.
+        # Blocks collected in one cycle with their allocator come after it gave everything back.
         if self._finalizer.alive:
             self.source.free(address, size)
 
     def allocate(self, nbytes: int) -> int:
+        nbytes = operator.index(nbytes)
         if nbytes < 0:
             raise ValueError(f"cannot allocate {nbytes} bytes")
         if self.limit is not None and nbytes > self.limit:

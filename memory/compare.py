@@ -31,7 +31,7 @@ class Measurement:
 def compare(
     work: Trace | Workload, allocators: Iterable[str], source: Source, *, repeats: int = 3
 ) -> list[Measurement]:
-    """Measure each named allocator over `source`, keeping the fastest of `repeats` timed replays."""
+    """Measure each named allocator over `source`, keeping the fastest of `repeats` timings."""
     traces = (work,) if isinstance(work, Trace) else work
     return [_measure(traces, name, source, repeats) for name in allocators]
 

@@ -1,6 +1,6 @@
 """Packing heuristics for the planner. Each proposes an order of slots, from the bottom up."""
 
-from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
 
@@ -85,18 +85,17 @@ def _first_fit(neighbours: list[list[int]], sizes: list[int], turns: list[int]) 
 
 
 def _shelve(spans: Spans, sizes: list[int]) -> list[int]:
-    """Give each slot the closest free shelf. This stays fast however many are live at once."""
-    heights: list[int] = []
-    free: list[tuple[int, int]] = []  # (height, shelf), sorted.
+    """Let slots of like size take turns on shelves: fast, however many are live at once."""
+    free: defaultdict[int, list[int]] = defaultdict(list)
+    count = 0
     shelves = [0] * len(sizes)
     for slot, begins in spans.events:
+        shelves_of_size = free[sizes[slot].bit_length()]
         if not begins:
-            insort(free, (heights[shelves[slot]], shelves[slot]))
-        elif free:
-            height, shelf = free.pop(min(bisect_left(free, (sizes[slot], 0)), len(free) - 1))
-            heights[shelf] = max(height, sizes[slot])
-            shelves[slot] = shelf
+            shelves_of_size.append(shelves[slot])
+        elif shelves_of_size:
+            shelves[slot] = shelves_of_size.pop()
         else:
-            shelves[slot] = len(heights)
-            heights.append(sizes[slot])
+            shelves[slot] = count
+            count += 1
     return sorted(range(len(sizes)), key=shelves.__getitem__)

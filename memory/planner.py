@@ -4,6 +4,7 @@ A plan holds no offsets. It says which buffer lies above which, among those live
 and letting them all fall to the bottom gives the offsets for the sizes of a call.
 """
 
+import operator
 import random
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -58,7 +59,7 @@ def plan(lifetimes: Sequence[Lifetime]) -> Plan:
     slots, sizes, spans = _merge_in_place(lifetimes)
     scenarios = [sizes]
     if len(sizes) <= _MOST_SLOTS_FOR_SCENARIOS:
-        scenarios += _other_sizes(sizes)
+        scenarios += _other_sizes(spans, sizes)
     floors = [_peak(spans, scenario) or 1 for scenario in scenarios]
 
     # For each layout, its total over the least possible, in each scenario.
@@ -126,12 +127,17 @@ def _check(index: int, lifetimes: Sequence[Lifetime]) -> None:
             )
 
 
-def _other_sizes(sizes: list[int]) -> Iterator[list[int]]:
+def _other_sizes(spans: Spans, sizes: list[int]) -> Iterator[list[int]]:
     """Guess at other shapes: buffers of one estimated size tend to grow and shrink together."""
     generator = random.Random(0)
-    for _ in range(_SCENARIOS):
-        scales = {size: 4 ** generator.uniform(0, 2) for size in dict.fromkeys(sizes)}
-        yield [_aligned(int(max(size, ALIGNMENT) * scales[size])) for size in sizes]
+    # Sizes can also be equal by chance, so half of the guesses tell buffers apart by duration too.
+    by_size = [(size, 0) for size in sizes]
+    by_duration = list(zip(sizes, map(operator.sub, spans.lasts, spans.firsts)))
+    for kinds in (by_size, by_duration) * (_SCENARIOS // 2):
+        scales = {kind: 16 ** generator.random() for kind in dict.fromkeys(kinds)}
+        yield [
+            _aligned(int(max(size, ALIGNMENT) * scales[kind])) for size, kind in zip(sizes, kinds)
+        ]
 
 
 def _peak(spans: Spans, sizes: list[int]) -> int:
@@ -170,7 +176,7 @@ def _settle(layout: Layout, sizes: list[int]) -> tuple[list[int], int]:
         end = offsets[lower] + sizes[lower]
         if end > offsets[upper]:
             offsets[upper] = end
-    return offsets, max(map(int.__add__, offsets, sizes), default=0)
+    return offsets, max(map(operator.add, offsets, sizes), default=0)
 
 
 def _choose(ratios: dict[Layout, list[float]]) -> tuple[Layout, ...]:

@@ -7,11 +7,13 @@ from memory.source import Source
 
 # A request is never cut from a piece this many times its size: a small output that the caller
 # keeps would pin the chunk of a past spike.
-_LARGEST_SPLIT = 16
+_LARGEST_SPLIT = 8
 # Pieces up to this size are not worth that care.
 _SMALL_PIECE = 1 << 20
 # Reserved over peak live bytes, past which a miss replaces idle chunks instead of adding to them.
 _SLACK = 1.2
+# Chunks with room to grow come in 2**_SIZE_BITS sizes for each doubling.
+_SIZE_BITS = 4
 
 
 class PooledAllocator(PolicyAllocator):
@@ -64,14 +66,20 @@ class PooledAllocator(PolicyAllocator):
                 return
 
     def _grow(self, size: int) -> int:
+        # Missing with chunks idle suggests growing sizes, so leave room for the next request. A
+        # retry comes after all idle chunks are released, and asks for no more than it needs.
+        spare = -size % (1 << max(size.bit_length() - 1 - _SIZE_BITS, 0)) if self._idle else 0
         # Only smaller chunks make way, since the new one can do their work. Each miss therefore
         # improves the pool, and repeated work soon stops missing.
         budget = _SLACK * max(self._peak_live, self._live + size)
         for address, idle in sorted(self._idle.items(), key=lambda item: item[1]):
-            if idle >= size or self._reserved + size <= budget:
+            if idle >= size or self._reserved + size + spare <= budget:
                 break
             self._release_idle(address)
-        return self.reserve(size)
+        address = self.reserve(size + spare)
+        if spare:
+            self._add(address + size, spare)
+        return address
 
     def _release_idle(self, address: int) -> None:
         self._remove(address)
@@ -83,7 +91,8 @@ class PooledAllocator(PolicyAllocator):
         insort(self._pieces, (size, address))
 
     def _remove(self, address: int) -> int:
-        size = self._size_at.pop(address)
-        del self._size_before[address + size]
-        del self._pieces[bisect_left(self._pieces, (size, address))]
+        size = self._size_at[address]
+        index = bisect_left(self._pieces, (size, address))
+        # With no call between them, a Ctrl-C cannot leave the three views disagreeing.
+        del self._pieces[index], self._size_at[address], self._size_before[address + size]
         return size

@@ -95,7 +95,7 @@ class RecordingAllocator(Allocator):
 
     def __init__(self, inner: Allocator) -> None:
         self._inner = inner
-        self.caches = inner.caches  # type: ignore[misc]
+        self.caches = inner.caches
         # (address, bytes or None for a free). Appending is atomic, so finalisers need no lock.
         self._log: list[tuple[int, int | None]] = []
 

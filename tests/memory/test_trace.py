@@ -1,0 +1,88 @@
+"""Recording, saving, replaying and comparing."""
+
+from pathlib import Path
+
+import pytest
+
+from memory import (
+    WORKLOADS,
+    InvalidFreeError,
+    NaiveAllocator,
+    OutOfMemoryError,
+    PooledAllocator,
+    RecordingAllocator,
+    Trace,
+    TraceError,
+    create_allocator,
+)
+from memory.compare import compare
+
+VERSION_1 = Path(__file__).with_name("trace_v1.json")
+
+
+def test_recording_a_replay_gives_the_same_trace(name, source, tmp_path):
+    (trace,) = WORKLOADS["spike"]()
+    recorder = RecordingAllocator(create_allocator(name, source))
+    trace.replay(recorder)
+    recorder.trace().save(tmp_path / "run.json")
+    assert Trace.load(tmp_path / "run.json") == trace
+    assert recorder.caches == (name != "naive")
+    assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
+
+
+def test_earlier_blocks_and_double_frees_are_not_recorded(source):
+    pool = PooledAllocator(source)
+    earlier = pool.allocate(10)
+    recorder = RecordingAllocator(pool)
+    recorder.free(earlier)
+    address = recorder.allocate(20)
+    recorder.free(address)
+    with pytest.raises(InvalidFreeError):
+        recorder.free(address)
+    assert recorder.trace() == Trace((20, -1))
+
+
+def test_a_version_1_file_is_measured(source):
+    naive, pooled = compare(Trace.load(VERSION_1), ["naive", "pooled"], source)
+    assert (naive.allocations, naive.raw_calls, naive.hit_rate) == (4, 8, 0)
+    assert [live for live, _ in naive.timeline] == [1024, 5120, 4096, 4096, 5120, 1024, 1024]
+    assert (naive.peak_live, naive.peak_reserved) == (5120, 5376)
+    assert pooled.raw_calls < naive.raw_calls
+    assert source.blocks == {}
+
+
+def test_an_empty_trace_is_measured(source):
+    assert compare(Trace(()), ["pooled"], source)[0].allocations == 0
+
+
+def test_a_failed_replay_leaks_nothing(source):
+    with pytest.raises(OutOfMemoryError):
+        Trace((100, 1 << 30)).replay(NaiveAllocator(source, limit=1 << 20))
+    assert source.frees == source.allocations == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("]}", "", "invalid JSON"),
+        ("tensor-engine-trace", "other", "not a trace"),
+        ('"version": 1', '"version": 2', "version 2"),
+        ('"events"', '"other"', "no list"),
+        ("4096", "1.5", "event 1 is 1.5"),
+        ("-3", "-1", "event 6 frees allocation 1"),
+    ],
+)
+def test_a_bad_file_is_named(old, new, message, tmp_path):
+    path = tmp_path / "bad.json"
+    path.write_text(VERSION_1.read_text().replace(old, new))
+    with pytest.raises(TraceError, match=f"bad.json.*{message}"):
+        Trace.load(path)
+
+
+def test_unusable_paths_leave_nothing_behind(tmp_path):
+    with pytest.raises(TraceError, match="cannot read"):
+        Trace.load(tmp_path / "missing.json")
+    (tmp_path / "folder").mkdir()
+    with pytest.raises(TraceError, match="cannot write"):
+        Trace((1,)).save(tmp_path / "folder")
+    assert [path.name for path in tmp_path.iterdir()] == ["folder"]
