@@ -16,7 +16,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from devices.dtypes import DType, name_of
 from devices.expr import Expr, Rewriter, walk
-from devices.symbolic import Dim, Shape, Sym, digest_of, flatten, product, total, var
+from devices.symbolic import Dim, Shape, Sym, atoms, digest_of, flatten, product, total, var
 
 Counters: TypeAlias = tuple[Sym, ...]
 T = TypeVar("T")
@@ -228,6 +228,20 @@ def parts(record: Any) -> Iterator[Expr | Sym]:
     elif is_dataclass(record):
         for field in fields(record):
             yield from parts(getattr(record, field.name))
+
+
+def atoms_in(record: Any) -> list[Sym]:
+    """The distinct atoms of every symbolic integer in a record, in a fixed order."""
+    found = list(parts(record))
+    dims = [part for part in found if isinstance(part, Sym)]
+    roots = [part for part in found if isinstance(part, Expr)]
+    roots += [atom.args[0] for dim in dims for atom in atoms(dim) if atom.op == "data"]
+    dims += [dim for expr in walk(*roots) for dim in expr.dims if isinstance(dim, Sym)]
+    return list({atom: None for dim in dict.fromkeys(dims) for atom in atoms(dim)})
+
+
+def symbols_in(record: Any) -> list[Sym]:
+    return [atom for atom in atoms_in(record) if atom.op == "symbol"]
 
 
 def rewrite(record: T, rewriter: Rewriter) -> T:

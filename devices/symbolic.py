@@ -39,7 +39,7 @@ class Sym:
     | sum | (monomial, coefficient), ... | the polynomial; every other op is an atom |
     """
 
-    __slots__ = ("args", "digest", "op", "signed", "vars", "varies")
+    __slots__ = ("args", "digest", "op", "signed", "varies", "vars")
     __array_ufunc__ = None
 
     def __init__(self, op: str, *args: Any) -> None:
@@ -455,7 +455,8 @@ def _divide(a: Dim, b: Dim) -> Dim:
     if b == 1:
         return a
     quotient, rest = _long_divide(a, b)
-    if not nonnegative(b):
+    # An index is only ever divided by a size, which cannot be negative.
+    if not nonnegative(b) and not (isinstance(a, Sym) and a.varies):
         return quotient if rest == 0 else Sym("div", a, b)
     if isinstance(b, int):
         whole = terms(rest).get((), 0) // b

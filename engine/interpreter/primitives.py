@@ -1,0 +1,88 @@
+"""What each computing primitive means, in NumPy."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from devices.dtypes import STRING, Array, DType, is_float
+from devices.symbolic import Sym
+from engine.errors import RunError
+from engine.interpreter.expressions import Evaluation, Fault, function_for
+from engine.ir.graph import Op, Site
+from engine.ir.primitives import Conv, Map, MatMul, Reshape, Scan, Scatter, Softmax, Sort
+
+
+def compute(
+    op: Op,
+    inputs: Sequence[Array],
+    dtype: DType,
+    shape: tuple[int, ...],
+    sizes: Mapping[Sym, int],
+    site: Site,
+) -> Array:
+    """The result, which may be a read-only view of an input."""
+    if 0 in shape and not isinstance(op, Scatter):
+        return np.zeros(shape, dtype)
+    try:
+        with np.errstate(all="ignore"):
+            result = _compute(op, inputs, dtype, shape, Evaluation(inputs, sizes))
+    except Fault as fault:
+        raise RunError(f"{site}: {fault}") from None
+    return np.broadcast_to(result, shape)
+
+
+def _compute(
+    op: Op, inputs: Sequence[Array], dtype: DType, shape: tuple[int, ...], scope: Evaluation
+) -> Array:
+    match op:
+        case Map():
+            return scope.inside(op.counters).expr(op.body)
+        case Reshape():
+            return inputs[0].reshape(shape)
+        case MatMul():
+            return np.matmul(inputs[0], inputs[1], dtype=dtype)  # type: ignore[no-any-return]
+        case Conv():
+            return _conv(op, inputs[0], inputs[1], np.zeros(shape, dtype), scope)
+        case Softmax():
+            weights = np.exp(inputs[0] - inputs[0].max(-1, keepdims=True))
+            return weights / weights.sum(-1, keepdims=True)  # type: ignore[no-any-return]
+        case Scan():
+            return function_for(op.kind).accumulate(inputs[0], -1, dtype)  # type: ignore[no-any-return]
+        case Sort(descending=False):
+            return np.argsort(inputs[0], -1, kind="stable")
+        case Sort():
+            return shape[-1] - 1 - np.argsort(inputs[0][..., ::-1], -1, kind="stable")[..., ::-1]
+        case Scatter():
+            return _scatter(op.kind, *inputs)
+    raise TypeError(f"the interpreter runs unoptimised graphs, which have no {type(op).__name__}")
+
+
+def _conv(op: Conv, x: Array, w: Array, out: Array, scope: Evaluation) -> Array:
+    groups, *window, k, n = w.shape
+    for taps in itertools.product(*map(range, window)):
+        sources, targets = [], []
+        for axis, tap in enumerate(taps):
+            at = np.arange(out.shape[axis + 1]) * op.strides[axis] + tap * op.dilations[axis]
+            at -= scope.size(op.pads[axis])
+            inside = (at >= 0) & (at < x.shape[axis + 1])
+            sources.append(at[inside])
+            targets.append(np.flatnonzero(inside))
+        pixels = x[(slice(None), *np.ix_(*sources))].astype(out.dtype)
+        parts = [pixels[..., g * k : (g + 1) * k] @ w[(g, *taps)] for g in range(groups)]
+        out[(slice(None), *np.ix_(*targets))] += np.concatenate(parts, -1)
+    return out
+
+
+def _scatter(kind: str, base: Array, rows: Array, updates: Array) -> Array:
+    if (rows >= len(base)).any():
+        raise Fault("an index is out of range")
+    result, kept = base.copy(), rows >= 0
+    if kind == "set":
+        result[rows[kept]] = updates[kept]
+    elif base.dtype != STRING and is_float(base.dtype) and base.itemsize < 4:
+        for row, update in zip(rows[kept], updates[kept]):
+            result[row] = function_for(kind)(result[row], update)
+    else:
+        function_for(kind).at(result, rows[kept], updates[kept])
+    return result

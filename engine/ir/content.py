@@ -1,0 +1,157 @@
+"""Works out the elements of small integer tensors as symbolic sizes.
+
+This is what turns Shape, Gather, Concat and Reshape into arithmetic on the host. It evaluates the
+maps themselves, so no operator needs a rule of its own.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from devices import symbolic
+from devices.dtypes import BOOL, I32, I64, limits
+from devices.expr import Expr, Rewriter
+from devices.symbolic import Dim, Shape, Sym, choose, either, flatten, larger, same, smaller
+from engine.ir.primitives import Map
+from engine.ir.sizes import assume, read_sizes
+from engine.ir.tracer import tracer
+from engine.ir.types import TensorType
+from engine.ir.value import Value
+
+_MOST_ELEMENTS = 32
+_DEEPEST = 40
+_TRACKED = (BOOL, I32, I64)
+_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "abs": lambda a: larger(a, -a),
+    "min": smaller,
+    "max": larger,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": same,
+    "ne": lambda a, b: 1 - same(a, b),
+}
+_ON_BOOLS: dict[str, Callable[..., Any]] = {
+    "and": operator.mul,
+    "or": either,
+    "not": lambda a: 1 - a,
+    "min": operator.mul,
+    "max": either,
+    "eq": same,
+    "xor": lambda a, b: 1 - same(a, b),
+}
+
+
+class _Opaque(Exception):
+    """The element is no simple function of sizes."""
+
+
+def is_tracked(tensor: TensorType) -> bool:
+    if tensor.dtype not in _TRACKED or not all(isinstance(dim, int) for dim in tensor.shape):
+        return False
+    return math.prod(tensor.shape) <= _MOST_ELEMENTS  # type: ignore[type-var,operator]
+
+
+def known_elements(op: Map, inputs: tuple[Value, ...]) -> Shape | None:
+    """The elements of a map over shape tensors, if no tensor has to be read for them."""
+    if not all(v.content is not None or (v.known and is_tracked(v.tensor)) for v in inputs):
+        return None
+    try:
+        return _Evaluation(op, inputs, 0).elements()
+    except _Opaque:
+        return None
+
+
+def elements_of(value: Value, depth: int = 0) -> Shape:
+    """The elements of a tensor. What must be read is read as near to its origin as can be, so that
+    fixed sizes stay fixed, and a length that is used twice is one symbol."""
+    if value.content is not None:
+        return value.content
+    if value.known:
+        return tuple(int(element) for element in value.array().flat)
+    read, recipe = tracer().scopes[-1].read, value.recipe
+    if value not in read and recipe is not None and depth < _DEEPEST:
+        if not isinstance(recipe.op, Map):
+            return elements_of(recipe.inputs[0], depth + 1)
+        if all(is_tracked(operand.tensor) for operand in recipe.inputs):
+            try:
+                read[value] = _Evaluation(recipe.op, recipe.inputs, depth + 1).elements()
+            except _Opaque:
+                pass
+    return read_sizes(value)
+
+
+class _Evaluation:
+    def __init__(self, op: Map, inputs: tuple[Value, ...], depth: int) -> None:
+        self.op, self.inputs, self.depth = op, inputs, depth
+
+    def elements(self) -> Shape:
+        return tuple(self.expr(self.op.body, at) for at in _positions(self.op.counters, {}))
+
+    def dim(self, x: Dim, at: Mapping[Sym, Dim]) -> Dim:
+        if isinstance(x, int) or not x.varies:
+            return x
+        data = {a: self.expr(a.args[0], at) for a in symbolic.atoms(x) if a.op == "data"}
+        return Rewriter({**at, **data}).dim(x)
+
+    def expr(self, expr: Expr, at: Mapping[Sym, Dim]) -> Dim:
+        if expr.dtype not in _TRACKED:
+            raise _Opaque
+        if expr.op == "const":
+            return int(expr.attr)
+        if expr.op == "index":
+            return self.dim(expr.dims[0], at)
+        if expr.op == "load":
+            source = self.inputs[expr.attr]
+            position = flatten([self.dim(i, at) for i in expr.dims], source.tensor.shape)
+            elements = elements_of(source, self.depth)
+            if not isinstance(position, int) or not 0 <= position < len(elements):
+                raise _Opaque
+            return elements[position]
+        if expr.op in ("where", "when"):
+            condition = self.expr(expr.args[0], at)
+            if isinstance(condition, int):
+                return self.expr(expr.args[1 if condition else 2], at)
+            if expr.args[2].op == "fault" and assume(condition):
+                return self.expr(expr.args[1], at)
+            return choose(condition, *(self.expr(arg, at) for arg in expr.args[1:]))
+        if expr.op == "fold":
+            counters = tuple(dim for dim in expr.dims if isinstance(dim, Sym))
+            items = [self.expr(expr.args[0], inner) for inner in _positions(counters, at)]
+            if not items:
+                raise _Opaque
+            total, *others = items
+            for item in others:
+                total = self.combine(expr.attr, expr, [total, item])
+            return total
+        return self.combine(expr.op, expr, [self.expr(arg, at) for arg in expr.args])
+
+    def combine(self, op: str, expr: Expr, args: list[Dim]) -> Dim:
+        table = _ON_BOOLS if expr.args and expr.args[0].dtype == BOOL else _ON_INTEGERS
+        result: Dim
+        if op == "cast":
+            result = 1 - same(args[0], 0) if expr.dtype == BOOL else args[0]
+        elif op in ("div", "rem") and assume(args[0] >= 0) and assume(args[1] > 0):
+            result = args[0] // args[1] if op == "div" else args[0] % args[1]
+        elif op in table:
+            result = table[op](*args)
+        else:
+            raise _Opaque
+        if isinstance(result, Sym):
+            return result
+        least, greatest = limits(expr.dtype)
+        if not least <= result <= greatest:
+            raise _Opaque  # it wraps round, which a kernel does rightly
+        return int(result)
+
+
+def _positions(counters: tuple[Sym, ...], at: Mapping[Sym, Dim]) -> list[dict[Sym, Dim]]:
+    extents = [counter.extent for counter in counters if isinstance(counter.extent, int)]
+    if len(extents) < len(counters) or math.prod(extents) > _MOST_ELEMENTS:
+        raise _Opaque
+    return [{**at, **dict(zip(counters, i))} for i in itertools.product(*map(range, extents))]

@@ -1,0 +1,48 @@
+"""Host functions: Python code for the operators that have no parallel form."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from engine.errors import UnsupportedError
+from engine.ir.primitives import Host
+from engine.ir.tracer import tracer
+from engine.ir.types import Type
+from engine.ir.value import Value
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_functions: dict[str, Callable[..., Any]] = {}
+
+
+def host_function(name: str) -> Callable[[F], F]:
+    """Registers a function under a stable name, by which compiled programs refer to it.
+
+    It is given NumPy arrays, which it must not change, and returns one result or a tuple of them.
+    A ValueError, IndexError or KeyError from it becomes an error that names the node.
+    """
+
+    def register(function: F) -> F:
+        _functions[name] = function
+        return function
+
+    return register
+
+
+def find_host_function(name: str) -> Callable[..., Any]:
+    if name not in _functions:
+        # A cached program starts without the operators, which register their functions.
+        importlib.import_module("engine.onnx.ops")
+    if name not in _functions:
+        raise UnsupportedError(f"the host function {name!r} is not registered in this process")
+    return _functions[name]
+
+
+def call_host(
+    name: str, inputs: Sequence[Value], types: Sequence[Type], /, **attributes: Any
+) -> tuple[Value, ...]:
+    """Calls `name` at run time. A new `size()` in a result's type takes the size that comes back.
+
+    Attributes are numbers, text, arrays, dtypes, None, or tuples of those.
+    """
+    return tracer().emit(Host(name, tuple(attributes.items())), inputs, types)

@@ -1,0 +1,191 @@
+"""Guards on sizes, and the passage between sizes and the tensors that hold them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from devices.dtypes import I64, Array, DType
+from devices.symbolic import (
+    Dim,
+    Sym,
+    is_condition,
+    larger,
+    same,
+    substitute,
+    symbols_of,
+    terms,
+)
+from engine.errors import ModelError, ShapeError, UnsupportedError
+from engine.ir.primitives import Check, Expect, ReadSizes
+from engine.ir.tracer import simplify, tracer
+from engine.ir.types import TensorType
+from engine.ir.value import Value
+
+#: The most elements of a tensor that may be read as sizes.
+MOST_SIZES = 1 << 16
+
+
+def constant(value: object, dtype: DType | None = None, name: str = "") -> Value:
+    array = np.asarray(value, dtype)
+    if array.dtype.kind == "U":
+        array = array.astype(object)
+    return Value(TensorType(array.dtype, array.shape), name, array)
+
+
+def size(name: str = "") -> Sym:
+    """A new size, for the type of a parameter or of a host function's result."""
+    return tracer().symbol(name)
+
+
+def invalid(*message: str | Dim) -> ModelError:
+    """The error to raise when the current node is not valid."""
+    return ModelError(tracer().site.explain(*message))
+
+
+def unsupported(*message: str | Dim) -> UnsupportedError:
+    return UnsupportedError(tracer().site.explain(*message))
+
+
+def holds(condition: Dim) -> bool:
+    """Whether a condition follows from what has been checked so far."""
+    (condition,) = simplify([condition])
+    return condition == 1 or condition in tracer().scopes[-1].facts
+
+
+def assume(condition: Dim) -> bool:
+    """Asks to compile for the usual case in which `condition` holds; False means that it may not.
+
+    The caller must be right either way. Compare sizes with `same(a, b)`, `a < b` and so on.
+    """
+    (condition,) = simplify([condition])
+    if isinstance(condition, int) or holds(condition):
+        return condition != 0
+    state = tracer()
+    samples = state.samples
+    if samples.general or condition in samples.refuted:
+        return False
+    if substitute(condition, {**samples.sizes, **state.input_sizes}) == 0:
+        return False
+    state.has_assumed = True
+    _check(condition, (), assumed=True)
+    return True
+
+
+def require(condition: Dim, *message: str | Dim) -> None:
+    """Makes it a ShapeError, now or before anything runs, if `condition` does not hold."""
+    (condition,) = simplify([condition])
+    if holds(condition):
+        return
+    state = tracer()
+    sizes = state.input_sizes if len(state.scopes) == 1 else {}
+    if substitute(condition, sizes) == 0:
+        raise ShapeError(state.site.explain(*message, sizes=sizes))
+    _check(condition, message, assumed=False)
+
+
+def require_same(a: Dim, b: Dim, what: str) -> Dim:
+    """Requires two sizes to be equal, and returns the simplest form of them."""
+    require(same(a, b), f"{what} differ, ", a, " and ", b)
+    return simplify([a if isinstance(a, int) else b])[0]
+
+
+def dims(value: Value) -> list[Dim]:
+    """The elements of an integer tensor as sizes, flattened. They are read at run time if need be."""
+    from engine.ir.content import elements_of
+
+    if value.dtype.kind not in "iub":
+        raise invalid(f"expected integers, got {value.type}")
+    if value.known:
+        return [int(element) for element in value.array().flat]
+    return list(simplify(elements_of(value)))
+
+
+def read_sizes(value: Value) -> tuple[Dim, ...]:
+    """Binds a new symbol to each element, which makes the host wait for the tensor."""
+    state = tracer()
+    if value not in state.scopes[-1].read:
+        count = static_size(value.size)
+        if count > MOST_SIZES:
+            raise unsupported(f"a tensor of more than {MOST_SIZES} elements is used as sizes")
+        symbols = tuple(state.symbol(signed=True) for _ in range(count))
+        state.emit(ReadSizes(symbols), [value], [])
+        # Far more can be proved of a size that is plainly not negative.
+        sizes = tuple(larger(size, 0) if assume(size >= 0) else size for size in symbols)
+        state.scopes[-1].read[value] = sizes
+    return state.scopes[-1].read[value]
+
+
+def static(value: Value) -> Array:
+    """The contents of a tensor, now. Unless it is a constant, each value compiles a variant."""
+    from engine.interpreter.probe import sample_of
+
+    if value.known:
+        return value.array()
+    sample = np.array(sample_of(tracer(), value))
+    tracer().emit(Expect(sample), [value], [])
+    return sample
+
+
+def static_ints(value: Value) -> list[int]:
+    """`static`, for axes and the like."""
+    return [int(element) for element in static(value).flat]
+
+
+def static_size(size: Dim) -> int:
+    """A size as an int, now. Unless it is fixed, each value compiles a variant."""
+    from engine.ir.maps import from_dims
+
+    (size,) = simplify([size])
+    if isinstance(size, int):
+        return size
+    sample = substitute(size, tracer().input_sizes)
+    if not isinstance(sample, int):
+        return int(static(from_dims([size], I64))[0])
+    tracer().has_assumed = True
+    if not holds(same(size, sample)):
+        _check(simplify([same(size, sample)])[0], (), assumed=True)
+    return sample
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """An axis that may count from the end, checked."""
+    if not -rank <= axis < rank:
+        raise invalid(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def axes_of(axes: Sequence[int], rank: int) -> list[int]:
+    found = [axis_of(axis, rank) for axis in axes]
+    if len(set(found)) != len(found):
+        raise invalid(f"the axes {list(axes)} repeat")
+    return found
+
+
+def _check(condition: Dim, message: tuple[str | Dim, ...], assumed: bool) -> None:
+    state = tracer()
+    scope = state.scopes[-1]
+    solves = _solve(condition)
+    state.emit(Check(condition, message, assumed, solves), [], [])
+    scope.facts.add(condition)
+    if is_condition(condition):
+        scope.facts.update(*terms(condition))
+    if solves:
+        new = dict([solves])
+        scope.equalities = {k: substitute(v, new) for k, v in scope.equalities.items()} | new
+        scope.facts = {substitute(fact, new) for fact in scope.facts}
+        scope.simplified.clear()
+
+
+def _solve(condition: Dim) -> tuple[Sym, Dim] | None:
+    """For an equation, an atom with its newest symbol in terms of older ones."""
+    if not isinstance(condition, Sym) or condition.op != "eq":
+        return None
+    difference = condition.args[0]
+    age = tracer().symbols
+    newest = max(symbols_of(difference), key=lambda symbol: age.get(symbol, -1))
+    for monomial, scale in terms(difference).items():
+        if len(monomial) == 1 and abs(scale) == 1:
+            rest = monomial[0] - difference * scale
+            if newest in symbols_of(monomial[0]) and newest not in symbols_of(rest):
+                return monomial[0], rest
+    return None

@@ -1,0 +1,161 @@
+"""The state of a graph that is being built: its open blocks, symbols and guards.
+
+Shapes cannot always be decided from symbols. Where an operator has a usual case it `assume`s it,
+which records a guard; a run that breaks the guard raises `Respecialise`, and the model is traced
+again with `Samples` from that run, which steer it to the case that holds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from devices.kernel import symbols_in
+from devices.symbolic import Dim, Shape, Sym, estimate, product, substitute, symbol
+from engine.ir.graph import Block, Node, Op, Site
+from engine.ir.types import Type
+from engine.ir.value import Value
+
+#: The most elements that a folded constant may have.
+FOLD_LIMIT = 1 << 28
+#: A constant larger than this is folded only if it is not much larger than its operands.
+FOLD_FREELY = 4096
+
+_current: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+
+
+class Respecialise(Exception):
+    """A run broke a guard: `condition` (None for an `Expect`), with symbols at `sizes`."""
+
+    def __init__(self, site: Site, condition: Dim | None, sizes: Mapping[Sym, int]) -> None:
+        super().__init__(str(site))
+        self.site, self.condition, self.sizes = site, condition, dict(sizes)
+
+
+class NeedsInputs(Exception):
+    """A rank or an axis depends on run-time values, so tracing must wait for a call."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What is known of the call that a variant is traced for."""
+
+    inputs: Mapping[str, Any] | None = None  # in host memory
+    sizes: Mapping[Sym, int] = field(default_factory=dict)
+    refuted: frozenset[Dim] = frozenset()
+    general: bool = False  # assume nothing
+
+
+@dataclass(eq=False)
+class Scope:
+    """An open block, and what is known to hold in it."""
+
+    params: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    #: Outer values that the parameters equal when the block first runs, for `static`.
+    first_arguments: Sequence[Value] = ()
+    facts: set[Dim] = field(default_factory=set)
+    equalities: dict[Sym, Dim] = field(default_factory=dict)
+    read: dict[Value, Shape] = field(default_factory=dict)
+    simplified: dict[Dim, Dim] = field(default_factory=dict)
+
+    def close(self, results: Sequence[Value]) -> Block:
+        return Block(tuple(self.params), tuple(self.nodes), tuple(results))
+
+
+class Tracer:
+    """Collects the nodes that the functions of `engine.ir` make inside `with tracer.scope()`."""
+
+    def __init__(self, samples: Samples | None = None) -> None:
+        self.samples = samples or Samples()
+        self.scopes: list[Scope] = []
+        self.site = Site()
+        #: Each symbol's rank in order of making.
+        self.symbols: dict[Sym, int] = {}
+        #: The sizes of the sample inputs, which unlike `samples.sizes` are certain.
+        self.input_sizes: dict[Sym, int] = {}
+        self.has_assumed = False
+        #: For each `tabulate` in progress, the slot of each value that it loads.
+        self.operands: list[dict[Value, int]] = []
+        self.counters_made = 0
+        #: The interpreter that runs the graph so far on the sample inputs, once one is needed.
+        self.probe: Any = None
+        self._names: dict[str, int] = {}
+
+    @contextmanager
+    def scope(
+        self, params: Sequence[Value] = (), first_arguments: Sequence[Value] = ()
+    ) -> Iterator[Scope]:
+        """Opens a block inside the current one."""
+        scope = Scope(list(params), first_arguments=first_arguments)
+        if self.scopes:
+            outer = self.scopes[-1]
+            scope.facts, scope.read = set(outer.facts), dict(outer.read)
+            scope.equalities = dict(outer.equalities)
+        self.scopes.append(scope)
+        token = _current.set(self)
+        try:
+            yield scope
+        finally:
+            _current.reset(token)
+            self.scopes.pop()
+
+    @contextmanager
+    def at(self, site: Site) -> Iterator[None]:
+        outer, self.site = self.site, site
+        try:
+            yield
+        finally:
+            self.site = outer
+
+    def symbol(self, name: str = "", signed: bool = False) -> Sym:
+        """A new symbol, named after the current node so that it is alike in every variant."""
+        name = name or self.site.name or "size"
+        while name in self._names:
+            self._names[name] += 1
+            name = f"{name}#{self._names[name]}"
+        self._names[name] = 1
+        made = symbol(name, signed)
+        self.symbols[made] = len(self.symbols)
+        return made
+
+    def emit(
+        self, op: Op, inputs: Sequence[Value], types: Sequence[Type], blocks: Sequence[Block] = ()
+    ) -> tuple[Value, ...]:
+        """Adds a node, unless its result is a constant that can be folded."""
+        node = Node(op, tuple(inputs), tuple(map(Value, types)), self.site, tuple(blocks))
+        if op.computes and _folds(node):
+            node.output.known, node.output.recipe = True, node
+        else:
+            self.scopes[-1].nodes.append(node)
+        return node.outputs
+
+
+def tracer() -> Tracer:
+    current = _current.get()
+    if current is None:
+        raise RuntimeError("graph values can only be combined while a function is being built")
+    return current
+
+
+def simplify(dims: Sequence[Dim]) -> Shape:
+    """Applies the equalities that guards have established in the current block."""
+    current = _current.get()
+    if current is None or not current.scopes[-1].equalities:
+        return tuple(dims)
+    scope = current.scopes[-1]
+    for dim in dims:
+        if dim not in scope.simplified:
+            scope.simplified[dim] = substitute(dim, scope.equalities)
+    return tuple(scope.simplified[dim] for dim in dims)
+
+
+def _folds(node: Node) -> bool:
+    if not all(value.known for value in node.inputs) or symbols_in((node.op, node.output.type)):
+        return False
+    size = estimate(product(node.output.tensor.shape))
+    operands = sum(estimate(product(value.tensor.shape)) for value in node.inputs)
+    return size <= FOLD_FREELY or size <= min(4 * operands, FOLD_LIMIT)

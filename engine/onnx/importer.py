@@ -1,0 +1,270 @@
+"""Traces an ONNX graph into a graph of primitives, by calling each node's operator."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, helper
+
+import engine.onnx.ops  # noqa: F401
+from devices.dtypes import Array
+from devices.symbolic import Dim, same
+from engine.errors import EngineError, ModelError, UnsupportedError
+from engine.ir.graph import Function, Module, Site
+from engine.ir.sizes import assume, constant
+from engine.ir.tracer import NeedsInputs, Samples, Tracer, tracer
+from engine.ir.types import ObjectType, OptionalType, SequenceType, TensorType, Type
+from engine.ir.value import Value
+from engine.onnx.protos import dtype_of, to_array
+from engine.onnx.registry import Operator, find_operator
+
+#: The deepest that subgraphs and functions may nest.
+MAX_NESTING = 32
+
+
+class OnnxGraph:
+    """A parsed model, which can be traced any number of times.
+
+    `weights` stand in for initialisers of the main graph. An initialiser that is also an input is
+    a constant unless it is named in `overridden`.
+    """
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        folder: Path | None,
+        weights: Mapping[str, Array] | None = None,
+    ) -> None:
+        self.model, self.folder = model, folder
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self.weights = dict(weights or {})
+        for tensor in model.graph.initializer:
+            if tensor.name not in self.weights:
+                self.weights[tensor.name] = to_array(tensor, folder)
+
+    def trace(self, samples: Samples, overridden: Collection[str] = ()) -> Module:
+        """Raises NeedsInputs if there are no sample inputs and the graph cannot do without."""
+        state, graph = Tracer(samples), self.model.graph
+        names = {name: constant(array, name=name) for name, array in self.weights.items()}
+        inputs = [i for i in graph.input if i.name not in names or i.name in overridden]
+        try:
+            with state.scope() as scope:
+                scope.params += _parameters(inputs, state)
+                names |= {param.name: param for param in scope.params}
+                walker = Walker(self, _opsets(self.model.opset_import), ChainMap(names))
+                results = walker.run(graph.node, [output.name for output in graph.output])
+        except EngineError as error:
+            if samples.inputs is None and state.has_assumed:
+                raise NeedsInputs(str(error)) from error  # the fault may lie in an assumption
+            raise
+        result_names = tuple(output.name for output in graph.output)
+        return Module((Function("main", scope.close(results), result_names),))
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. Calling it traces its nodes into the current block."""
+
+    proto: onnx.GraphProto
+    outer: Walker
+
+    def __call__(self, *arguments: Value) -> list[Value]:
+        if len(arguments) != len(self.proto.input):
+            counts = f"takes {len(self.proto.input)} inputs, and is given {len(arguments)}"
+            raise ModelError(tracer().site.explain(f"its subgraph {counts}"))
+        folder = self.outer.source.folder
+        names = {t.name: constant(to_array(t, folder), name=t.name) for t in self.proto.initializer}
+        names |= {info.name: value for info, value in zip(self.proto.input, arguments)}
+        walker = self.outer.nested(names=self.outer.names.new_child(names))
+        return walker.run(self.proto.node, [output.name for output in self.proto.output])
+
+
+@dataclass(frozen=True)
+class Walker:
+    """The names and opsets in scope in one graph or function body."""
+
+    source: OnnxGraph
+    opsets: Mapping[str, int]
+    names: ChainMap[str, Any]
+    #: In a function body: the caller's attributes, and the caller's node.
+    attributes: Mapping[str, Any] | None = None
+    caller: Site | None = None
+    depth: int = 0
+
+    def nested(self, **changes: Any) -> Walker:
+        if self.depth >= MAX_NESTING:
+            limit = f"subgraphs and functions nest more than {MAX_NESTING} deep"
+            raise ModelError(tracer().site.explain(limit))
+        return replace(self, depth=self.depth + 1, **changes)
+
+    def run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
+        for node in nodes:
+            inputs = [self.lookup(name) if name else None for name in node.input]
+            typed = tuple((name, v.type) for name, v in zip(node.input, inputs) if v is not None)
+            name = node.name or next(filter(None, node.output), "")
+            with tracer().at(self.caller or Site(name, node.op_type, typed)):
+                results = self.apply(node, inputs)
+                if len(results) < len(_without_trailing(node.output)):
+                    counts = f"has {len(node.output)} outputs, and gives {len(results)}"
+                    raise ModelError(tracer().site.explain(f"it {counts}"))
+            self.names.update({name: value for name, value in zip(node.output, results) if name})
+        return [self.lookup(name) for name in outputs]
+
+    def lookup(self, name: str) -> Any:
+        if name not in self.names:
+            raise ModelError(f"the value {name!r} is used before anything makes it")
+        return self.names[name]
+
+    def apply(self, node: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        opset = self.opsets.get(domain, 1)
+        attributes = self.read_attributes(node.attribute)
+        if function := self.source.functions.get((node.domain, node.op_type, node.overload)):
+            return self.expand(function, node, inputs, attributes, self.caller)
+        if operator := find_operator(domain, node.op_type, opset):
+            extras = {"outputs": len(_without_trailing(node.output)), "opset": opset}
+            return _call(operator, _without_trailing(inputs), attributes, extras)
+        if body := _schema_body(node, domain, opset, inputs):
+            schema = onnx.defs.get_schema(node.op_type, opset, domain)
+            defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
+            attributes = self.read_attributes(defaults) | attributes
+            return self.expand(body, node, inputs, attributes, tracer().site)
+        raise UnsupportedError(tracer().site.explain(f"not implemented for opset {opset}"))
+
+    def expand(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: list[Value | None],
+        attributes: dict[str, Any],
+        caller: Site | None,
+    ) -> list[Value]:
+        names: dict[str, Any] = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
+        walker = self.nested(
+            opsets={**self.opsets, **_opsets(function.opset_import)},
+            names=ChainMap(names),
+            attributes=self.read_attributes(function.attribute_proto) | attributes,
+            caller=caller,
+        )
+        wanted = [name for name, used in zip(function.output, node.output) if used]
+        results = dict(zip(wanted, walker.run(function.node, wanted)))
+        return [results.get(name) for name in function.output]  # type: ignore[misc]
+
+    def read_attributes(self, protos: Sequence[AttributeProto]) -> dict[str, Any]:
+        attributes = {}
+        for proto in protos:
+            if not proto.ref_attr_name:
+                attributes[proto.name] = self.plain(helper.get_attribute_value(proto))
+            elif self.attributes and proto.ref_attr_name in self.attributes:
+                attributes[proto.name] = self.attributes[proto.ref_attr_name]
+        return attributes
+
+    def plain(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(self.plain, value))
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
+        if isinstance(value, onnx.TensorProto):
+            return to_array(value, self.source.folder)
+        return Subgraph(value, self) if isinstance(value, onnx.GraphProto) else value
+
+
+def declared_type(proto: onnx.TypeProto, sample: Any = None, name: str = "") -> Type:
+    """The type that a graph declares, with new symbols for its free sizes."""
+    kind = proto.WhichOneof("value")
+    if kind == "tensor_type":
+        tensor = proto.tensor_type
+        if tensor.HasField("shape"):
+            sizes = [d.dim_value if d.HasField("dim_value") else -1 for d in tensor.shape.dim]
+            labels = [d.dim_param for d in tensor.shape.dim]
+        elif sample is not None:
+            sizes, labels = [-1] * np.ndim(sample), [""] * np.ndim(sample)
+        else:
+            raise NeedsInputs(f"the rank of {name!r} is not declared")
+        shape = [
+            size if size >= 0 else tracer().symbol(label or f"{name}[{axis}]")
+            for axis, (size, label) in enumerate(zip(sizes, labels))
+        ]
+        return TensorType(dtype_of(tensor.elem_type), tuple(shape))
+    if kind == "sequence_type" and proto.sequence_type.elem_type.HasField("tensor_type"):
+        tensor = proto.sequence_type.elem_type.tensor_type
+        rank = (None,) * len(tensor.shape.dim) if tensor.HasField("shape") else None
+        return SequenceType(dtype_of(tensor.elem_type), rank)
+    if kind == "optional_type":
+        return OptionalType(declared_type(proto.optional_type.elem_type, sample, name))
+    return ObjectType("map" if kind == "map_type" else "any")
+
+
+def _parameters(inputs: Sequence[onnx.ValueInfoProto], state: Tracer) -> list[Value]:
+    """Exporters reuse the names of sizes wrongly, so equal names are only assumed to be equal."""
+    params = []
+    named: list[tuple[str, Dim]] = []
+    for info in inputs:
+        sample = (state.samples.inputs or {}).get(info.name)
+        params.append(Value(declared := declared_type(info.type, sample, info.name), info.name))
+        if isinstance(declared, TensorType):
+            actual = zip(declared.shape, () if sample is None else sample.shape)
+            state.input_sizes |= {dim: size for dim, size in actual if not isinstance(dim, int)}
+            labels = (dim.dim_param for dim in info.type.tensor_type.shape.dim)
+            named += [pair for pair in zip(labels, declared.shape) if pair[0] not in ("", "?")]
+    first: dict[str, Dim] = {}
+    for label, dim in named:
+        assume(same(dim, first.setdefault(label, dim)))
+    return params
+
+
+def _call(
+    operator: Operator, inputs: list[Any], attributes: dict[str, Any], extras: dict[str, int]
+) -> Sequence[Value]:
+    wanted = {key: value for key, value in extras.items() if key in operator.signature.parameters}
+    try:
+        results = operator.function(*inputs, **attributes | wanted)
+    except EngineError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        # Operators take their inputs and attributes on trust, and a malformed node ends here.
+        raise ModelError(tracer().site.explain(f"it is not valid: {error}")) from error
+    return [results] if isinstance(results, Value) else list(results)
+
+
+def _schema_body(
+    node: onnx.NodeProto, domain: str, opset: int, inputs: list[Value | None]
+) -> onnx.FunctionProto | None:
+    """The definition of a standard operator in terms of others, if ONNX has one."""
+    if not onnx.defs.has(node.op_type, opset, domain):
+        return None
+    schema: Any = onnx.defs.get_schema(node.op_type, opset, domain)
+    if versions := [v for v in schema.function_opset_versions if v <= opset]:
+        data = schema.get_function_with_opset_version(max(versions))
+    elif versions := [v for v in schema.context_dependent_function_opset_versions if v <= opset]:
+        types = [_type_proto(value).SerializeToString() for value in inputs]
+        data = schema.get_context_dependent_function_with_opset_version(
+            max(versions), node.SerializeToString(), types
+        )
+    else:
+        return None
+    return onnx.FunctionProto.FromString(data) if data else None
+
+
+def _type_proto(value: Value | None) -> onnx.TypeProto:
+    if value is None or not isinstance(value.type, TensorType):
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else None for size in value.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+
+
+def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in imports}
+
+
+def _without_trailing(items: Sequence[Any]) -> list[Any]:
+    kept = list(items)
+    while kept and (kept[-1] is None or kept[-1] == ""):
+        kept.pop()
+    return kept

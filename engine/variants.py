@@ -1,0 +1,65 @@
+"""Keeps the variants of a model that were compiled under different guards, and picks among them."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+from engine.errors import UnsupportedError
+from engine.ir.tracer import Respecialise, Samples
+
+V = TypeVar("V")
+R = TypeVar("R")
+
+#: Variants that are kept; the one used longest ago goes first.
+MOST_VARIANTS = 16
+#: Variants that one call may compile before it falls back on one that assumes nothing.
+_MOST_ATTEMPTS = 6
+
+
+class Variants(Generic[V]):
+    """`build` traces and compiles the model for some samples."""
+
+    def __init__(self, build: Callable[[Samples], V], first: V | None = None) -> None:
+        self._build = build
+        self._lock = threading.RLock()
+        #: The most recently used first. It is replaced, never changed, so readers need no lock.
+        self.known: tuple[V, ...] = () if first is None else (first,)
+
+    def run(self, attempt: Callable[[V], R], inputs: Callable[[], Mapping[str, Any]]) -> R:
+        """Returns `attempt` of the first variant whose guards hold, compiling one if none does.
+
+        `inputs` gives the call's inputs in host memory.
+        """
+        failures = []
+        for variant in self.known:
+            try:
+                result = attempt(variant)
+            except Respecialise as failure:
+                failures.append(failure.with_traceback(None))
+            else:
+                if failures:
+                    self._promote(variant)
+                return result
+        samples = Samples(inputs())
+        for number in range(_MOST_ATTEMPTS + 1):
+            samples = replace(
+                samples,
+                sizes={s: size for failure in failures for s, size in failure.sizes.items()},
+                refuted=frozenset(f.condition for f in failures if f.condition is not None),
+                general=number == _MOST_ATTEMPTS,
+            )
+            try:
+                with self._lock:
+                    variant = self._build(samples)
+                result = attempt(variant)
+            except Respecialise as failure:
+                failures.append(failure.with_traceback(None))
+            else:
+                self._promote(variant)
+                return result
+        raise UnsupportedError(f"{failures[-1].site}: a rank or an axis changes during the run")
+
+    def _promote(self, variant: V) -> None:
+        others = [other for other in self.known if other is not variant]
+        self.known = (variant, *others[: MOST_VARIANTS - 1])
