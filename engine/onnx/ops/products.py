@@ -1,0 +1,76 @@
+"""Matrix products."""
+
+from devices.dtypes import F64, is_float
+from engine import ir
+from engine.ir import Expr, Shape, Value
+from engine.onnx.registry import operator
+
+
+@operator("MatMul")
+def matmul(a: Value, b: Value) -> Value:
+    return ir.matmul(a, b).cast(a.dtype)
+
+
+@operator("Gemm", since=7)
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    if (a.rank, b.rank) != (2, 2) or (c is not None and c.rank > 2):
+        raise ir.invalid("its inputs must be matrices")
+    left = ir.transpose(a, [1, 0]) if transA else a
+    right = ir.transpose(b, [1, 0]) if transB else b
+    product = ir.matmul(ir.widened(left), ir.widened(right))
+    exact = is_float(a.dtype) or (alpha % 1 == 0 and beta % 1 == 0)
+    working = product.dtype if exact else F64
+
+    def scaled(x: Expr, factor: float) -> Expr:
+        return x.cast(working) if factor == 1 else x.cast(working) * factor
+
+    if c is None or beta == 0:
+        return ir.elementwise(lambda p: scaled(p, alpha).cast(a.dtype), product)
+    require_broadcasts_to(c, product.shape)
+    return ir.elementwise(
+        lambda p, q: (scaled(p, alpha) + scaled(q, beta)).cast(a.dtype), product, c
+    )
+
+
+def require_broadcasts_to(x: Value, shape: Shape) -> None:
+    """For operands that may be stretched, but must not stretch the result."""
+    if x.rank > len(shape):
+        raise ir.invalid(f"{x.type} has more than {len(shape)} axes")
+    for size, wanted in zip(x.shape[::-1], shape[::-1]):
+        if size != 1 and not ir.assume(ir.same(size, wanted)):
+            fits = ir.same((size - 1) * (size - wanted), 0)
+            ir.require(fits, "the size ", size, " does not broadcast to ", wanted)
+
+
+@operator("GroupedMatMul")
+def grouped_matmul(
+    x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
+) -> Value:
+    if (x.rank, weights.rank, groups.rank) != (2, 3, 2):
+        raise ir.invalid("its inputs must have 2, 3 and 2 axes")
+    rows = ir.widened(x)
+    matrices = ir.widened(ir.transpose(weights, [0, 2, 1]) if transB else weights)
+    depth = ir.require_same(x.shape[1], matrices.shape[1], "inner sizes")
+    count = ir.require_same(x.shape[0], groups.shape[0], "the counts of rows")
+    if bias is not None:
+        ir.require_same(bias.shape[0], matrices.shape[0], "the counts of groups")
+        ir.require_same(bias.shape[-1], matrices.shape[2], "the widths of the bias and the result")
+
+    def at(i: Shape) -> Expr:
+        row, choice, column = i
+        group = groups[row, choice]
+        total = ir.fold("add", [depth], lambda k: rows[row, k[0]] * matrices[group, k[0], column])
+        if bias is not None:
+            total += bias[group, column].cast(total.dtype)
+        return total.cast(x.dtype)
+
+    return ir.tabulate([count, groups.shape[1], matrices.shape[2]], at)
