@@ -1,0 +1,84 @@
+"""Splits and merges a kernel's loops, so that offsets are linear and the inner loop is long."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from devices.expr import Expr, Rewriter, walk
+from devices.kernel import Counters, Loops, atoms_in, parts, rewrite
+from devices.symbolic import Dim, Sym, stride_of, var, vars_of
+
+
+def tidy_loops(body: Loops) -> Loops:
+    body = _with(body, tuple(c for c in body.counters if c.extent != 1), {})
+    for _ in range(4):
+        if (split := _split_one(body)) is None:
+            break
+        body = split
+    counters, values = merge_counters(body.counters, body.stores)
+    body = _with(body, counters, values)
+    return replace(body, stores=rewrite(body.stores, Rewriter(change=_merge_fold)))
+
+
+def merge_counters(counters: Counters, record: Any) -> tuple[Counters, dict[Sym, Dim]]:
+    """Joins neighbours that every index in `record` steps through as one.
+
+    Returns the new counters and what to substitute for the old.
+    """
+    found = list(parts(record))
+    exprs = walk(*(part for part in found if isinstance(part, Expr)))
+    indexes = {part for part in found if isinstance(part, Sym)}
+    indexes |= {d for e in exprs if e.op in ("load", "index") for d in e.dims if isinstance(d, Sym)}
+    groups: list[list[Sym]] = []
+    for counter in counters:
+        if groups and all(_continues(index, groups[-1][-1], counter) for index in indexes):
+            groups[-1].append(counter)
+        else:
+            groups.append([counter])
+    merged, values = [], {}
+    for *outer, inner in groups:
+        extent = inner.extent
+        for counter in outer:
+            extent *= counter.extent
+        merged.append(var(inner.name, extent))
+        if outer:
+            values |= {**dict.fromkeys(outer, 0), inner: merged[-1]}
+    return tuple(merged), values
+
+
+def _continues(index: Sym, outer: Sym, inner: Sym) -> bool:
+    # Elements that an index loads have indexes of their own, which are checked in their turn.
+    far, near = stride_of(index, outer), stride_of(index, inner)
+    if far is None or near is None or vars_of(far, near):
+        return False
+    return far == near * inner.extent
+
+
+def _with(body: Loops, counters: Counters, values: Mapping[Sym, Dim]) -> Loops:
+    gone = {counter: 0 for counter in body.counters if counter not in counters}
+    if not gone:
+        return body
+    return Loops(counters, rewrite(body.stores, Rewriter({**gone, **values})))
+
+
+def _split_one(body: Loops) -> Loops | None:
+    """Splits a counter that is divided by a factor of its extent, as after a reshape."""
+    for atom in atoms_in(body.stores):
+        if atom.op == "div" and atom.args[0] in body.counters and not vars_of(atom.args[1]):
+            counter, factor = atom.args
+            if counter.extent % factor == 0:
+                outer = var(f"{counter.name}a", counter.extent // factor)
+                inner = var(f"{counter.name}b", factor)
+                place = body.counters.index(counter)
+                counters = (*body.counters[:place], outer, inner, *body.counters[place + 1 :])
+                return _with(body, counters, {counter: outer * factor + inner})
+    return None
+
+
+def _merge_fold(expr: Expr) -> Expr:
+    if expr.op != "fold" or len(expr.dims) < 2:
+        return expr
+    counters, values = merge_counters(tuple(c for c in expr.dims if isinstance(c, Sym)), expr.args)
+    if not values:
+        return expr
+    return Expr("fold", expr.dtype, (Rewriter(values).expr(expr.args[0]),), counters, expr.attr)

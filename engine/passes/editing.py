@@ -1,0 +1,59 @@
+"""What passes share: walking blocks, and building nodes in place of others."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from engine.ir.graph import Block, Module, Node
+from engine.ir.primitives import Reshape
+from engine.ir.tracer import Tracer
+from engine.ir.value import Value
+
+BlockPass = Callable[[Block], Block]
+
+
+def each_function(run: BlockPass) -> Callable[[Module], Module]:
+    return lambda module: replace(
+        module, functions=tuple(replace(f, body=run(f.body)) for f in module.functions)
+    )
+
+
+def each_block(run: BlockPass) -> Callable[[Module], Module]:
+    """Applies a pass to every block, inner ones first."""
+
+    def visit(block: Block) -> Block:
+        return run(replace(block, nodes=tuple(with_blocks(node, visit) for node in block.nodes)))
+
+    return each_function(visit)
+
+
+def with_blocks(node: Node, run: BlockPass) -> Node:
+    return replace(node, blocks=tuple(map(run, node.blocks))) if node.blocks else node
+
+
+def with_inputs(node: Node, renamed: Mapping[Value, Value]) -> Node:
+    inputs = renaming(node.inputs, renamed)
+    return node if inputs == node.inputs else replace(node, inputs=inputs)
+
+
+def renaming(values: tuple[Value, ...], renamed: Mapping[Value, Value]) -> tuple[Value, ...]:
+    return tuple(renamed.get(value, value) for value in values)
+
+
+def users_in(block: Block) -> dict[Value, list[Node | None]]:
+    """The nodes that use each value, with None for the block's results."""
+    users: dict[Value, list[Node | None]] = defaultdict(list)
+    for node in block.nodes:
+        for value in dict.fromkeys(node.uses()):
+            users[value].append(node)
+    for value in block.results:
+        users[value].append(None)
+    return users
+
+
+def rebuilt(node: Node, build: Callable[[], Value]) -> list[Node]:
+    """Nodes that make `node`'s output as `build` does, with the functions of `engine.ir`."""
+    state = Tracer()
+    with state.scope() as scope, state.at(node.site):
+        result = build()
+    return [*scope.nodes, Node(Reshape(), (result,), node.outputs, node.site)]

@@ -1,0 +1,54 @@
+"""Turns each run of computing nodes into as few kernel launches as pays.
+
+`layouts` orders each value's axes in memory and says which values must be there; `inlining`
+composes the others into their readers; `epilogues` appends elementwise kernels to the kernels that
+feed them; `launches` makes the result canonical, so that alike layers share one kernel.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+
+from devices.device import Target
+from devices.dtypes import on_host_only
+from devices.symbolic import Dim, Sym
+from engine.ir.graph import Block, Node
+from engine.ir.primitives import Launch
+from engine.ir.value import Value
+from engine.passes.editing import with_blocks
+from engine.passes.fusion.epilogues import attach_epilogues
+from engine.passes.fusion.inlining import draft_kernels
+from engine.passes.fusion.launches import Launcher
+from engine.passes.fusion.layouts import Region
+from engine.passes.hoist_checks import with_equality
+
+
+class Fuser:
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self._launchers = [Launcher(target, device) for device, target in enumerate(targets)]
+
+    def block(self, block: Block, equalities: Mapping[Sym, Dim] | None = None) -> Block:
+        equalities = equalities or {}
+        uses = Counter([*block.results, *(value for node in block.nodes for value in node.uses())])
+        nodes: list[Node] = []
+        for device, group in groupby(block.nodes, lambda n: n.device if _fuses(n) else None):
+            if device is None:
+                for node in group:
+                    nodes.append(with_blocks(node, partial(self.block, equalities=equalities)))
+                    equalities = with_equality(equalities, node)
+                continue
+            run = list(group)
+            inside = Counter(value for node in run for value in node.inputs)
+            escaping = [node.output for node in run if uses[node.output] > inside[node.output]]
+            region = Region(run, escaping, equalities)
+            drafts = attach_epilogues(draft_kernels(region), region)
+            nodes += self._launchers[device].nodes(drafts, region)
+        return replace(block, nodes=tuple(nodes))
+
+
+def _fuses(node: Node) -> bool:
+    if not node.op.computes or isinstance(node.op, Launch):
+        return False
+    return not any(on_host_only(value.dtype) for value in (*node.inputs, *node.outputs))

@@ -1,0 +1,112 @@
+"""Appends an elementwise kernel to the kernel that feeds it, and drops stores that nothing reads.
+
+This is how bias, activation and residual join a product or a convolution, and how a value and a
+function of it, both of which are needed, come from one pass over memory.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from devices import kernel
+from devices.expr import Expr, Rewriter, walk
+from devices.kernel import Body, Loops, Store, parts, stored_slots
+from devices.symbolic import Dim, Sym, estimate, flatten, product, stride_of, unflatten, vars_of
+from engine.passes.fusion.drafts import Draft
+from engine.passes.fusion.layouts import Region
+from engine.passes.indexing import has_loops
+
+_MOST_STORES, _DEEPEST = 8, 96
+
+
+def attach_epilogues(drafts: list[Draft], region: Region) -> list[Draft]:
+    kept: list[Draft] = []
+    makers: dict[int, int] = {}  # for each stored item, its kernel's place in `kept`
+    for draft in drafts:
+        # Whatever else it reads is ready by the time that the last of its makers runs.
+        last = max(
+            (makers[slot] for slot in loaded_slots(draft.body) if slot in makers), default=-1
+        )
+        if last >= 0 and (merged := _merged(kept[last].body, draft.body, region)):
+            kept[last].body = merged
+            kept[last].nodes |= draft.nodes
+        else:
+            last = len(kept)
+            kept.append(draft)
+        makers[draft.item.number] = last
+    return _without_dead_stores(kept, region)
+
+
+def loads_in(body: Body) -> Iterator[Expr]:
+    roots = [part for part in parts(body) if isinstance(part, Expr)]
+    return (expr for expr in walk(*roots) if expr.op == "load")
+
+
+def loaded_slots(body: Body) -> list[int]:
+    slots = [loaded.attr for loaded in loads_in(body)]
+    if isinstance(body, kernel.MatMul):
+        slots = [body.a.slot, body.b.slot, *slots]
+    elif isinstance(body, kernel.Conv):
+        slots = [body.x, body.w, *slots]
+    return list(dict.fromkeys(slots))
+
+
+def _merged(first: Body, second: Body, region: Region) -> Body | None:
+    if not isinstance(second, Loops) or isinstance(first, kernel.Sort | kernel.Scatter):
+        return None
+    (store,) = second.stores
+    made = {old.slot: old for old in first.stores}
+    shared = [loaded for loaded in loads_in(second) if loaded.attr in made]
+    offsets = {(loaded.dims[0], made[loaded.attr].offset) for loaded in shared}
+    if len(offsets) != 1 or len(made) >= _MOST_STORES or has_loops(store.value):
+        return None
+    ((read_at, written_at),) = offsets
+    counters = _dense_order(read_at, second, region.items[shared[0].attr].size)
+    if counters is None:
+        return None
+    index = unflatten(written_at, [counter.extent for counter in counters])
+    rewriter = Rewriter(
+        dict(zip(counters, index)),
+        lambda e: made[e.attr].value if e.op == "load" and e.attr in made else e,
+    )
+    moved = Store(store.slot, rewriter.dim(store.offset), rewriter.expr(store.value))
+    if moved.value.depth > _DEEPEST or not _stays_contiguous(first, moved):
+        return None
+    return replace(first, stores=(*first.stores, moved))
+
+
+def _dense_order(offset: Dim, loops: Loops, size: Dim) -> list[Sym] | None:
+    """The counters, in the order in which `offset` visits each of `size` elements exactly once."""
+    counters = [counter for counter in loops.counters if counter.extent != 1]
+    strides = {counter: stride_of(offset, counter) for counter in counters}
+    if any(stride is None or vars_of(stride) for stride in strides.values()):
+        return None
+    counters.sort(key=lambda counter: -estimate(strides[counter]))
+    extents = [counter.extent for counter in counters]
+    return counters if offset == flatten(counters, extents) and product(extents) == size else None
+
+
+def _stays_contiguous(first: Body, moved: Store) -> bool:
+    """Whether the first kernel's innermost loop can still be vectorised."""
+    written = first.stores[0].offset  # type: ignore[union-attr]
+    inner = next((c for c in vars_of(written) if stride_of(written, c) == 1), None)
+    if inner is None:
+        return True
+    old = set(loads_in(first))
+    offsets = [e.dims[0] for e in walk(moved.value) if e.op == "load" and e not in old]
+    return stride_of(moved.offset, inner) == 1 and all(
+        stride_of(offset, inner) in (0, 1) for offset in offsets
+    )
+
+
+def _without_dead_stores(drafts: list[Draft], region: Region) -> list[Draft]:
+    live = {item.number for item in region.escapes.values()}
+    kept = []
+    for draft in reversed(drafts):
+        if live.isdisjoint(stored_slots(draft.body)):
+            continue
+        if not isinstance(draft.body, kernel.Sort | kernel.Scatter):
+            stores = tuple(store for store in draft.body.stores if store.slot in live)
+            draft.body = replace(draft.body, stores=stores)
+        live.update(loaded_slots(draft.body), (operand.slot for operand in draft.item.operands))
+        kept.append(draft)
+    return kept[::-1]

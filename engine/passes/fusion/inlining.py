@@ -1,0 +1,173 @@
+"""Decides which maps are composed into the kernels that read them, and which get a kernel.
+
+Items are visited last first, so all the reads of one are known by its turn. A map is inlined if
+that does not compute its elements more often than storing it would. A read that uses only the outer
+loops of its kernel is computed outside the inner ones, so a fold over rows can be inlined where it
+is broadcast back along them: that gives softmax and every norm with no pattern.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+
+from devices.expr import Expr, Rewriter, load, walk
+from devices.kernel import Counters, Loops, rewrite
+from devices.symbolic import Sym, estimate, product
+from engine.ir.primitives import Map
+from engine.passes.fusion.drafts import Draft, first_draft, renumbered
+from engine.passes.fusion.layouts import Item, Region
+from engine.passes.indexing import has_loops, instantiate
+
+#: Bounds on one kernel, which keep compile time linear and recursion shallow.
+_DEEPEST, _MOST_INLINED = 72, 200
+#: Computing this many elements again costs less than a launch.
+_TRIVIAL = 64
+#: A fold of a whole tensor leaves its reader one task, so the reader must be small.
+_LARGEST_SINGLE_TASK = 1 << 14
+
+
+@dataclass(frozen=True)
+class _Read:
+    """A load in a kernel, with the loops that it cannot be moved out of."""
+
+    draft: Draft
+    loaded: Expr
+    loops: Counters
+    depth: int
+    guarded: bool  # under a `when`, which it cannot be moved out of either
+
+    @property
+    def times(self) -> int:
+        return estimate(product(counter.extent for counter in self.loops))
+
+
+def draft_kernels(region: Region) -> list[Draft]:
+    """One draft for each item that is stored, in order."""
+    reads: dict[int, dict[tuple[Draft, Expr], _Read]] = defaultdict(dict)
+    inlined: dict[Draft, _Composer] = {}
+    centred = _centred(region)
+
+    def record(expr: Expr, outer: _Read) -> None:
+        for read in _reads_in(expr, outer):
+            known = reads[read.loaded.attr].setdefault((read.draft, read.loaded), read)
+            if read.guarded or read.depth > known.depth:
+                merged = replace(read, guarded=read.guarded or known.guarded)
+                reads[read.loaded.attr][read.draft, read.loaded] = merged
+
+    for item in reversed(region.items):
+        found = list(reads.pop(item.number, {}).values())
+        if item.op is None or not (found or item.stored):
+            continue
+        if item.stored or not _inlines(item, found, inlined, item in centred):
+            item.stored = True
+            draft = first_draft(item)
+            draft.nodes[item.site.name] = None
+            inlined[draft] = _Composer(region)
+            for expr, loops in draft.scopes:
+                record(expr, _Read(draft, expr, loops, 0, False))
+            continue
+        for read in found:
+            record(inlined[read.draft].inline(item, read.loaded), read)
+            if not item.moves:
+                read.draft.nodes[item.site.name] = None
+    for draft, composer in inlined.items():
+        draft.body, draft.nodes = (
+            rewrite(draft.body, composer),
+            dict.fromkeys(reversed(draft.nodes)),
+        )
+    return list(reversed(inlined))
+
+
+class _Composer(Rewriter):
+    """Replaces each load of one kernel by the inlined value, or else by a load from memory."""
+
+    def __init__(self, region: Region) -> None:
+        super().__init__()
+        self.bodies: dict[Expr, Expr] = {}
+        self._region, self._fresh = region, count()
+
+    def inline(self, item: Item, loaded: Expr) -> Expr:
+        assert isinstance(item.op, Map)
+        self.bodies[loaded] = instantiate(
+            item.op.counters, item.op.body, loaded.dims, partial(renumbered, item), self._fresh
+        )
+        return self.bodies[loaded]
+
+    def _rebuild(self, old: Expr) -> Expr:
+        if old.op != "load":
+            return super()._rebuild(old)
+        if old in self.bodies:
+            return self.expr(self.bodies[old])
+        offset = self._region.items[old.attr].offset([self.dim(i) for i in old.dims])
+        return load(old.attr, old.dtype, offset)
+
+
+def _reads_in(root: Expr, outer: _Read) -> list[_Read]:
+    found = []
+    seen = set()
+    depth = outer.depth + root.depth
+    stack = [(root, outer.loops, outer.guarded)]
+    while stack:
+        expr, loops, guarded = stack.pop()
+        if (expr, guarded) in seen:
+            continue
+        seen.add((expr, guarded))
+        if expr.op in ("load", "fold", "iterate") and not guarded:
+            while loops and loops[-1] not in expr.vars:
+                loops = loops[:-1]
+        if expr.op == "load":
+            found.append(_Read(outer.draft, expr, loops, depth, guarded))
+        elif expr.op in ("fold", "iterate"):
+            loops = (*loops, *(counter for counter in expr.dims if isinstance(counter, Sym)))
+        for position, child in enumerate(expr.args):
+            # The data in an index has been recorded already, for the `when` that checks it.
+            stack.append((child, loops, guarded or (expr.op == "when" and position > 0)))
+    return found
+
+
+def _inlines(item: Item, reads: list[_Read], kernels: dict[Draft, _Composer], twice: bool) -> bool:
+    assert isinstance(item.op, Map)
+    body, size = item.op.body, estimate(item.size)
+    drafts = {read.draft for read in reads}
+    if any(read.depth + body.depth > _DEEPEST for read in reads):
+        return False
+    if item.moves:
+        return True
+    if any(len(kernels[draft].bodies) > _MOST_INLINED for draft in drafts):
+        return False
+    times = sum(read.times for read in reads)
+    if has_loops(body):
+        return len(reads) == 1 and times <= size and _can_hold_fold(reads[0])
+    if (not item.inputs and body.depth <= 4) or (item.size == 1 and len(drafts) <= 16):
+        return True
+    return len(drafts) == 1 and times <= max(size * (1 + twice), _TRIVIAL)
+
+
+def _can_hold_fold(read: _Read) -> bool:
+    body = read.draft.body
+    if read.guarded or not isinstance(body, Loops) or not set(read.loops) <= set(body.counters):
+        return False
+    return bool(read.loops) or estimate(read.draft.item.size) <= _LARGEST_SINGLE_TASK
+
+
+def _centred(region: Region) -> set[Item]:
+    """The maps that follow from a fold broadcast back, as `x - mean` and `exp(x - max)` do.
+
+    They are worth computing twice, for the next fold and for the result, to keep a row in one kernel.
+    """
+    folded: set[Item] = set()
+    centred: dict[Item, int] = {}
+    for item in region.items:
+        if not isinstance(item.op, Map):
+            continue
+        smaller = {source for source in item.inputs if source.size != item.size}
+        if any(part.op == "fold" for part in walk(item.op.body)):
+            folded.add(item)
+        elif smaller & folded:
+            centred[item] = 0
+        elif any(source in folded for source in item.inputs):
+            folded.add(item)
+        elif len(item.inputs) == 1 and centred.get(item.inputs[0], 2) < 2:
+            centred[item] = centred[item.inputs[0]] + 1
+    return set(centred)

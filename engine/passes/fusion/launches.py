@@ -1,0 +1,167 @@
+"""Turns drafts into launches of canonical kernels: no name or number of one layer remains."""
+
+from collections import Counter
+from dataclasses import replace
+
+from devices import kernel, narrow
+from devices.device import Target
+from devices.dtypes import NATIVE
+from devices.expr import Expr, Rewriter, load, walk
+from devices.kernel import Body, Kernel, Loops, parts, rewrite, stored_slots
+from devices.loop_shapes import tidy_loops
+from devices.symbolic import Dim, Sym, symbol, var
+from engine.ir.graph import Node
+from engine.ir.primitives import Launch, Reshape
+from engine.ir.sizes import constant
+from engine.ir.types import TensorType
+from engine.ir.value import Value
+from engine.passes.fusion.drafts import Draft
+from engine.passes.fusion.epilogues import loaded_slots, loads_in
+from engine.passes.fusion.layouts import Item, Region
+
+
+class Launcher:
+    def __init__(self, target: Target, device: int) -> None:
+        self._target, self._device = target, device
+        self._packed: dict[tuple[Value, str], Value] = {}
+
+    def nodes(self, drafts: list[Draft], region: Region) -> list[Node]:
+        """The launches, and then each escaping value that is not their output as an alias."""
+        buffers = {item: item.value for item in region.items if item.op is None}
+        aliases = []
+        for value, item in region.escapes.items():
+            if buffers.setdefault(item, value) is not value:
+                aliases.append(
+                    Node(Reshape(), (buffers[item],), (value,), item.site, (), self._device)
+                )
+        return [*(self._launch(draft, region, buffers) for draft in drafts), *aliases]
+
+    def _launch(self, draft: Draft, region: Region, buffers: dict[Item, Value]) -> Node:
+        body = tidy_loops(draft.body) if isinstance(draft.body, Loops) else draft.body
+        read = [region.items[slot] for slot in loaded_slots(body)]
+        written = [region.items[slot] for slot in stored_slots(body)]
+        for item in written:
+            shape = tuple(item.shape[axis] for axis in item.order)
+            buffers.setdefault(item, Value(TensorType(item.value.dtype, shape), item.value.name))
+        inputs = [buffers[item] for item in read]
+        weights = _weights_slot(body)
+        if weights is not None:
+            # The packed copy has a slot of its own: the same constant may be read plainly too.
+            packed = Item(-1, region.items[weights].value, (), ())
+            body = _with_weights(body, packed.number)
+            read = [packed if slot < 0 else region.items[slot] for slot in loaded_slots(body)]
+            inputs = [item.value if item is packed else buffers[item] for item in read]
+        canonical = _Canonical({item.number: n for n, item in enumerate([*read, *written])})
+        made = canonical.kernel(body, [item.value for item in (*read, *written)])
+        if weights is not None:
+            inputs[1] = self._pack(made, inputs[1])
+        updates = isinstance(body, kernel.Scatter)
+        if updates:
+            inputs.append(buffers[region.items[draft.item.operands[0].slot]])
+        op = Launch(
+            made,
+            tuple(canonical.sizes),
+            tuple(canonical.faults),
+            updates,
+            _in_place(body, read, written),
+            tuple(filter(None, draft.nodes)),
+        )
+        outputs = tuple(buffers[item] for item in written)
+        return Node(op, tuple(inputs), outputs, draft.item.site, (), self._device)
+
+    def _pack(self, made: Kernel, weights: Value) -> Value:
+        key = (weights, self._target.packing(made))
+        if key not in self._packed:
+            array = weights.array()
+            if isinstance(made.body, kernel.MatMul):
+                array = array[None] if array.ndim == 2 else array.reshape(-1, *array.shape[-2:])
+            self._packed[key] = constant(self._target.pack(made, array), name=_name_of(weights))
+        return self._packed[key]
+
+
+def _name_of(weights: Value) -> str:
+    while not weights.name and weights.recipe and weights.recipe.inputs:
+        weights = weights.recipe.inputs[0]
+    return weights.name
+
+
+def _weights_slot(body: Body) -> int | None:
+    if isinstance(body, kernel.MatMul | kernel.Conv) and body.packed:
+        return body.w if isinstance(body, kernel.Conv) else body.b.slot
+    return None
+
+
+def _with_weights(body: Body, slot: int) -> Body:
+    if isinstance(body, kernel.MatMul):
+        return replace(body, b=replace(body.b, slot=slot))
+    assert isinstance(body, kernel.Conv)
+    return replace(body, w=slot)
+
+
+def _in_place(body: Body, read: list[Item], written: list[Item]) -> tuple[tuple[int, int], ...]:
+    if not isinstance(body, Loops):
+        return ()
+    loads = list(loads_in(body))
+    counts = Counter(loaded.attr for loaded in loads)
+    return tuple(
+        (output, position)
+        for output, (store, new) in enumerate(zip(body.stores, written))
+        for position, old in enumerate(read)
+        if counts[old.number] == 1
+        and load(old.number, old.value.dtype, store.offset) in loads
+        and (old.size, old.value.dtype.itemsize) == (new.size, new.value.dtype.itemsize)
+    )
+
+
+class _Canonical(Rewriter):
+    """Numbers slots, counters, sizes and faults in the order in which it meets them."""
+
+    def __init__(self, slots: dict[int, int]) -> None:
+        super().__init__(change=self._leaf)
+        self._slots = slots
+        self._counters = 0
+        self.sizes: dict[Dim, Sym] = {}
+        self.faults: list[str] = []
+
+    def kernel(self, body: Body, values: list[Value]) -> Kernel:
+        body = self._with_slots(rewrite(body, self))
+        sizes = list(self.sizes.values())
+        if self.faults:
+            sizes.append(symbol(f"s{len(sizes)}"))
+            body = rewrite(body, Rewriter({_FAULT_BASE: sizes[-1]}))
+        exprs = walk(*(part for part in parts(body) if isinstance(part, Expr)))
+        if any(part.dtype not in NATIVE for part in (*values, *exprs)):
+            body = narrow.legalise(body)
+        return Kernel(body, tuple(narrow.storage_dtype(v.dtype) for v in values), tuple(sizes))
+
+    def atom(self, x: Sym) -> Dim:
+        if not x.varies:
+            return self.sizes.setdefault(x, symbol(f"s{len(self.sizes)}", x.signed))
+        if x.op != "var":
+            return super().atom(x)
+        extent = self.dim(x.extent)
+        self._counters += 1
+        return var(f"c{self._counters}", extent)
+
+    def _leaf(self, expr: Expr) -> Expr:
+        if expr.op == "load":
+            return load(self._slots[expr.attr], expr.dtype, *expr.dims)
+        if expr.op != "fault":
+            return expr
+        if expr.attr not in self.faults:
+            self.faults.append(expr.attr)
+        return Expr("fault", expr.dtype, dims=(_FAULT_BASE + self.faults.index(expr.attr),))
+
+    def _with_slots(self, body: Body) -> Body:
+        slots = self._slots
+        if isinstance(body, kernel.Sort | kernel.Scatter):
+            return replace(body, out=slots[body.out])
+        if isinstance(body, kernel.MatMul):
+            a, b = (replace(operand, slot=slots[operand.slot]) for operand in (body.a, body.b))
+            body = replace(body, a=a, b=b)
+        elif isinstance(body, kernel.Conv):
+            body = replace(body, x=slots[body.x], w=slots[body.w])
+        return replace(body, stores=tuple(replace(s, slot=slots[s.slot]) for s in body.stores))
+
+
+_FAULT_BASE = symbol("fault")

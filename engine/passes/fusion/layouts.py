@@ -1,0 +1,195 @@
+"""Chooses the order of each value's axes in memory, and finds the values that must be there.
+
+A map follows the order of its largest input. So channels-last data from a convolution stays so
+through activations, pools and joins, and the transposes that ONNX's order implies cost nothing.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from devices.expr import Expr, Rewriter, children, load, walk
+from devices.kernel import Access, Counters, rewrite
+from devices.symbolic import (
+    Dim,
+    Shape,
+    Sym,
+    estimate,
+    flatten,
+    nonnegative,
+    product,
+    stride_of,
+    vars_of,
+)
+from engine.ir.graph import Node, Op, Site
+from engine.ir.primitives import (
+    Conv,
+    Map,
+    MatMul,
+    Reshape,
+    Scatter,
+    counters_for,
+    index_of,
+)
+from engine.ir.value import Value
+from engine.passes.indexing import as_map
+
+
+@dataclass(eq=False)
+class Item:
+    """A value of a region. Kernels in the making call it by its `number`, as a slot."""
+
+    number: int
+    value: Value
+    shape: Shape
+    order: tuple[int, ...]  # its axes in memory, outermost first
+    op: Op | None = None  # None if it comes from outside; never a Reshape
+    inputs: tuple["Item", ...] = ()
+    site: Site = field(default_factory=Site)
+    is_reshape: bool = False
+    stored: bool = False  # whether it must be in memory
+    operands: tuple[Access, ...] = ()  # those that its kernel needs in memory
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def moves(self) -> Expr | None:
+        """Its one load, if all that it does is to rearrange its input."""
+        if isinstance(self.op, Map) and self.op.body.op == "load" and not children(self.op.body):
+            return self.op.body
+        return None
+
+    def offset(self, index: Sequence[Dim]) -> Dim:
+        return flatten([index[axis] for axis in self.order], [self.shape[a] for a in self.order])
+
+
+class Region:
+    """A run of computing nodes. Values that come in or escape are dense and row-major."""
+
+    def __init__(
+        self, nodes: list[Node], escaping: list[Value], equalities: Mapping[Sym, Dim]
+    ) -> None:
+        self.items: list[Item] = []
+        self._rewriter = Rewriter(equalities)
+        self._by_value: dict[Value, Item] = {}
+        self._copies: dict[Item, Item] = {}
+        for node in nodes:
+            self._add(node, equalities)
+        #: For each escaping value, the item whose memory holds it.
+        self.escapes = {value: self._dense(self._by_value[value]) for value in escaping}
+
+    def _shape(self, value: Value) -> Shape:
+        return tuple(map(self._rewriter.dim, value.tensor.shape))
+
+    def _new(self, value: Value) -> Item:
+        item = Item(len(self.items), value, self._shape(value), tuple(range(value.rank)))
+        self.items.append(item)
+        return item
+
+    def _item(self, value: Value) -> Item:
+        if value not in self._by_value:
+            self._by_value[value] = self._new(value)
+        return self._by_value[value]
+
+    def _add(self, node: Node, equalities: Mapping[Sym, Dim]) -> None:
+        inputs = tuple(map(self._item, node.inputs))
+        op = as_map(node, self._shape) if isinstance(node.op, Reshape) else node.op
+        op = rewrite(op, self._rewriter) if equalities else op
+        operands = self._operands(op, inputs, self._shape(node.output))
+        item = self._item(node.output)
+        item.op, item.inputs, item.site, item.operands = op, inputs, node.site, operands
+        item.is_reshape, item.stored = isinstance(node.op, Reshape), not isinstance(op, Map)
+        if isinstance(op, Map):
+            item.order = _order(op, inputs)
+
+    def _operands(self, op: Op, inputs: tuple[Item, ...], shape: Shape) -> tuple[Access, ...]:
+        if isinstance(op, Conv | Scatter):
+            needed = inputs if isinstance(op, Conv) else inputs[:1]
+            return tuple(Access(self._dense(item).number, 0) for item in needed)
+        if not isinstance(op, MatMul):
+            return ()
+        a, b = inputs
+        *batch, m, n, k = counters_for((*shape, a.shape[-1]))
+        b_batch = [0 if size == 1 else counter for counter, size in zip(batch, b.shape)]
+        return (
+            self._strided(a, index_of((*batch, m, k)), lambda at: _is_matrix(at, batch, m, k)),
+            self._strided(
+                b,
+                (*b_batch, *index_of((k, n))),
+                lambda at: _is_matrix(at, batch, k, n) or _is_matrix(at, batch, n, k),
+            ),
+        )
+
+    def _strided(self, item: Item, index: Shape, suits: Callable[[Dim], bool]) -> Access:
+        base, at = _origin(item, index)
+        if not suits(base.offset(at)):
+            return Access(self._dense(item).number, flatten(index, item.shape))
+        base.stored = True
+        return Access(base.number, base.offset(at))
+
+    def _dense(self, item: Item) -> Item:
+        """An item in memory whose elements lie as those of `item` do in row-major order."""
+        while item.is_reshape:
+            item = item.inputs[0]
+        counters = counters_for(item.shape)
+        index = index_of(counters)
+        base, at = _origin(item, index)
+        if base.size != item.size or base.offset(at) != flatten(index, item.shape):
+            if item not in self._copies:
+                copy = self._copies[item] = self._new(Value(item.value.type))
+                copy.op = Map(counters, load(0, item.value.dtype, *index))
+                copy.inputs, copy.site = (item,), item.site
+            base = self._copies[item]
+        base.stored = True
+        return base
+
+
+def _origin(item: Item, index: Shape) -> tuple[Item, Shape]:
+    """The element that `item[index]` is, seen through everything that only rearranges."""
+    while not item.stored and (moves := item.moves) is not None:
+        assert isinstance(item.op, Map)
+        rewriter = Rewriter(dict(zip(item.op.counters, index)))
+        item, index = item.inputs[moves.attr], tuple(map(rewriter.dim, moves.dims))
+    return item, index
+
+
+def _is_matrix(offset: Dim, batch: Sequence[Sym], row: Sym, column: Sym) -> bool:
+    """Whether the offset is that of contiguous rows that do not overlap, as BLAS needs."""
+    strides = [stride_of(offset, counter) for counter in (*batch, row, column)]
+    if not all(s is not None and not vars_of(s) and nonnegative(s) for s in strides):
+        return False
+    *_, pitch, step = strides
+    assert pitch is not None
+    apart = row.extent == 1 or nonnegative(pitch - column.extent)
+    return apart and (column.extent == 1 or step == 1)
+
+
+def _order(op: Map, inputs: tuple[Item, ...]) -> tuple[int, ...]:
+    axes = list(range(len(op.counters)))
+    loads = [e for e in walk(op.body) if e.op == "load" and not inputs[e.attr].value.known]
+    if len(axes) < 2 or not loads:
+        return tuple(axes)
+
+    def weight(loaded: Expr) -> tuple[int, bool]:
+        source = inputs[loaded.attr]
+        return len(loaded.vars.intersection(op.counters)), list(source.order) != sorted(
+            source.order
+        )
+
+    main = max(loads, key=lambda e: (*weight(e), estimate(inputs[e.attr].size)))
+    source = inputs[main.attr]
+    depths = _depths(op.counters, [main.dims[axis] for axis in source.order])
+    # Axes that the input does not have keep their places.
+    followed = iter(sorted(depths, key=lambda axis: (depths[axis], axis)))
+    return tuple(next(followed) if axis in depths else axis for axis in axes)
+
+
+def _depths(counters: Counters, index: Sequence[Dim]) -> dict[int, int]:
+    """For each counter that an index uses, the innermost place where it does."""
+    return {
+        axis: depth
+        for depth, position in enumerate(index)
+        for axis, counter in enumerate(counters)
+        if counter in vars_of(position)
+    }

@@ -1,0 +1,35 @@
+"""The order of the passes. Placement runs between `simplify` and `fuse`."""
+
+from collections.abc import Sequence
+
+from devices.device import Target
+from engine.ir.graph import Module
+from engine.passes.attention import expand_softmax, find_attention
+from engine.passes.editing import each_block, each_function
+from engine.passes.fusion import Fuser
+from engine.passes.hoist_checks import hoist_checks
+from engine.passes.merge_matmuls import merge_matmuls
+from engine.passes.prune import remove_dead, share_repeats
+from engine.passes.split_folds import split_folds
+
+PASSES = (
+    each_function(remove_dead),
+    each_function(hoist_checks),
+    each_function(share_repeats),
+    each_block(find_attention),
+    each_block(expand_softmax),
+    each_block(merge_matmuls),
+    each_block(split_folds),
+    each_function(remove_dead),
+)
+
+
+def simplify(module: Module) -> Module:
+    for run in PASSES:
+        module = run(module)
+    return module
+
+
+def fuse(module: Module, targets: Sequence[Target]) -> Module:
+    """Replaces computing nodes by launches for the target of each node's device."""
+    return each_function(Fuser(targets).block)(module)

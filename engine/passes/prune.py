@@ -1,0 +1,56 @@
+"""Removes nodes that nothing needs, and computes each repeated node once."""
+
+from collections import ChainMap
+from collections.abc import Hashable
+from dataclasses import replace
+
+from engine.ir.graph import Block, Node
+from engine.ir.value import Value
+from engine.passes.editing import renaming, with_blocks, with_inputs
+
+#: Constants of at most this many bytes are compared by their contents.
+_SMALL = 256
+
+
+def remove_dead(block: Block) -> Block:
+    live = set(block.results)
+    kept = []
+    for node in reversed(block.nodes):
+        if _must_run(node) or not live.isdisjoint(node.outputs):
+            kept.append(with_blocks(node, remove_dead))
+            live.update(kept[-1].uses())
+    return replace(block, nodes=tuple(reversed(kept)))
+
+
+def _must_run(node: Node) -> bool:
+    """Whether it has an effect, or binds sizes that later nodes may use without using it."""
+    if node.op.effect or any(inner.op.effect for b in node.blocks for inner in b.walk()):
+        return True
+    shapes = (getattr(value.type, "shape", None) or () for value in node.outputs)
+    return not node.op.computes and any(not isinstance(dim, int) for s in shapes for dim in s)
+
+
+def share_repeats(block: Block) -> Block:
+    return _share(block, ChainMap(), {})
+
+
+def _share(block: Block, seen: ChainMap[Hashable, Value], renamed: dict[Value, Value]) -> Block:
+    nodes = []
+    for old in block.nodes:
+        node = with_blocks(
+            with_inputs(old, renamed), lambda b: _share(b, seen.new_child(), renamed)
+        )
+        if node.op.computes:
+            key = (node.op, node.output.type, *map(_identity, node.inputs))
+            if seen.setdefault(key, node.output) is not node.output:
+                renamed[node.output] = seen[key]
+                continue
+        nodes.append(node)
+    return Block(block.params, tuple(nodes), renaming(block.results, renamed))
+
+
+def _identity(value: Value) -> Hashable:
+    data = value.data
+    if data is None or data.nbytes > _SMALL or data.dtype.hasobject:
+        return value
+    return value.type, data.tobytes()

@@ -1,0 +1,41 @@
+"""Splits a fold of a whole large tensor in two, so that the first part can run in parallel."""
+
+from dataclasses import replace
+
+from devices.expr import Expr, Rewriter, load, walk
+from devices.symbolic import Sym, estimate, product, var
+from engine.ir.graph import Block, Node
+from engine.ir.primitives import Map, counters_for
+from engine.ir.types import TensorType
+from engine.ir.value import Value
+
+_FEWEST_ELEMENTS = 1 << 15
+_SHORTEST_ROW = 32
+
+
+def split_folds(block: Block) -> Block:
+    return replace(block, nodes=tuple(new for node in block.nodes for new in _split(node)))
+
+
+def _split(node: Node) -> list[Node]:
+    if not isinstance(node.op, Map) or product(node.output.tensor.shape) != 1:
+        return [node]
+    whole = node.op.body
+    if whole.op != "fold" or whole.dtype.itemsize < 4 or whole.dtype.kind == "O":
+        return [node]
+    counters = [counter for counter in whole.dims if isinstance(counter, Sym)]
+    sizes = [estimate(counter.extent) for counter in counters]
+    if len(sizes) < 2 or sizes[-1] < _SHORTEST_ROW or estimate(product(sizes)) < _FEWEST_ELEMENTS:
+        return [node]
+    if any(part.op == "fold" for part in walk(*whole.args)):
+        return [node]
+    shape = tuple(counter.extent for counter in counters[:-1])
+    rows, row_counters = Value(TensorType(whole.dtype, shape)), counters_for(shape)
+    item = Rewriter(dict(zip(counters, row_counters))).expr(whole.args[0])
+    first = Map(row_counters, Expr("fold", whole.dtype, (item,), (counters[-1],), whole.attr))
+    across = tuple(var(f"r{axis}", size) for axis, size in enumerate(shape))
+    total = Expr("fold", whole.dtype, (load(0, whole.dtype, *across),), across, whole.attr)
+    return [
+        replace(node, op=first, outputs=(rows,)),
+        replace(node, op=Map(node.op.counters, total), inputs=(rows,)),
+    ]
