@@ -1,0 +1,7 @@
+"""The CUDA back end. Importing it loads nothing of CuPy, NVRTC or the generator."""
+
+from devices.cuda.backend import CudaBackend
+
+BACKEND = CudaBackend()
+
+__all__ = ["BACKEND"]

@@ -1,0 +1,34 @@
+"""Turns a kernel into CUDA C, and into the launches and library products that carry it out."""
+
+from functools import lru_cache
+
+from devices.cuda.codegen.attention import attention
+from devices.cuda.codegen.code import FAULT, SCRATCH, Code, KernelCall
+from devices.cuda.codegen.loops import loops
+from devices.cuda.codegen.module import Module
+from devices.cuda.codegen.ordered import scan, scatter, sort
+from devices.cuda.codegen.products import conv, matmul
+from devices.kernel import Attention, Conv, Kernel, Loops, MatMul, Scan, Scatter, Sort
+
+__all__ = ["FAULT", "SCRATCH", "Code", "KernelCall", "generate"]
+
+
+@lru_cache(maxsize=2048)
+def generate(kernel: Kernel, precision: str) -> Code:
+    module = Module(kernel, precision)
+    match kernel.body:
+        case Loops() as body:
+            loops(module, body)
+        case MatMul() as body:
+            matmul(module, body)
+        case Conv() as body:
+            conv(module, body)
+        case Attention() as body:
+            attention(module, body)
+        case Scan() as body:
+            scan(module, body)
+        case Sort() as body:
+            sort(module, body)
+        case Scatter() as body:
+            scatter(module, body)
+    return module.code()

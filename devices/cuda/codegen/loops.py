@@ -1,0 +1,192 @@
+"""Maps, and folds along rows.
+
+A map gives each thread up to four neighbouring elements. With folds, each row goes to a group of
+1 to 512 threads; the size of the group is an argument, so one function serves every shape.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+
+from devices.cuda.codegen.function import Function, certain_parts, counters_of
+from devices.cuda.codegen.module import Module, count
+from devices.cuda.codegen.scalars import c_type, operation
+from devices.dtypes import DType
+from devices.expr import Expr, children, index, neutral, walk
+from devices.kernel import Counters, Loops, Store
+from devices.symbolic import Dim, Sym, ceil_div, estimate, larger, smaller, stride_of, total
+
+THREADS, WARP, MOST_LANES = 256, 32, 512
+_PACK = 4
+# More packs than this would not fit in a thread's registers.
+_MOST_PACKS = 12
+_ROW_BLOCK = 128
+# About how many threads it takes to keep a large GPU busy.
+_ENOUGH_THREADS = 1 << 15
+
+
+def loops(module: Module, body: Loops, enabled: Dim = 1) -> None:
+    roots = _roots(body.stores)
+    folds = [expr for expr in walk(*roots) if expr.op == "fold"]
+    if folds:
+        _rows(module, body, folds, enabled)
+        return
+    function = Function()
+    sweep = _Sweep(function, body.counters, roots, body.stores)
+    sweep.write("thread_index()", None)
+    blocks = ceil_div(sweep.steps, THREADS)
+    module.run(module.define("map", function, blocks, THREADS, THREADS), enabled)
+
+
+class RowGroups:
+    """Starts a function in which each row has `lanes` threads, numbered by `lane`."""
+
+    def __init__(
+        self, module: Module, rows: Counters, length: Dim, strided: bool, per_lane: int
+    ) -> None:
+        """`length` is the work in a row. If it is `strided`, neighbouring rows share memory."""
+        module.include("groups")
+        wanted = larger(smaller(ceil_div(length, per_lane), WARP), length // (8 * per_lane))
+        if strided:
+            wanted = smaller(wanted, ceil_div(_ENOUGH_THREADS, count(rows)))
+        powers = [1 << bit for bit in range(MOST_LANES.bit_length() - 1)]
+        # The least power of two that is not below `wanted`. As an atom, the host computes it.
+        lanes = 1 + total(power * (wanted > power) for power in powers)
+        if isinstance(lanes, Sym):
+            lanes = Sym("min", MOST_LANES, lanes)
+        # A group of more than a warp meets at barriers, so it has a block to itself.
+        threads = lanes + (lanes <= WARP) * (_ROW_BLOCK - lanes)
+        self._module, self._threads = module, threads
+        self._blocks = ceil_div(count(rows) * lanes, threads)
+
+        self.function = function = Function()
+        function.line(f"const int lanes = {function.dim(lanes)};")
+        function.line("const int lane = threadIdx.x & (lanes - 1);")
+        function.line("const idx row = uidx(thread_index()) / uidx(lanes);")
+        function.line(f"if (row >= {function.dim(count(rows))}) return;")
+        function.locate("row", rows)
+
+    def run(self, label: str, enabled: Dim = 1) -> None:
+        step = self._module.define(label, self.function, self._blocks, self._threads, MOST_LANES)
+        self._module.run(step, enabled)
+
+
+def combiner(kind: str, dtype: DType) -> str:
+    """A lambda for a fold's operation."""
+    name = c_type(dtype)
+    return f"[]({name} a, {name} b) -> {name} {{ return {operation(kind, dtype, 'ab')}; }}"
+
+
+def is_strided(values: Iterable[Expr], along: Counters) -> bool:
+    """Whether nothing is read element after element as the last moving counter steps."""
+    last = [counter for counter in along if counter.extent != 1][-1:]
+    loads = [expr for expr in walk(*values) if expr.op == "load"]
+    return not any(stride_of(load.dims[0], c) in (1, -1) for load in loads for c in last)
+
+
+def _rows(module: Module, body: Loops, folds: Sequence[Expr], enabled: Dim) -> None:
+    used = [n + 1 for n, c in enumerate(body.counters) if any(c in fold.vars for fold in folds)]
+    split = max(used, default=0)
+    rows, inner = body.counters[:split], body.counters[split:]
+    length = reduce(larger, (count(counters_of(fold)) for fold in folds), count(inner))
+    strided = count(inner) == 1 and all(is_strided(f.args, counters_of(f)) for f in folds)
+    groups = RowGroups(module, rows, length, strided, _PACK)
+    function, roots = groups.function, _roots(body.stores)
+    function.group_fold = partial(_group_fold, function)
+    function.hoist(roots)
+    _Sweep(function, inner, roots, body.stores).write("lane", "lanes")
+    groups.run("rows", enabled * (count(inner) > 0))
+
+
+def _group_fold(function: Function, fold: Expr) -> str:
+    part = function.variable(fold.dtype, function.value(neutral(fold.attr, fold.dtype)))
+    sweep = _Sweep(function, counters_of(fold), fold.args, ())
+    sweep.write("lane", "lanes", lambda: function.accumulate(part, fold))
+    combine = combiner(fold.attr, fold.dtype)
+    return function.let(c_type(fold.dtype), f"group_fold({part}, lanes, {combine})")
+
+
+def _roots(stores: Sequence[Store]) -> list[Expr]:
+    return [part for s in stores for part in (s.value, *children(index(s.offset)))]
+
+
+class _Sweep:
+    """Shares out the values of some counters, in packs of four where memory is contiguous."""
+
+    def __init__(
+        self, function: Function, counters: Counters, roots: Sequence[Expr], stores: Sequence[Store]
+    ) -> None:
+        self._function, self._counters, self._stores = function, counters, stores
+        self._loads: list[Expr] = []
+        self._packed: list[Store] = []
+        self.steps = count(counters)
+        moving = [counter for counter in counters if counter.extent != 1]
+        if moving and estimate(moving[-1].extent) >= _PACK:
+            self._last = last = moving[-1]
+            self._packed = [store for store in stores if stride_of(store.offset, last) == 1]
+            # Packs would spread a warp's stores if those are not contiguous too.
+            if self._packed or not stores:
+                loads = _certain_loads(roots)
+                self._loads = [load for load in loads if stride_of(load.dims[0], last) == 1]
+        if len(self._loads) + len(self._packed) > _MOST_PACKS:
+            self._loads, self._packed = [], []
+        if self._loads or self._packed:
+            self._outer = tuple(counter for counter in counters if counter != self._last)
+            self._packs = ceil_div(self._last.extent, _PACK)
+            self.steps = count(self._outer) * self._packs
+
+    def write(self, start: str, step: str | None, each: Callable[[], None] = lambda: None) -> None:
+        """The thread takes steps from `start` on; with no `step`, only that one."""
+        function = self._function
+        at, end = function.name("p"), function.dim(self.steps)
+        opening = f"for (idx {at} = {start}; {at} < {end}; {at} += {step})"
+        with function.block(opening if step else f"if (const idx {at} = {start}; {at} < {end})"):
+            function.group_fold = None
+            if self._loads or self._packed:
+                self._write_pack(at, each)
+            else:
+                function.locate(at, self._counters)
+                each()
+                function.store(self._stores)
+
+    def _write_pack(self, at: str, each: Callable[[], None]) -> None:
+        function, last = self._function, self._last
+        outer, pack = function.split(at, self._packs) if self._outer else (at, at)
+        function.locate(outer, self._outer)
+        first = function.let("idx", f"{pack} * {_PACK}")
+        filled = str(_PACK)
+        if last.extent % _PACK != 0:
+            filled = function.let("int", f"least<idx>({function.dim(last.extent)} - {first}, 4)")
+        function.bind(last, first)
+        loaded = {
+            load: function.let("auto", f"load_pack(&{self._element(load)}, {filled})")
+            for load in self._loads
+        }
+        places = [function.element(store.slot, store.offset) for store in self._packed]
+        results = [function.name() for _ in self._packed]
+        for store, name in zip(self._packed, results):
+            function.line(f"Pack<{c_type(store.value.dtype)}> {name} = {{}};")
+        n = function.name("n")
+        function.line("#pragma unroll")
+        with function.block(f"for (int {n} = 0; {n} < {_PACK}; ++{n}) if ({n} < {filled})"):
+            function.bind(last, function.let("idx", f"{first} + {n}"))
+            function.known.update({load: f"{name}.at[{n}]" for load, name in loaded.items()})
+            each()
+            for store, name in zip(self._packed, results):
+                function.line(f"{name}.at[{n}] = {function.value(store.value)};")
+            function.store([store for store in self._stores if store not in self._packed])
+        for store, place, name in zip(self._packed, places, results):
+            function.stored.add(store.slot)
+            function.line(f"store_pack(&{place}, {name}, {filled});")
+
+    def _element(self, load: Expr) -> str:
+        return self._function.element(load.attr, load.dims[0])
+
+
+def _certain_loads(roots: Sequence[Expr]) -> list[Expr]:
+    seen: dict[Expr, None] = {}
+    pending = list(roots)
+    while pending:
+        if (expr := pending.pop()) not in seen:
+            seen[expr] = None
+            pending += certain_parts(expr)
+    return [expr for expr in seen if expr.op == "load"]

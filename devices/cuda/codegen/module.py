@@ -1,0 +1,130 @@
+"""Collects the functions, the steps and the scratch memory of one kernel."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, lru_cache
+from pathlib import Path
+
+from devices.cuda.codegen.code import FAULT, SCRATCH, Code, KernelStep, Pointer, Step
+from devices.cuda.codegen.function import Function
+from devices.cuda.codegen.scalars import c_type
+from devices.dtypes import DType
+from devices.kernel import Counters, Kernel, Loops
+from devices.symbolic import (
+    CONDITIONS,
+    Dim,
+    Sym,
+    ceil_div,
+    larger,
+    nonnegative,
+    product,
+    smaller,
+    substitute,
+    terms,
+    total,
+)
+
+_ALIGNMENT = 256
+# This allows 128 registers a thread. Left to itself, the compiler spills to fit more threads.
+_RESIDENT_THREADS = 512
+
+
+class Module:
+    def __init__(self, kernel: Kernel, precision: str) -> None:
+        self.kernel, self.precision = kernel, precision
+        self.dtypes = list(kernel.buffers)
+        self._pointers = [Pointer(slot) for slot in range(len(kernel.buffers))]
+        self._scratch: Dim = 0
+        self._headers = {"scalars": None}
+        self._functions: dict[str, str] = {}
+        self._steps: list[Step] = []
+
+    def temporary(self, dtype: DType, count: Dim) -> int:
+        """A new slot, for `count` elements of scratch memory."""
+        self.dtypes.append(dtype)
+        self._pointers.append(Pointer(SCRATCH, self._scratch))
+        self._scratch = self._scratch + ceil_div(count * dtype.itemsize, _ALIGNMENT) * _ALIGNMENT
+        return len(self.dtypes) - 1
+
+    def pointer(self, slot: int, element: Dim = 0) -> Pointer:
+        base, offset = self._pointers[slot]
+        return Pointer(base, offset + element * self.dtypes[slot].itemsize)
+
+    def include(self, header: str) -> None:
+        self._headers[header] = None
+
+    def define(
+        self, label: str, function: Function, blocks: Dim, threads: Dim, most_threads: int
+    ) -> KernelStep:
+        """Adds a finished function to the source, and gives the step that would launch it."""
+        name = f"{label}{len(self._functions)}_{self.kernel.digest[:9]}"
+        slots = sorted(function.slots)
+        # Only in a kernel of plain loops may a stored buffer share memory with another.
+        qualifier = "" if isinstance(self.kernel.body, Loops) else " __restrict__"
+        arguments = [
+            f"{'' if slot in function.stored else 'const '}{c_type(self.dtypes[slot])}*"
+            f"{qualifier} b{slot}"
+            for slot in slots
+        ]
+        arguments += ["int* fault"] * function.faults
+        arguments += [f"long long {size}_" for size in function.parameters.values()]
+        resident = _RESIDENT_THREADS // most_threads
+        lines = [
+            f'extern "C" __global__ void __launch_bounds__({most_threads}, {resident})',
+            f"{name}({', '.join(arguments)}) {{",
+            *(f"  const idx {size} = {size}_;" for size in function.parameters.values()),
+            *function.lines,
+            "}\n",
+        ]
+        self._functions[name] = "\n".join(lines)
+        pointers = (*map(self.pointer, slots), *[Pointer(FAULT)] * function.faults)
+        reaches = tuple({_reach(index): 0 for index in function.indexes})
+        return KernelStep(1, name, blocks, threads, pointers, tuple(function.parameters), reaches)
+
+    def run(self, step: Step, enabled: Dim = 1) -> None:
+        if enabled != 0:
+            self._steps.append(replace(step, enabled=enabled))
+
+    def code(self) -> Code:
+        source = "\n".join([*map(_header, self._headers), *self._functions.values()])
+        return Code(source, list(self._functions), self._steps, self.kernel.sizes, self._scratch)
+
+
+def given(step: KernelStep, values: Mapping[Sym, Dim]) -> KernelStep:
+    """The step, with values for symbols that its function has beside the kernel's sizes."""
+    return replace(
+        step,
+        values=tuple(substitute(value, values) for value in step.values),
+        reach=tuple(substitute(reach, values) for reach in step.reach),
+    )
+
+
+def count(counters: Counters) -> Dim:
+    """How many values the counters take together."""
+    return product(counter.extent for counter in counters)
+
+
+@cache
+def _header(name: str) -> str:
+    return Path(__file__).with_name(f"{name}.cuh").read_text()
+
+
+@lru_cache(maxsize=1 << 14)
+def _reach(x: Dim) -> Dim:
+    """A bound, in sizes alone, on the magnitude of `x` and of every partial sum of its terms."""
+    if not isinstance(x, Sym):
+        return abs(x)
+    if x.op == "sum":
+        return total(product((abs(scale), *map(_reach, part))) for part, scale in terms(x).items())
+    if not x.varies:
+        return larger(x, -x) if x.signed else x
+    if x.op in ("var", "data"):
+        return _reach(x.extent)
+    if x.op in CONDITIONS:
+        return 1
+    a, b = x.args
+    if x.op == "div":
+        fixed = not (isinstance(b, Sym) and b.varies) and nonnegative(b)
+        return _reach(a) // b + 1 if fixed else _reach(a)
+    tighter = smaller if x.op == "min" and nonnegative(a) and nonnegative(b) else larger
+    return tighter(_reach(a), _reach(b))

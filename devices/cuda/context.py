@@ -1,0 +1,129 @@
+"""A GPU as a Device, and as the Context through which one VM uses it."""
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from devices.cache import DiskCache
+from devices.cuda.codegen import Code
+from devices.cuda.program import CudaProgram
+from devices.cuda.queue import Queue
+from devices.cuda.seam import Gpu, Libraries
+from devices.cuda.session import Session
+from devices.cuda.target import CudaTarget
+from devices.cuda.tensor import CudaTensor
+from devices.device import Context, Device, DeviceError, Program, Target
+from devices.dtypes import Array, DType
+from devices.segment import Segment
+from devices.tensor import AnyTensor
+from memory import Allocator
+
+
+class CudaDevice(Device):
+    def __init__(self, libraries: Libraries, index: int) -> None:
+        self.gpu = gpu = Gpu(libraries, index)
+        self.queue = Queue(gpu)
+        self.name, self.memory = self.queue.name, self.queue.memory
+        self.description = f"{gpu.name} ({gpu.arch}, {gpu.capacity / 2**30:.0f} GiB)"
+        self._modules: dict[tuple[str, bool], dict[str, int]] = {}
+        self._loading = threading.Lock()
+
+    def target(self, precision: str) -> Target:
+        return CudaTarget(self.gpu.libraries, self.gpu.arch, precision)
+
+    def open(
+        self, target: Target, allocator: Allocator, cache: DiskCache, threads: int | None
+    ) -> Context:
+        if not isinstance(target, CudaTarget) or target.arch != self.gpu.arch:
+            raise DeviceError(f"{self.name} is {self.gpu.arch}, and cannot run {target.key} code")
+        return CudaContext(self, target, allocator, cache)
+
+    def functions(
+        self, code: Code, wide: bool, target: CudaTarget, cache: DiskCache
+    ) -> dict[str, int]:
+        """The code's functions by name. They stay loaded, and serve every model."""
+        self.gpu.libraries.check_process()
+        with self._loading:
+            if (code.source, wide) not in self._modules:
+                cubin = target.machine_code(code, wide, cache)
+                self._modules[code.source, wide] = self.gpu.load(cubin, code.functions)
+            return self._modules[code.source, wide]
+
+
+class CudaContext(Context):
+    asynchronous = True
+    device: CudaDevice
+
+    def __init__(
+        self, device: CudaDevice, target: CudaTarget, allocator: Allocator, cache: DiskCache
+    ) -> None:
+        self.device, self.allocator = device, allocator
+        self._target, self._cache = target, cache
+        self._queue = device.queue
+        self._session = Session(device.queue, allocator)
+
+    def storage(self, nbytes: int) -> Any:
+        return self._session.allocate(nbytes)
+
+    def view(self, storage: Any, offset: int, dtype: DType, shape: tuple[int, ...]) -> CudaTensor:
+        tensor = CudaTensor(self.device.name, storage, storage.address + offset, dtype, shape)
+        if offset < 0 or offset + tensor.nbytes > storage.nbytes or offset % dtype.alignment:
+            raise ValueError(f"{tensor} does not fit at byte {offset} of {storage.nbytes} bytes")
+        return tensor
+
+    def empty(self, dtype: DType, shape: tuple[int, ...]) -> CudaTensor:
+        if dtype.hasobject:
+            raise DeviceError(f"strings cannot be on {self.device.name}; place them on the cpu")
+        block = self._session.allocate(math.prod(shape) * dtype.itemsize)
+        return CudaTensor(self.device.name, block, block.address, dtype, shape)
+
+    def receive(self, tensor: AnyTensor) -> AnyTensor:
+        if isinstance(tensor, CudaTensor) and tensor.base.queue is self._queue:
+            return tensor
+        here = self.empty(tensor.dtype, tensor.shape)
+        self.copy_into(here, tensor)
+        return here
+
+    def to_host(self, tensor: AnyTensor) -> Array:
+        return self.finish([tensor])[0]
+
+    def copy_into(self, target: AnyTensor, source: AnyTensor) -> None:
+        assert isinstance(target, CudaTensor)
+        if target.nbytes != source.nbytes:
+            raise ValueError(f"cannot copy {source.nbytes} bytes into {target}")
+        if isinstance(source, CudaTensor):
+            self._queue.copy_from(source.base.queue, target.address, source.address, source.nbytes)
+        else:
+            self._queue.upload(target.address, np.asarray(source))
+
+    def load(self, segment: Segment, constants: Sequence[AnyTensor]) -> Program:
+        device, target, cache = self.device, self._target, self._cache
+        target.compile([launch.kernel for launch in segment.launches], cache)
+        return CudaProgram(
+            self._session,
+            segment,
+            constants,
+            [target.code(launch.kernel) for launch in segment.launches],
+            lambda code, wide: device.functions(code, wide, target, cache),
+        )
+
+    def finish(self, results: Sequence[AnyTensor] = ()) -> list[Array]:
+        arrays = [np.empty(tensor.shape, tensor.dtype) for tensor in results]
+        downloads = []
+        for array, tensor in zip(arrays, results):
+            assert isinstance(tensor, CudaTensor)
+            downloads.append(self._queue.download(array, tensor.address))
+        self._session.synchronize()
+        for complete in downloads:
+            complete()
+        return arrays
+
+    def trim(self) -> None:
+        self._session.drop_graphs()
+        self._queue.reclaim()
+        self.allocator.trim()
+        self._queue.synchronize()
+        self._queue.pinned.trim()

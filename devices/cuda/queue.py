@@ -1,0 +1,191 @@
+"""A GPU's one stream of work, its raw memory, and copies to and from the host.
+
+All of the engine's work on a GPU goes through one stream, whichever thread or model it is for.
+A freed block can therefore be handed out again at once: its next use is queued behind its last.
+"""
+
+import ctypes
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+
+import numpy as np
+
+from devices.cuda.seam import LEGACY_STREAM, Gpu
+from devices.dtypes import Array
+from devices.tensor import Storage
+from memory import Allocator, OutOfMemoryError, PooledAllocator
+
+#: Stands for the stream of a consumer that did not name one.
+UNKNOWN_STREAM = -1
+# Larger copies go through the driver's own staging, so that pinned memory stays bounded.
+_LARGEST_STAGED = 64 << 20
+_MOST_STAGED_BYTES, _MOST_STAGED_BLOCKS = 128 << 20, 4096
+
+
+class Memory:
+    """A `memory.Source` over one of CUDA's raw allocators."""
+
+    alignment = 256
+
+    def __init__(
+        self, queue: "Queue", allocate: Callable[[int], int], free: Callable[[int], None]
+    ) -> None:
+        self._queue, self._allocate, self._free = queue, allocate, free
+
+    def allocate(self, nbytes: int) -> int:
+        if nbytes > self._queue.gpu.capacity:
+            raise OutOfMemoryError(nbytes, 0, self._queue.gpu.capacity)
+        return self._allocate(nbytes)
+
+    def free(self, address: int, nbytes: int) -> None:
+        self._queue.dispose(partial(self._free_when_idle, address))
+
+    def _free_when_idle(self, address: int) -> None:
+        self._queue.gpu.synchronize(self._queue.stream)
+        self._free(address)
+
+
+class Queue:
+    """Nothing here touches the GPU until it is first used."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.name = gpu, f"cuda:{gpu.index}"
+        self.memory = Memory(self, gpu.allocate, gpu.free)
+        pinned = Memory(self, gpu.allocate_pinned, gpu.free_pinned)
+        self.pinned = PooledAllocator(pinned, idle_limit=_MOST_STAGED_BYTES)
+        self._lock = threading.RLock()
+        self._stream = 0
+        self._capturing = False
+        self._disposals: deque[Callable[[], None]] = deque()
+        self._returned: deque[tuple[Allocator, int, set[int]]] = deque()
+        # Pinned blocks that queued copies still use.
+        self._staged: list[Storage] = []
+        self._staged_bytes = 0
+
+    @property
+    def lock(self) -> threading.RLock:
+        """Held to queue several things with no other thread's work between them."""
+        self.gpu.libraries.check_process()  # A forked child may have inherited it locked.
+        return self._lock
+
+    @property
+    def stream(self) -> int:
+        if not self._stream:
+            with self.lock:
+                self._stream = self._stream or self.gpu.create_stream()
+        return self._stream
+
+    def synchronize(self) -> None:
+        with self.lock:
+            staged, self._staged, self._staged_bytes = self._staged, [], 0
+        self.gpu.synchronize(self.stream)
+        staged.clear()
+
+    def follow(self, stream: int, gpu: Gpu | None = None) -> None:
+        """Makes our later work wait for the work so far of a stream, by default of this GPU."""
+        self.gpu.wait(self.stream, (gpu or self.gpu).record(stream))
+
+    def lead(self, stream: int) -> None:
+        """Makes the later work of another stream of this GPU wait for ours so far."""
+        self.gpu.wait(stream, self.gpu.record(self.stream))
+
+    def upload(self, address: int, array: Array) -> None:
+        """The caller may change `array` as soon as this returns."""
+        if array.nbytes > _LARGEST_STAGED:
+            dense = np.ascontiguousarray(array)
+            self.gpu.copy(address, dense.ctypes.data, dense.nbytes, self.stream)
+            self.synchronize()
+        elif array.nbytes:
+            block = self._stage(array.nbytes)
+            _bytes_of(block).view(array.dtype).reshape(array.shape)[...] = array
+            self._copy_staged(block, address, block.address)
+
+    def download(self, array: Array, address: int) -> Callable[[], None]:
+        """Starts to fill the dense `array`. Call what this returns after `synchronize`."""
+        if not 0 < array.nbytes <= _LARGEST_STAGED:
+            if array.nbytes:
+                self.gpu.copy(array.ctypes.data, address, array.nbytes, self.stream)
+            return lambda: None
+        block = self._stage(array.nbytes)
+        self._copy_staged(block, block.address, address)
+        return lambda: np.copyto(array.reshape(-1).view(np.uint8), _bytes_of(block))
+
+    def copy_from(self, other: "Queue", target: int, source: int, nbytes: int) -> None:
+        """Copies from this GPU or another, between the source's last write and its next."""
+        if nbytes and other is not self:
+            self.follow(other.stream, other.gpu)
+            self.gpu.copy(target, source, nbytes, self.stream)
+            other.follow(self.stream, self.gpu)
+        elif nbytes:
+            self.gpu.copy(target, source, nbytes, self.stream)
+
+    def capture(self, work: Callable[[int], None]) -> int:
+        """The graph of what `work` puts on the stream that it is given."""
+        with self.lock:
+            stream = self._capture_stream
+            self._capturing = True
+            try:
+                return self.gpu.capture(stream, partial(work, stream))
+            finally:
+                self._capturing = False
+                self._run_disposals()
+
+    def dispose(self, release: Callable[[], None]) -> None:
+        """For finalisers, which may run amid a capture, or in a child that owns nothing here."""
+        if not self.gpu.libraries.forked:
+            self._disposals.append(release)
+            self._run_disposals()
+
+    def take_back(self, allocator: Allocator, address: int, readers: set[int]) -> None:
+        """For finalisers: notes a block that other libraries' streams may still be reading."""
+        self._returned.append((allocator, address, readers))
+
+    def reclaim(self) -> None:
+        """Frees the blocks of `take_back`, behind their readers' work."""
+        if not self._returned:
+            return
+        with self.lock:
+            blocks = [self._returned.popleft() for _ in range(len(self._returned))]
+            self._follow_readers(stream for _, _, readers in blocks for stream in readers)
+        for allocator, address, _ in blocks:
+            allocator.free(address)
+
+    def _follow_readers(self, streams: Iterable[int]) -> None:
+        # Any stream but the default one may have been destroyed since, so it cannot be named.
+        if set(streams) <= {LEGACY_STREAM}:
+            self.follow(LEGACY_STREAM)
+        else:
+            self.gpu.synchronize_all()
+
+    @cached_property
+    def _capture_stream(self) -> int:
+        return self.gpu.create_stream()
+
+    def _run_disposals(self) -> None:
+        while not self._capturing:
+            try:
+                release = self._disposals.popleft()
+            except IndexError:
+                return
+            release()
+
+    def _stage(self, nbytes: int) -> Storage:
+        self.gpu.libraries.check_process()
+        too_many = len(self._staged) >= _MOST_STAGED_BLOCKS
+        if too_many or self._staged_bytes + nbytes > _MOST_STAGED_BYTES:
+            self.synchronize()
+        return Storage(self.pinned, nbytes)
+
+    def _copy_staged(self, block: Storage, target: int, source: int) -> None:
+        with self.lock:
+            self._staged.append(block)
+            self._staged_bytes += block.nbytes
+            self.gpu.copy(target, source, block.nbytes, self.stream)
+
+
+def _bytes_of(block: Storage) -> Array:
+    # One ctypes array type serves every size, since ctypes keeps each type that it makes.
+    window = (ctypes.c_char * _LARGEST_STAGED).from_address(block.address)
+    return np.frombuffer(window, np.uint8, block.nbytes)

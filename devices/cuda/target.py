@@ -1,0 +1,94 @@
+"""Compiles generated CUDA C for one architecture with NVRTC, through the disk cache."""
+
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from devices.cache import DiskCache, source_digest
+from devices.cuda.codegen import Code, generate
+from devices.cuda.seam import PRECISIONS, Libraries
+from devices.device import DeviceError, Progress, Target, counters
+from devices.dtypes import Array
+from devices.kernel import Kernel
+from devices.symbolic import Dim
+
+#: Turing. Kernels rely on threads of a warp being scheduled one by one.
+OLDEST_ARCH = 75
+_COMPILER_THREADS = 8
+
+
+def compiler_options(arch: str) -> tuple[str, ...]:
+    # Contraction would round one product differently in two places, so that `x * s - max(x * s)`
+    # need not reach zero. The product kernels ask for fused multiply-adds by name.
+    return (f"--gpu-architecture={arch}", "--std=c++17", "--fmad=false")
+
+
+class CudaTarget(Target):
+    def __init__(self, libraries: Libraries, arch: str, precision: str) -> None:
+        if not re.fullmatch(r"sm_[1-9][0-9]{1,2}", arch):
+            raise DeviceError(f"{arch!r} is not a CUDA architecture; they look like sm_90")
+        if int(arch[3:]) < OLDEST_ARCH:
+            raise DeviceError(f'{arch} is older than sm_{OLDEST_ARCH}; use device="cpu"')
+        if precision not in PRECISIONS:
+            raise DeviceError(f"unknown precision {precision!r}; use {', '.join(PRECISIONS)}")
+        self._libraries, self.arch, self.precision = libraries, arch, precision
+        self.key = f"cuda-{arch}-{precision}"
+
+    def pack(self, kernel: Kernel, weights: Array) -> Array:
+        return np.ascontiguousarray(weights)
+
+    def code(self, kernel: Kernel) -> Code:
+        return generate(kernel, self.precision)
+
+    def scratch(self, kernel: Kernel) -> Dim:
+        return self.code(kernel).scratch
+
+    def source(self, kernel: Kernel) -> str:
+        return self.code(kernel).text(wide=False)
+
+    def compile(
+        self, kernels: Sequence[Kernel], cache: DiskCache, progress: Progress | None = None
+    ) -> None:
+        codes = [code for code in map(self.code, dict.fromkeys(kernels)) if code.functions]
+        texts = [code.text(wide=False) for code in codes]
+        missing = [text for text in texts if cache.get(self._cache_key(text)) is None]
+        counters["cache_hits"] += len(texts) - len(missing)
+        if not missing:
+            return
+        pool = ThreadPoolExecutor(_COMPILER_THREADS)
+        try:
+            if progress:
+                progress(0, len(missing))
+            for done, _ in enumerate(pool.map(lambda text: self._build(text, cache), missing), 1):
+                counters["compiles"] += 1
+                if progress:
+                    progress(done, len(missing))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def machine_code(self, code: Code, wide: bool, cache: DiskCache) -> bytes:
+        """`wide` code has 64-bit indexes, and is compiled only when a tensor needs them."""
+        text = code.text(wide)
+        if (cubin := cache.get(self._cache_key(text))) is None:
+            cubin = self._build(text, cache)
+            counters["compiles"] += 1
+        return cubin
+
+    def _build(self, text: str, cache: DiskCache) -> bytes:
+        version, known = self._libraries.compiler()
+        if int(self.arch[3:]) not in known:
+            names = ", ".join(f"sm_{arch}" for arch in known if arch >= OLDEST_ARCH)
+            raise DeviceError(
+                f"NVRTC {version[0]}.{version[1]} cannot compile for {self.arch}: "
+                f"install a newer one, or choose from {names}"
+            )
+        cubin, _ = self._libraries.compile(text, compiler_options(self.arch))
+        cache.put(self._cache_key(text), cubin)
+        return cubin
+
+    def _cache_key(self, text: str) -> str:
+        version, _ = self._libraries.compiler()
+        return f"cubin {self.arch} {version} {source_digest(Path(__file__).parent)}\n{text}"

@@ -1,0 +1,259 @@
+"""Stand-ins for CuPy's runtime, driver and NVRTC bindings, with the same names and arguments."""
+
+import ctypes
+from types import SimpleNamespace
+
+import numpy as np
+
+from devices.cuda.seam import Libraries
+from tests.cuda_emulator import blas, native
+from tests.cuda_emulator.machine import PINNED, Stream, Violation, memory
+
+
+class CudaError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"emulated CUDA error {status}")
+        self.status = status
+
+
+class Runtime:
+    CUDARuntimeError = CudaError
+    CUDA_R_32F = 0
+    eventDisableTiming = 2
+    hostAllocPortable = 1
+    memcpyDefault = 4
+    memoryTypeDevice, memoryTypeManaged = 2, 3
+    streamCaptureModeThreadLocal = 1
+    streamNonBlocking = 1
+
+    def __init__(self, machine):
+        self._machine, self._counts, self._objects = machine, machine.counts, machine.objects
+
+    def getDeviceCount(self):
+        return self._machine.devices
+
+    def getDeviceProperties(self, device):
+        capacity = self._machine.capacity
+        return {"name": b"Emulated GPU", "major": 9, "minor": 0, "totalGlobalMem": capacity}
+
+    def setDevice(self, device):
+        if not 0 <= device < self._machine.devices:
+            raise CudaError(101)
+        self._machine.thread.device = device
+
+    def malloc(self, size):
+        machine = self._machine
+        if machine.used[machine.device] + size > machine.capacity:
+            raise CudaError(2)
+        self._counts["allocations"] += 1
+        return machine.allocate(machine.device, size)
+
+    def free(self, ptr):
+        self._counts["frees"] += 1
+        self._machine.free(self._machine.device, ptr)
+
+    def hostAlloc(self, size, flags):
+        self._counts["pinned_allocations"] += 1
+        return self._machine.allocate(PINNED, size)
+
+    def freeHost(self, ptr):
+        self._machine.free(PINNED, ptr)
+
+    def pointerGetAttributes(self, ptr):
+        allocation = self._machine.find(ptr)
+        if allocation is None or allocation.owner == PINNED:
+            return SimpleNamespace(type=int(allocation is not None), device=-2)
+        return SimpleNamespace(type=self.memoryTypeDevice, device=allocation.owner)
+
+    def streamCreateWithFlags(self, flags):
+        return self._machine.register(Stream(self._machine.device))
+
+    def streamSynchronize(self, stream):
+        self._machine.outside_capture("a synchronisation")
+        self._counts["synchronizations"] += 1
+        self._machine.stream(stream).drain()
+
+    def deviceSynchronize(self):
+        streams = self._machine.streams()
+        if any(stream.captured is not None for stream in streams):
+            raise Violation("a synchronisation of the device during capture")
+        self._counts["synchronizations"] += 1
+        for stream in streams:
+            stream.drain()
+
+    def eventCreateWithFlags(self, flags):
+        return self._machine.register(SimpleNamespace(device=self._machine.device))
+
+    def eventRecord(self, event, stream):
+        marker, recorded = self._objects[event], self._machine.stream(stream)
+        if marker.device != recorded.device:
+            raise Violation("an event was recorded on another device's stream")
+        marker.stream, marker.position = recorded, recorded.queued
+
+    def streamWaitEvent(self, stream, event, flags=0):
+        marker = self._objects[event]
+        self._machine.stream(stream).submit(lambda: marker.stream.drain(marker.position))
+
+    def eventDestroy(self, event):
+        del self._objects[event]
+
+    def memcpyAsync(self, dst, src, size, kind, stream):
+        machine = self._machine
+        target, source = machine.find(dst, size), machine.find(src, size)
+        to_host, from_host = (each is None or each.owner == PINNED for each in (target, source))
+        if to_host and from_host:
+            raise Violation("a copy names no device memory")
+        self._counts["downloads" if to_host else "uploads" if from_host else "device_copies"] += 1
+        if target is None or source is None:
+            machine.outside_capture("a copy with pageable memory")
+        data = ctypes.string_at(src, size) if source is None else src
+        known = [each for each in (target, source) if each is not None]
+        machine.submit(stream, "a copy", known, lambda: ctypes.memmove(dst, data, size))
+        if target is None:
+            self.streamSynchronize(stream)
+
+    def memsetAsync(self, ptr, value, size, stream):
+        allocation = self._machine.on_device(ptr, size, "a memset")
+        self._machine.submit(
+            stream, "a memset", [allocation], lambda: ctypes.memset(ptr, value, size)
+        )
+
+    def streamBeginCapture(self, stream, mode=2):
+        if stream in (0, 1) or self._machine.stream(stream).captured is not None:
+            raise Violation("this stream cannot be captured")
+        self._counts["captures"] += 1
+        self._machine.stream(stream).captured = []
+        self._machine.thread.capturing = True
+
+    def streamEndCapture(self, stream):
+        capturing = self._machine.stream(stream)
+        work, capturing.captured = capturing.captured, None
+        self._machine.thread.capturing = False
+        return self._machine.register((capturing.device, work))
+
+    def graphInstantiate(self, graph):
+        return self._machine.register(self._objects[graph])
+
+    def graphDestroy(self, graph):
+        del self._objects[graph]
+
+    def graphLaunch(self, graphExec, stream):
+        device, nodes = self._objects[graphExec]
+        if device != self._machine.device:
+            raise Violation("a graph was launched on another device")
+        self._counts["graph_launches"] += 1
+        for work in nodes:
+            self._machine.stream(stream).submit(work)
+
+    def graphExecDestroy(self, graphExec):
+        del self._objects[graphExec]
+
+
+class Driver:
+    CUDADriverError = CudaError
+
+    def __init__(self, machine):
+        self._machine = machine
+
+    def ctxGetCurrent(self):
+        device = self._machine.thread.device
+        return 0 if device is None else device + 1
+
+    def ctxSetCurrent(self, ctx):
+        self._machine.thread.device = ctx - 1
+
+    def moduleLoadData(self, image):
+        self._machine.outside_capture("loading a module")
+        self._machine.sources.append(image.decode())
+        return self._machine.register((self._machine.device, image.decode()))
+
+    def moduleGetFunction(self, module, funcname):
+        device, source = self._machine.objects[module]
+        return self._machine.register((device, native.Function(source, funcname)))
+
+    def launchKernel(
+        self, f, grid_dim_x, grid_dim_y, grid_dim_z, block_dim_x, block_dim_y, block_dim_z,
+        shared_mem_bytes, stream, kernel_params, extra,
+    ):  # fmt: skip
+        machine = self._machine
+        device, function = machine.objects[f]
+        name = function.name
+        if device != machine.device:
+            raise Violation(f"{name} was loaded on another device")
+        flat = (grid_dim_y, grid_dim_z, block_dim_y, block_dim_z) == (1, 1, 1, 1)
+        if not (flat and 0 < grid_dim_x < 1 << 31 and 0 < block_dim_x <= function.most_threads):
+            raise Violation(f"{name} has an illegal grid: {grid_dim_x} of {block_dim_x} threads")
+        pointer_tag, buffer, size_tag, size, end = memory(extra, np.int64, 5).tolist()
+        assert (kernel_params, pointer_tag, size_tag, end) == (0, 1, 2, 0)
+        if memory(size, np.int64, 1)[0] != 8 * len(function.types):
+            raise Violation(f"{name} was given the wrong number of arguments")
+        arguments = memory(buffer, np.int64, len(function.types)).tolist()
+        allocations = []
+        for kind, argument in zip(function.types, arguments):
+            if kind.endswith("*"):
+                allocations.append(machine.on_device(argument, 0, name))
+            elif kind != "long long":
+                raise Violation(f"{name} takes {kind}, and was given 64 bits")
+
+        def work():
+            backward = {"forward": False, "backward": True}[machine.warp_order]
+            if problem := function.run(grid_dim_x, block_dim_x, arguments, backward):
+                raise Violation(f"{name}: {problem}")
+
+        machine.counts["launches"] += 1
+        machine.submit(stream, name, allocations, work)
+
+
+class Compiler:
+    """Its machine code is the source itself. Version 0 keeps that apart in the disk cache."""
+
+    NVRTCError = CudaError
+
+    def __init__(self, machine):
+        self._machine = machine
+
+    def getVersion(self):
+        return 0, 0
+
+    def getSupportedArchs(self):
+        return 75, 80, 86, 89, 90, 100, 120
+
+    def createProgram(self, src, name, headers, include_names):
+        return self._machine.register(src)
+
+    def compileProgram(self, prog, options):
+        native.build(self._machine.objects[prog])
+
+    def getCUBIN(self, prog):
+        return self._machine.objects[prog].encode()
+
+    def getProgramLog(self, prog):
+        return ""
+
+    def destroyProgram(self, prog):
+        del self._machine.objects[prog]
+
+
+class _OneAtATime:
+    """Makes each call of a binding atomic, as the real ones are safe in any thread."""
+
+    def __init__(self, binding, lock):
+        self.binding, self._lock = binding, lock
+
+    def __getattr__(self, name):
+        member = getattr(self.binding, name)
+
+        def call(*arguments):
+            with self._lock:
+                return member(*arguments)
+
+        return call if hasattr(member, "__func__") else member
+
+
+class EmulatedLibraries(Libraries):
+    def __init__(self, machine):
+        self.runtime = _OneAtATime(Runtime(machine), machine.lock)
+        self.driver = _OneAtATime(Driver(machine), machine.lock)
+        self.blas = _OneAtATime(blas.CublasLt(machine), machine.lock)
+        self.blas_types = blas.Cublas
+        self.nvrtc = Compiler(machine)

@@ -1,0 +1,86 @@
+"""Compiles CUDA C with g++, cached by its hash, and runs it through scheduler.cpp."""
+
+import ctypes
+import ctypes.util
+import hashlib
+import os
+import re
+import subprocess
+import tempfile
+import threading
+from functools import cache
+from pathlib import Path
+
+_HERE = Path(__file__).parent
+_CACHE = Path(tempfile.gettempdir()) / f"tensor-engine-emulator-{os.getuid()}"
+_FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-pipe", "-w", "-ffp-contract=off")
+_KERNEL_FLAGS = ("-nostdlib", "-fno-strict-aliasing", "-fno-exceptions", "-fno-math-errno")
+_SIGNATURE = re.compile(r"__global__ void(?: __launch_bounds__\((\d+), \d+\))?\s+(\w+)\(([^)]*)\)")
+_OUTCOMES = {
+    1: "some threads of a block left while others waited at a barrier",
+    2: "a shuffle names lanes that never reach it",
+}
+# The scheduler has one set of fibers.
+_running = threading.Lock()
+
+
+def build(source):
+    """The path of a library with each kernel of `source`, callable with an array of arguments."""
+    lines = [(_HERE / "device.h").read_text(), source]
+    for _, name, types in _kernels(source):
+        arguments = ", ".join(f"({kind})words[{n}]" for n, kind in enumerate(types))
+        lines.append(
+            f'extern "C" __global__ void call_{name}(long long* words) {{ {name}({arguments}); }}'
+        )
+    return _compile("\n".join(lines), _KERNEL_FLAGS)
+
+
+class Function:
+    """A kernel. `types` are its parameters' C types."""
+
+    def __init__(self, source, name):
+        self._scheduler = _scheduler()
+        library = ctypes.CDLL(str(build(source)))
+        ((bound, self.name, self.types),) = (each for each in _kernels(source) if each[1] == name)
+        self.most_threads = int(bound or 1024)
+        self._entry = getattr(library, f"call_{name}")
+        self._waits = "__syncthreads" in source or "__shfl" in source
+        self._shared = (ctypes.c_void_p * 2)()
+        library.shared_range(self._shared)
+
+    def run(self, blocks, threads, arguments, backward):
+        """None, or what went wrong."""
+        words = (ctypes.c_int64 * len(arguments))(*arguments)
+        with _running:
+            outcome = self._scheduler.run_grid(
+                self._entry, words, blocks, threads, self._waits, backward, self._shared
+            )
+        return _OUTCOMES.get(outcome)
+
+
+def _kernels(source):
+    for bound, name, parameters in _SIGNATURE.findall(source):
+        declared = parameters.replace("__restrict__", "").split(",") if parameters else []
+        yield bound, name, [re.sub(r"\w+$", "", each).strip() for each in declared]
+
+
+@cache
+def _scheduler():
+    ctypes.CDLL(ctypes.util.find_library("m"), ctypes.RTLD_GLOBAL)
+    library = _compile((_HERE / "scheduler.cpp").read_text(), ("-O2",))
+    return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+
+
+def _compile(source, flags):
+    command = ["g++", *_FLAGS, *flags, "-x", "c++", "-"]
+    path = _CACHE / f"{hashlib.sha256(repr((command, source)).encode()).hexdigest()}.so"
+    if not path.exists():
+        _CACHE.mkdir(mode=0o700, exist_ok=True)
+        partial = path.with_suffix(f".{os.urandom(8).hex()}")
+        done = subprocess.run(
+            [*command, "-o", partial], input=source, capture_output=True, text=True
+        )
+        if done.returncode:
+            raise RuntimeError(f"g++ refused a kernel:\n{done.stderr[:4000]}")
+        partial.replace(path)
+    return path

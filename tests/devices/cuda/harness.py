@@ -1,0 +1,64 @@
+"""Builds kernels and segments by hand, and runs them on a device."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from devices import get_device
+from devices.cache import DiskCache
+from devices.kernel import Kernel
+from devices.segment import Launch, Ref, Segment
+from devices.symbolic import symbol
+from memory import Lifetime, create_allocator, plan
+
+S0, S1, S2, S3 = SIZES = tuple(symbol(f"s{n}") for n in range(4))
+
+
+def random(*shape, dtype=np.float32, seed=0):
+    rng = np.random.default_rng([seed, *shape])
+    if np.dtype(dtype).kind == "f":
+        return rng.standard_normal(shape).astype(dtype)
+    return rng.integers(-100, 100, shape).astype(dtype)
+
+
+def open_context(name="cuda:0", allocator="naive", precision="fp32", **limits):
+    """The naive allocator gives every tensor its own guard bytes on the emulator."""
+    device = get_device(name)
+    cache = DiskCache(Path(os.environ["ENGINE_CACHE_DIR"]))
+    blocks = create_allocator(allocator, device.memory, **limits)
+    return device.open(device.target(precision), blocks, cache, None)
+
+
+def segment_of(launches, inputs, operand_bytes, temps=(), symbols=(), faults=()):
+    layout = plan([Lifetime(size=256, first=0, last=len(launches)) for _ in temps])
+    outputs = len(operand_bytes) - inputs
+    return Segment(
+        symbols,
+        inputs,
+        outputs,
+        tuple(operand_bytes),
+        tuple(launches),
+        tuple(temps),
+        layout,
+        faults,
+    )
+
+
+def run(body, inputs, outputs, sizes=(), precision="fp32", faults=()):
+    """Runs one kernel whose slots are `inputs` and then `outputs`, and gives the new outputs."""
+    context = open_context(precision=precision)
+    arrays, symbols = [*inputs, *outputs], SIZES[: len(sizes)]
+    kernel = Kernel(body, tuple(array.dtype for array in arrays), symbols)
+    scratch = context.device.target(precision).scratch(kernel)
+    refs = tuple(Ref("operand", n) for n in range(len(arrays)))
+    launch = Launch(kernel, refs, symbols, Ref("temp", 0) if scratch != 0 else None)
+    temps = [scratch] if scratch != 0 else []
+    segment = segment_of([launch], len(inputs), [a.nbytes for a in arrays], temps, symbols, faults)
+    operands = [context.receive(array) for array in arrays]
+    context.load(segment, [])(tuple(sizes), operands, None)
+    return context.finish(operands[len(inputs) :])
+
+
+def blank(*shape, dtype=np.float32):
+    return np.full(shape, 77, dtype)

@@ -1,0 +1,144 @@
+"""Matrix products, convolutions and attention, against NumPy, and the route that each takes."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+from devices.dtypes import F32, I16, I32
+from devices.expr import Expr, load, result
+from devices.kernel import Access, Attention, Conv, MatMul, Store
+from devices.symbolic import flatten, var
+from tests.devices.cuda.harness import S0, S1, S2, S3, blank, random, run
+
+on_any_gpu = pytest.mark.usefixtures("any_gpu")
+B, M, N, K = var("b", S0), var("m", S1), var("n", S2), var("k", S3)
+TOTAL = result(F32)
+
+
+def dense(*counters):
+    return flatten(counters, [counter.extent for counter in counters])
+
+
+def close(got, wanted, tolerance=1e-4):
+    np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
+
+
+def linear(epilogue, precision="fp32"):
+    """Runs a layer with 24 inputs and 16 outputs. Gives its result, product, bias and residual."""
+    n, k = var("n", 16), var("k", 24)
+    value = epilogue(load(2, F32, n), load(3, F32, dense(B, M, n)))
+    a, b = Access(0, dense(B, M, k)), Access(1, dense(k, n))
+    body = MatMul((B,), M, n, k, a, b, True, (Store(4, dense(B, M, n), value),))
+    x, w, bias, residual = inputs = random(2, 5, 24), random(24, 16), random(16), random(2, 5, 16)
+    return run(body, inputs, [blank(2, 5, 16)], (2, 5), precision)[0], x @ w, bias, residual
+
+
+def test_bias_and_residual_need_no_kernel(emulator):
+    got, product, bias, residual = linear(lambda bias, residual: bias + TOTAL + residual)
+    close(got, product + bias + residual)
+    assert (emulator.counts["gemms"], emulator.counts["launches"]) == (1, 0)
+
+
+def test_any_other_epilogue_is_one_kernel(emulator):
+    got, product, bias, residual = linear(lambda bias, x: Expr.apply("tanh", TOTAL + bias) * x)
+    close(got, np.tanh(product + bias) * residual)
+    assert (emulator.counts["gemms"], emulator.counts["launches"]) == (1, 1)
+
+
+@on_any_gpu
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+def test_precision(precision):
+    got, product, bias, residual = linear(
+        lambda bias, residual: Expr.apply("max", TOTAL + bias + residual, 0), precision
+    )
+    close(got, np.maximum(product + bias + residual, 0), 1e-5 if precision == "fp32" else 3e-2)
+
+
+@on_any_gpu
+@pytest.mark.parametrize("sizes", [(3, 5, 7, 9), (1, 1, 1, 1), (2, 3, 4, 0), (2, 0, 4, 3)])
+def test_batches_with_b_transposed_and_a_transposed_result(sizes):
+    batch, m, n, k = sizes
+    a, b = Access(0, dense(B, M, K)), Access(1, dense(B, N, K))
+    body = MatMul((B,), M, N, K, a, b, False, (Store(2, dense(N, B, M), TOTAL + 1),))
+    x, y = random(batch, m, k), random(batch, n, k, seed=1)
+    (got,) = run(body, [x, y], [blank(n, batch, m)], sizes)
+    close(got, np.einsum("bmk,bnk->nbm", x, y) + 1)
+
+
+@on_any_gpu
+def test_heads_interleaved_in_memory_go_to_the_tiled_kernel():
+    head = var("head", 3)
+    a, b = Access(0, dense(B, M, head, K)), Access(1, dense(B, N, head, K))
+    body = MatMul((B, head), M, N, K, a, b, False, (Store(2, dense(B, head, M, N), TOTAL),))
+    x, y = random(2, 130, 3, 19), random(2, 65, 3, 19)
+    (got,) = run(body, [x, y], [blank(2, 3, 130, 65)], (2, 130, 65, 19))
+    close(got, np.einsum("bmhk,bnhk->bhmn", x, y))
+
+
+@on_any_gpu
+@pytest.mark.parametrize("columns", [2, 70])
+def test_int16_operands(columns):
+    m, n, k = var("m", 9), var("n", columns), var("k", 33)
+    a, b = Access(0, dense(m, k)), Access(1, dense(k, n))
+    body = MatMul((), m, n, k, a, b, True, (Store(2, dense(m, n), result(I32)),))
+    x, y = random(9, 33, dtype=I16), random(33, columns, dtype=I16)
+    (got,) = run(body, [x, y], [blank(9, columns, dtype=I32)])
+    np.testing.assert_array_equal(got, x.astype(I32) @ y.astype(I32))
+
+
+@on_any_gpu
+@pytest.mark.parametrize(
+    ("images", "groups", "k", "n", "window", "stride", "dilation", "pad"),
+    [
+        pytest.param(2, 1, 8, 8, 1, 1, 1, 0, id="pointwise"),
+        pytest.param(2, 1, 3, 8, 3, 2, 1, 1, id="few pixels"),
+        pytest.param(600, 1, 3, 8, 3, 2, 1, 1, id="many pixels"),
+        pytest.param(2, 2, 4, 9, 2, 1, 2, 1, id="grouped"),
+        pytest.param(2, 6, 1, 1, 3, 1, 1, 1, id="depthwise"),
+    ],
+)
+def test_conv(images, groups, k, n, window, stride, dilation, pad):
+    x, w = random(images, 11, 9, groups, k), random(groups, window, window, k, n)
+    padded = np.pad(x, [(0, 0), (pad, pad), (pad, pad), (0, 0), (0, 0)])
+    span = dilation * (window - 1) + 1
+    patches = sliding_window_view(padded, (span, span), (1, 2))
+    patches = patches[:, ::stride, ::stride, :, :, ::dilation, ::dilation]
+    wanted = np.einsum("iyxgkab,gabkn->iyxgn", patches, w)
+    pixel = (var("y", wanted.shape[1]), var("x", wanted.shape[2]))
+    group, column = var("g", groups), var("n", n)
+    stores = (Store(2, dense(B, *pixel, group, column), abs(TOTAL)),)
+    geometry = ((11, 9), (window,) * 2, (stride,) * 2, (dilation,) * 2, (pad,) * 2)
+    body = Conv(B, pixel, group, column, var("k", k), 0, 1, *geometry, True, stores)
+    close(run(body, [x, w], [blank(*wanted.shape)], [images])[0], abs(wanted))
+
+
+def attend(depth, width, mask, nan_to_zero):
+    (m, n), d, e = mask.shape, var("d", depth), var("e", width)
+    operands = [load(slot, F32, dense(B, *at)) for slot, at in enumerate([(M, d), (N, d), (N, e)])]
+    score = TOTAL * 0.25 + load(3, F32, dense(M, N))
+    stores = (Store(4, dense(B, M, e), TOTAL),)
+    body = Attention((B,), M, N, d, e, *operands, score, nan_to_zero, stores)
+    q, k, v = random(2, m, depth), random(2, n, depth, seed=1), random(2, n, width, seed=2)
+    (got,) = run(body, [q, k, v, mask], [blank(2, m, width)], (2, m, n))
+    scores = q @ k.swapaxes(1, 2) * 0.25 + mask
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(scores - scores.max(2, keepdims=True, initial=-np.inf))
+        weights /= weights.sum(2, keepdims=True)
+    close(got, (np.nan_to_num(weights) if nan_to_zero else weights) @ v)
+
+
+@on_any_gpu
+@pytest.mark.parametrize(
+    ("depth", "width", "m", "n"),
+    [(32, 32, 17, 70), (32, 32, 1, 1), (32, 32, 3, 0), (5, 33, 4, 32), (256, 256, 9, 33)],
+)
+def test_attention(depth, width, m, n):
+    attend(depth, width, random(m, n), False)
+
+
+@on_any_gpu
+@pytest.mark.parametrize("nan_to_zero", [False, True])
+def test_attention_with_undefined_rows(nan_to_zero):
+    mask = np.zeros((5, 40), F32)
+    mask[0], mask[1, :35], mask[2, 3], mask[3, 36] = -np.inf, -np.inf, np.nan, np.inf
+    attend(32, 32, mask, nan_to_zero)
