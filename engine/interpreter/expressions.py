@@ -57,7 +57,7 @@ def working_dtype(dtype: DType) -> DType:
 
 def convert(array: Array, dtype: DType) -> Array:
     array = array.astype(working_dtype(array.dtype), copy=False)
-    if is_integer(dtype) and dtype not in NATIVE:
+    if is_integer(dtype) and dtype not in NATIVE and not is_float(array.dtype):
         array = array.astype(I64)
     return array.astype(dtype, copy=False)
 

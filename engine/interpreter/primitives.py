@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from devices.dtypes import STRING, Array, DType, is_float
+from devices.dtypes import Array, DType
 from devices.symbolic import Sym
 from engine.errors import RunError
 from engine.interpreter.expressions import Evaluation, Fault, function_for
@@ -80,9 +80,6 @@ def _scatter(kind: str, base: Array, rows: Array, updates: Array) -> Array:
     result, kept = base.copy(), rows >= 0
     if kind == "set":
         result[rows[kept]] = updates[kept]
-    elif base.dtype != STRING and is_float(base.dtype) and base.itemsize < 4:
-        for row, update in zip(rows[kept], updates[kept]):
-            result[row] = function_for(kind)(result[row], update)
     else:
         function_for(kind).at(result, rows[kept], updates[kept])
     return result

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from devices.dtypes import F32, I64, NATIVE, is_float
 from devices.expr import Expr, lift
+from devices.narrow import wide_dtype
 from devices.symbolic import Shape, product
 from engine.ir.functions import exp
 from engine.ir.maps import elementwise, fold, tabulate
@@ -76,5 +77,7 @@ def scatter(base: Value, rows: Value, updates: Value, kind: str = "set") -> Valu
         raise invalid(f"cannot scatter {updates.type} into {base.type} at {rows.type}")
     require_same(rows.shape[0], updates.shape[0], "the counts of indices and updates")
     require_same(base.shape[1], updates.shape[1], "the sizes of an update and its place")
-    operands = [base, rows.cast(I64), updates]
-    return tracer().emit(Scatter(kind), operands, [TensorType(base.dtype, base.shape)])[0]
+    dtype = base.dtype if kind == "set" else wide_dtype(base.dtype)
+    operands = [base.cast(dtype), rows.cast(I64), updates.cast(dtype)]
+    (result,) = tracer().emit(Scatter(kind), operands, [TensorType(dtype, base.shape)])
+    return result.cast(base.dtype)

@@ -6,12 +6,11 @@ import ml_dtypes
 import numpy as np
 
 from devices.dtypes import BOOL, F32, F64, STRING, U8, U32, U64, Array, DType, is_float, limits
+from devices.narrow import E8M0
 from engine import ir
 from engine.ir import Expr, Value
 from engine.onnx.protos import dtype_of
 from engine.onnx.registry import operator
-
-_E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 
 @operator("Cast", since=6)
@@ -37,7 +36,7 @@ def _convert(x: Value, dtype: DType, saturate: bool, round_mode: str) -> Value:
 
 def converted(x: Expr, dtype: DType, saturate: bool, round_mode: str = "up") -> Expr:
     """A cast, with ONNX's rules for the 8-bit floats."""
-    if dtype == _E8M0:
+    if dtype == E8M0:
         return _power_of_two(x.cast(F32), saturate, round_mode)
     if saturate and dtype.name.startswith("float8"):
         x = ir.clip(x if x.dtype == F64 else x.cast(F32), *limits(dtype))
@@ -49,7 +48,7 @@ def _power_of_two(x: Expr, saturate: bool, round_mode: str) -> Expr:
     carries = {"up": 0x7FFFFF, "nearest": 0x400000, "down": 0}
     if round_mode not in carries:
         raise ir.invalid(f"round_mode must be up, down or nearest, not {round_mode!r}")
-    size, (least, greatest) = abs(x), limits(_E8M0)
+    size, (least, greatest) = abs(x), limits(E8M0)
     code = (size.bitcast(U32) + carries[round_mode]) >> 23
     # The least value is subnormal in float32, so the field alone misplaces the first step.
     first_step = {"up": size > least, "nearest": size >= 1.5 * least, "down": size >= 2 * least}
@@ -58,7 +57,7 @@ def _power_of_two(x: Expr, saturate: bool, round_mode: str) -> Expr:
         code = ir.where(ir.is_nan(x), 255, ir.minimum(code, 254))
     else:
         code = ir.where((size >= least) & (size <= greatest), code, 255)
-    return code.cast(U8).bitcast(_E8M0)
+    return code.cast(U8).bitcast(E8M0)
 
 
 @operator("BitCast")

@@ -21,10 +21,11 @@ def gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
+    opset: int,
 ) -> Value:
-    if (a.rank, b.rank) != (2, 2) or (c is not None and c.rank > 2):
-        raise ir.invalid("its inputs must be matrices")
-    left = ir.transpose(a, [1, 0]) if transA else a
+    if b.rank != 2 or (a.rank != 2 and opset < 29):
+        raise ir.invalid(f"{'A and B' if opset < 29 else 'B'} must have two axes")
+    left = ir.move_axis(a, -1, -2) if transA and a.rank > 1 else a
     right = ir.transpose(b, [1, 0]) if transB else b
     product = ir.matmul(ir.widened(left), ir.widened(right))
     exact = is_float(a.dtype) or (alpha % 1 == 0 and beta % 1 == 0)

@@ -143,10 +143,14 @@ def _window_log_sum_exp(x: Value, axis: int, count: Dim, step: int) -> Value:
 
 
 def log_softmax(x: Value, axis: int) -> Value:
+    """The maxima are counted apart, lest their terms of 1 swallow the small ones."""
     wide = ir.widened(x)
     shifted = wide - ir.reduce("max", wide, [axis], keepdims=True)
-    total = ir.reduce("add", ir.exp(shifted), [axis], keepdims=True)
-    return (shifted - ir.log(total)).cast(x.dtype)
+    maxima = ir.elementwise(lambda v: ir.equal(v, 0).cast(v.dtype), shifted)
+    others = ir.elementwise(lambda v: ir.where(ir.equal(v, 0), 0, ir.exp(v)), shifted)
+    sums = [ir.reduce("add", terms, [axis], keepdims=True) for terms in (maxima, others)]
+    logarithm = ir.elementwise(lambda count, rest: ir.log1p(count - 1 + rest), *sums)
+    return (shifted - logarithm).cast(x.dtype)
 
 
 def _hardmax(x: Value, axis: int) -> Value:
