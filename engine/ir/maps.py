@@ -103,6 +103,11 @@ def element(source: Value, index: tuple[Dim | Expr, ...]) -> Expr:
     return loaded
 
 
+def in_range(index: Expr, size: Dim) -> Dim:
+    """An index that loads do not check. The caller makes sure that it is in `range(size)`."""
+    return Sym("data", index.cast(I64), size)
+
+
 def wrap(index: Expr, size: Dim) -> Expr:
     """An index in which negative values count from the end."""
     if index.dtype == U64:

@@ -46,6 +46,8 @@ class ObjectType:
     """Any other value, by its type key: "map", "tuple", "closure", or "any" if it is not known."""
 
     key: str = "any"
+    #: For a map of scalars, the dtype of its values.
+    dtype: DType | None = None
 
     def __str__(self) -> str:
         return self.key
