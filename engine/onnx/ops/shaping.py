@@ -26,7 +26,7 @@ def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
 
 
 def _entry(size: Dim, copied: Dim) -> tuple[Dim, Dim]:
-    """What an entry of Reshape's shape asks for, with 0 as `copied` and -1 as 1, and if it is -1."""
+    """An entry of the shape, with 0 as `copied` and -1 as 1, and whether it was -1."""
     if size == copied or ir.assume(size >= 0 if copied == 0 else size > 0):
         return size, 0
     if ir.assume(ir.same(size, -1)):
