@@ -1,0 +1,1 @@
+"""The virtual machine: bytecode, the values that it handles, and the machine that runs it."""

@@ -1,0 +1,78 @@
+"""A compiled module: plain records that say nothing of the machine that will run them."""
+
+from dataclasses import dataclass
+
+from devices.dtypes import Array
+from devices.kernel import Kernel
+from devices.segment import Segment
+from engine.ir.types import Type
+from engine.vm.instructions import Instruction
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: Type
+    device: int
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionCode:
+    """The arguments arrive in the first registers.
+
+    A result that is `fresh` is always a tensor that this call allocated and that no other result
+    shares, so it can go to the caller as it is.
+    """
+
+    name: str
+    params: tuple[Parameter, ...]
+    result_names: tuple[str, ...]
+    result_types: tuple[Type, ...]
+    fresh: tuple[bool, ...]
+    registers: int
+    instructions: tuple[Instruction, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    array: Array
+    device: int
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class PlacedSegment:
+    """`constants` has, for each constant of the segment, its index among the module's."""
+
+    segment: Segment
+    device: int
+    constants: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A copy between devices within a run. `source` is None if only the run can tell."""
+
+    function: str
+    name: str
+    type: Type
+    source: int | None
+    target: int
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """Devices are known by their index in `devices`, of which `host` is the host's."""
+
+    devices: tuple[str, ...]
+    host: int
+    functions: tuple[FunctionCode, ...]
+    constants: tuple[Constant, ...]
+    segments: tuple[PlacedSegment, ...]
+    transfers: tuple[Transfer, ...]
+
+    def kernels(self, device: int) -> list[Kernel]:
+        """The distinct kernels that run on a device."""
+        segments = [placed.segment for placed in self.segments if placed.device == device]
+        return list({launch.kernel: None for s in segments for launch in s.launches})
