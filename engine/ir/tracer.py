@@ -148,9 +148,9 @@ def simplify(dims: Sequence[Dim]) -> Shape:
         return tuple(dims)
     scope = current.scopes[-1]
     for dim in dims:
-        if dim not in scope.simplified:
+        if isinstance(dim, Sym) and dim not in scope.simplified:
             scope.simplified[dim] = substitute(dim, scope.equalities)
-    return tuple(scope.simplified[dim] for dim in dims)
+    return tuple(scope.simplified.get(dim, dim) for dim in dims)
 
 
 def _folds(node: Node) -> bool:
