@@ -188,4 +188,4 @@ class Queue:
 def _bytes_of(block: Storage) -> Array:
     # One ctypes array type serves every size, since ctypes keeps each type that it makes.
     window = (ctypes.c_char * _LARGEST_STAGED).from_address(block.address)
-    return np.frombuffer(window, np.uint8, block.nbytes)
+    return np.frombuffer(memoryview(window), np.uint8, block.nbytes)

@@ -162,7 +162,7 @@ def _from_interface(array: Any, queues: Sequence[Queue]) -> CudaTensor:
     if interface.get("mask") is not None:
         raise ValueError("a masked GPU array cannot be an input")
     address, shape = interface["data"][0], tuple(map(int, interface["shape"]))
-    queue = _queue_of(queues[0].gpu.owner(address) if math.prod(shape) else 0, queues)
+    queue = _queue_of(queues[0].gpu.owner(address) if all(shape) else 0, queues)
     dtype = np.dtype(interface["typestr"])
     tensor = _view(Borrowed(queue, array), address, dtype, shape, interface.get("strides"))
     # Before version 3 there was no such key, and producers used the default stream.
@@ -184,7 +184,7 @@ def _view(
     shape: tuple[int, ...],
     strides: Sequence[int] | None,
 ) -> CudaTensor:
-    if strides is not None and math.prod(shape):
+    if strides is not None and all(shape):
         for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
             if size > 1 and stride != math.prod(shape[axis + 1 :]) * dtype.itemsize:
                 raise ValueError(
