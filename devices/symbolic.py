@@ -83,7 +83,7 @@ class Sym:
         raise TypeError(f"{self} is not known until the model runs; use assume, require or static")
 
     def __add__(self, other: Dim) -> Dim:
-        return total((self, other)) if _is_dim(other) else NotImplemented
+        return _add(self, other) if _is_dim(other) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
         return _multiply(self, other) if _is_dim(other) else NotImplemented
@@ -147,6 +147,7 @@ def symbol(name: str, signed: bool = False) -> Sym:
     return Sym("symbol", name, signed)
 
 
+@lru_cache(maxsize=1 << 12, typed=True)
 def var(name: str, extent: Dim) -> Sym:
     return Sym("var", name, extent)
 
@@ -357,6 +358,12 @@ def _may_be_negative(op: str, args: tuple[Any, ...]) -> bool:
     return op in ("div", "min") and not all(map(nonnegative, args))
 
 
+@lru_cache(maxsize=1 << 14)
+def _add(a: Dim, b: Dim) -> Dim:
+    return total((a, b))
+
+
+@lru_cache(maxsize=1 << 14)
 def _multiply(a: Dim, b: Dim) -> Dim:
     if b == 1:
         return a
@@ -369,6 +376,7 @@ def _multiply(a: Dim, b: Dim) -> Dim:
     return from_terms(result)
 
 
+@lru_cache(maxsize=1 << 14)
 def _at_least_zero(x: Dim) -> Dim:
     if nonnegative(x):
         return 1

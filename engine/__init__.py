@@ -1,0 +1,73 @@
+"""Tensor Engine runs trained models on a GPU or a CPU, with JIT-compiled kernels.
+
+Each name is imported when it is first used, so that `import engine` costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from engine.builder import Builder
+    from engine.config import Config
+    from engine.errors import (
+        CancelledError,
+        ConfigError,
+        EngineError,
+        InputError,
+        ModelError,
+        RunError,
+        ShapeError,
+        UnsupportedError,
+    )
+    from engine.executable import Executable, compile
+    from engine.model import Model, load
+    from engine.onnx.registry import operator
+    from engine.virtual_machine import VirtualMachine
+    from engine.vm.hooks import Hooks
+    from memory import register_allocator
+
+__all__ = [
+    "Builder",
+    "CancelledError",
+    "Config",
+    "ConfigError",
+    "EngineError",
+    "Executable",
+    "Hooks",
+    "InputError",
+    "Model",
+    "ModelError",
+    "RunError",
+    "ShapeError",
+    "UnsupportedError",
+    "VirtualMachine",
+    "compile",
+    "load",
+    "operator",
+    "register_allocator",
+]
+__version__ = "0.1.0"
+
+_HOMES = {name: "engine.errors" for name in __all__ if name.endswith("Error")} | {
+    "Builder": "engine.builder",
+    "Config": "engine.config",
+    "Executable": "engine.executable",
+    "Hooks": "engine.vm.hooks",
+    "Model": "engine.model",
+    "VirtualMachine": "engine.virtual_machine",
+    "compile": "engine.executable",
+    "load": "engine.model",
+    "operator": "engine.onnx.registry",
+    "register_allocator": "memory",
+}
+
+if not TYPE_CHECKING:  # A type checker would let any misspelt name pass through this.
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'engine' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

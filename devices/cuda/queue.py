@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
+from typing import ClassVar
 
 import numpy as np
 
@@ -50,6 +51,10 @@ class Memory:
 class Queue:
     """Nothing here touches the GPU until it is first used."""
 
+    # Shared by all GPUs, since a thread that is capturing on one may free nothing on any.
+    _capturing: ClassVar[set["Queue"]] = set()
+    _disposals: ClassVar[deque[tuple[Gpu, Callable[[], None]]]] = deque()
+
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.name = gpu, f"cuda:{gpu.index}"
         self.memory = Memory(self, gpu.allocate, gpu.free)
@@ -57,8 +62,6 @@ class Queue:
         self.pinned = PooledAllocator(pinned, idle_limit=_MOST_STAGED_BYTES)
         self._lock = threading.RLock()
         self._stream = 0
-        self._capturing = False
-        self._disposals: deque[Callable[[], None]] = deque()
         self._returned: deque[tuple[Allocator, int, set[int]]] = deque()
         # Pinned blocks that queued copies still use.
         self._staged: list[Storage] = []
@@ -125,18 +128,17 @@ class Queue:
         """The graph of what `work` puts on the stream that it is given."""
         with self.lock:
             stream = self._capture_stream
-            self._capturing = True
+            self._capturing.add(self)
             try:
                 return self.gpu.capture(stream, partial(work, stream))
             finally:
-                self._capturing = False
+                self._capturing.discard(self)
                 self._run_disposals()
 
     def dispose(self, release: Callable[[], None]) -> None:
         """For finalisers, which may run amid a capture, or in a child that owns nothing here."""
-        if not self.gpu.libraries.forked:
-            self._disposals.append(release)
-            self._run_disposals()
+        self._disposals.append((self.gpu, release))
+        self._run_disposals()
 
     def take_back(self, allocator: Allocator, address: int, readers: set[int]) -> None:
         """For finalisers: notes a block that other libraries' streams may still be reading."""
@@ -166,10 +168,11 @@ class Queue:
     def _run_disposals(self) -> None:
         while not self._capturing:
             try:
-                release = self._disposals.popleft()
+                gpu, release = self._disposals.popleft()
             except IndexError:
                 return
-            release()
+            if not gpu.libraries.forked:
+                release()
 
     def _stage(self, nbytes: int) -> Storage:
         self.gpu.libraries.check_process()

@@ -22,6 +22,8 @@ from engine.ir.value import Value
 
 _MOST_ELEMENTS = 32
 _DEEPEST = 40
+#: Conditions multiply out, so that a chain of them would otherwise grow exponentially.
+_MOST_TERMS = 24
 _TRACKED = (BOOL, I32, I64)
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -119,8 +121,10 @@ class _Evaluation:
                 return self.expr(expr.args[1 if condition else 2], at)
             if expr.args[2].op == "fault" and assume(condition):
                 return self.expr(expr.args[1], at)
-            return choose(condition, *(self.expr(arg, at) for arg in expr.args[1:]))
+            return _simple(choose(condition, *(self.expr(arg, at) for arg in expr.args[1:])))
         if expr.op == "fold":
+            if not all(value.known or value.content is not None for value in self.inputs):
+                raise _Opaque  # reading the result is cheaper than reading all that goes into it
             counters = tuple(dim for dim in expr.dims if isinstance(dim, Sym))
             items = [self.expr(expr.args[0], inner) for inner in _positions(counters, at)]
             if not items:
@@ -143,11 +147,17 @@ class _Evaluation:
         else:
             raise _Opaque
         if isinstance(result, Sym):
-            return result
+            return _simple(result)
         least, greatest = limits(expr.dtype)
         if not least <= result <= greatest:
             raise _Opaque  # it wraps round, which a kernel does rightly
         return int(result)
+
+
+def _simple(x: Dim) -> Dim:
+    if len(symbolic.terms(x)) > _MOST_TERMS:
+        raise _Opaque
+    return x
 
 
 def _positions(counters: tuple[Sym, ...], at: Mapping[Sym, Dim]) -> list[dict[Sym, Dim]]:

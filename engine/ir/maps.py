@@ -1,6 +1,7 @@
 """Maps: tensors given by a function from an index to a scalar expression."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -65,12 +66,17 @@ def from_dims(sizes: Sequence[Dim], dtype: DType = I64, shape: Shape | None = No
     shape = (len(sizes),) if shape is None else shape
     if not any(isinstance(size, Sym) for size in sizes):
         return constant(np.array(sizes, I64).astype(dtype).reshape(shape))  # type: ignore[arg-type]
+    (output,) = tracer().emit(_map_of_sizes(sizes, dtype, shape), [], [TensorType(dtype, shape)])
+    output.content = sizes if is_integer(dtype) or dtype == BOOL else None
+    return output
+
+
+@lru_cache(maxsize=1024)
+def _map_of_sizes(sizes: Shape, dtype: DType, shape: Shape) -> Map:
     counters = counters_for(shape)
     position = flatten(index_of(counters), shape)
     body = pick(position, range(1, len(sizes)), lambda n: scalar.index(sizes[n]).cast(dtype))
-    (output,) = tracer().emit(Map(counters, body), [], [TensorType(dtype, shape)])
-    output.content = sizes if is_integer(dtype) or dtype == BOOL else None
-    return output
+    return Map(counters, body)
 
 
 def element(source: Value, index: tuple[Dim | Expr, ...]) -> Expr:

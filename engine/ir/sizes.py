@@ -10,6 +10,7 @@ from devices.symbolic import (
     Sym,
     is_condition,
     larger,
+    product,
     same,
     substitute,
     symbols_of,
@@ -23,6 +24,8 @@ from engine.ir.value import Value
 
 #: The most elements of a tensor that may be read as sizes.
 MOST_SIZES = 1 << 16
+#: The signs of a longer list of sizes are not guessed at.
+_MOST_GUARDED = 64
 
 
 def constant(value: object, dtype: DType | None = None, name: str = "") -> Value:
@@ -103,16 +106,19 @@ def dims(value: Value) -> list[Dim]:
 def read_sizes(value: Value) -> tuple[Dim, ...]:
     """Binds a new symbol to each element, which makes the host wait for the tensor."""
     state = tracer()
-    if value not in state.scopes[-1].read:
+    scope = state.scopes[-1]
+    value = scope.numbering.first_equal(value, scope.nodes)
+    if value not in scope.read:
         count = static_size(value.size)
         if count > MOST_SIZES:
             raise unsupported(f"a tensor of more than {MOST_SIZES} elements is used as sizes")
         symbols = tuple(state.symbol(signed=True) for _ in range(count))
         state.emit(ReadSizes(symbols), [value], [])
-        # Far more can be proved of a size that is plainly not negative.
-        sizes = tuple(larger(size, 0) if assume(size >= 0) else size for size in symbols)
-        state.scopes[-1].read[value] = sizes
-    return state.scopes[-1].read[value]
+        # Far more can be proved of a size that is plainly not negative. One guard covers them
+        # all, so that there is no variant for each pattern of signs.
+        natural = count <= _MOST_GUARDED and assume(product(size >= 0 for size in symbols))
+        scope.read[value] = tuple(larger(size, 0) for size in symbols) if natural else symbols
+    return scope.read[value]
 
 
 def static(value: Value) -> Array:

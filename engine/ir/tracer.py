@@ -16,6 +16,7 @@ from typing import Any
 from devices.kernel import symbols_in
 from devices.symbolic import Dim, Shape, Sym, estimate, product, substitute, symbol
 from engine.ir.graph import Block, Node, Op, Site
+from engine.ir.numbering import Numbering
 from engine.ir.types import Type
 from engine.ir.value import Value
 
@@ -61,6 +62,7 @@ class Scope:
     equalities: dict[Sym, Dim] = field(default_factory=dict)
     read: dict[Value, Shape] = field(default_factory=dict)
     simplified: dict[Dim, Dim] = field(default_factory=dict)
+    numbering: Numbering = field(default_factory=Numbering)
 
     def close(self, results: Sequence[Value]) -> Block:
         return Block(tuple(self.params), tuple(self.nodes), tuple(results))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Collection, Mapping, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,37 +17,74 @@ import engine.onnx.ops  # noqa: F401
 from devices.dtypes import Array
 from devices.symbolic import Dim, same
 from engine.errors import EngineError, ModelError, UnsupportedError
+from engine.inputs import Description, Signature
 from engine.ir.graph import Function, Module, Site
 from engine.ir.sizes import assume, constant
 from engine.ir.tracer import NeedsInputs, Samples, Tracer, tracer
-from engine.ir.types import ObjectType, OptionalType, SequenceType, TensorType, Type
+from engine.ir.types import ObjectType, OptionalType, SequenceType, TensorType, Type, dtype_text
 from engine.ir.value import Value
-from engine.onnx.protos import dtype_of, to_array
+from engine.onnx.protos import (
+    declared_port,
+    detach_weights,
+    dtype_of,
+    initializers_of,
+    opsets_of,
+    plain_domain,
+    subgraphs_of,
+    to_array,
+    to_dense,
+)
 from engine.onnx.registry import Operator, find_operator
+from engine.onnx.validate import MAX_NESTING, Unsupported, site_of, validate
+from engine.saving.files import Folder
 
-#: The deepest that subgraphs and functions may nest.
-MAX_NESTING = 32
+#: The unsupported nodes of one kind that an error lists before it only counts them.
+_MOST_LISTED = 20
 
 
 class OnnxGraph:
-    """A parsed model, which can be traced any number of times.
+    """A parsed and checked model, which can be traced any number of times.
 
-    `weights` stand in for initialisers of the main graph. An initialiser that is also an input is
-    a constant unless it is named in `overridden`.
+    `folder` has the external data. `weights` are the main graph's initialisers, for a `model` that
+    has already lost them. One that is also an input is a constant unless it is `overridden`.
     """
 
     def __init__(
         self,
         model: onnx.ModelProto,
-        folder: Path | None,
+        folder: Folder | Path | None,
         weights: Mapping[str, Array] | None = None,
     ) -> None:
-        self.model, self.folder = model, folder
+        if weights is None:
+            folder = folder if isinstance(folder, Folder) else Folder(folder)
+            model, weights = detach_weights(model, folder)
+        self.model, self.weights = model, weights
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self.weights = dict(weights or {})
-        for tensor in model.graph.initializer:
-            if tensor.name not in self.weights:
-                self.weights[tensor.name] = to_array(tensor, folder)
+        if unsupported := validate(model, weights):
+            raise UnsupportedError(self._list(unsupported))
+
+    def describe(self) -> Description:
+        model, graph = self.model, self.model.graph
+        inputs = [declared_port(info.name, info.type) for info in graph.input]
+        signature = Signature(
+            "main",
+            tuple(port for port in inputs if port.name not in self.weights),
+            tuple(declared_port(info.name, info.type) for info in graph.output),
+            tuple(port for port in inputs if port.name in self.weights),
+        )
+        holders = [model.graph, *model.functions]
+        domains = {"", *_domains(holders)}
+        return Description(
+            (signature,),
+            graph.name,
+            model.producer_name,
+            model.domain,
+            model.model_version,
+            model.doc_string,
+            graph.doc_string,
+            tuple((entry.key, entry.value) for entry in model.metadata_props),
+            tuple(sorted(domains, key=str)),
+        )
 
     def trace(self, samples: Samples, overridden: Collection[str] = ()) -> Module:
         """Raises NeedsInputs if there are no sample inputs and the graph cannot do without."""
@@ -57,7 +95,7 @@ class OnnxGraph:
             with state.scope() as scope:
                 scope.params += _parameters(inputs, state)
                 names |= {param.name: param for param in scope.params}
-                walker = Walker(self, _opsets(self.model.opset_import), ChainMap(names))
+                walker = Walker(self, opsets_of(self.model.opset_import), ChainMap(names))
                 results = walker.run(graph.node, [output.name for output in graph.output])
         except EngineError as error:
             if samples.inputs is None and state.has_assumed:
@@ -65,6 +103,42 @@ class OnnxGraph:
             raise
         result_names = tuple(output.name for output in graph.output)
         return Module((Function("main", scope.close(results), result_names),))
+
+    def _list(self, unsupported: Sequence[Unsupported]) -> str:
+        types, kinds = self._known_types(), defaultdict(list)
+        for node, opset in unsupported:
+            kind = f"{node.op_type} (domain {node.domain or 'ai.onnx'}, opset {opset})"
+            dtypes = ", ".join(types.get(name, "?") for name in node.input if name)
+            kinds[kind].append(f'    node "{site_of(node).name}" on ({dtypes})')
+        lines = [f"unsupported nodes ({len(unsupported)}); engine.operator can register them:"]
+        for kind, nodes in kinds.items():
+            lines += [f"  {kind}", *nodes[:_MOST_LISTED]]
+            lines += [f"    and {len(nodes) - _MOST_LISTED} more"] * (len(nodes) > _MOST_LISTED)
+        return "\n".join(lines)
+
+    def _known_types(self) -> dict[str, str]:
+        """What is declared, and what comes of tracing as many of the main graph's nodes as can be."""
+        state, graph = Tracer(), self.model.graph
+        names = {name: constant(array) for name, array in self.weights.items()}
+        walker = Walker(self, opsets_of(self.model.opset_import), ChainMap(names))
+        declared = {info.name: info for info in (*graph.value_info, *graph.output, *graph.input)}
+
+        def declare(name: str) -> None:
+            if name in declared and name not in names:
+                with suppress(EngineError):  # The sample gives a rank where none is declared.
+                    names[name] = Value(declared_type(declared[name].type, np.zeros(0), name))
+
+        with state.scope():
+            for node in graph.node:
+                for name in node.input:
+                    declare(name)
+                with suppress(EngineError, NeedsInputs):
+                    walker.run([node], [])
+        types = {name: value.type for name, value in names.items() if value is not None}
+        return {
+            name: dtype_text(t.dtype) if isinstance(t, TensorType) else str(t)
+            for name, t in types.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -78,8 +152,7 @@ class Subgraph:
         if len(arguments) != len(self.proto.input):
             counts = f"takes {len(self.proto.input)} inputs, and is given {len(arguments)}"
             raise ModelError(tracer().site.explain(f"its subgraph {counts}"))
-        folder = self.outer.source.folder
-        names = {t.name: constant(to_array(t, folder), name=t.name) for t in self.proto.initializer}
+        names = {name: constant(x, name=name) for name, x in initializers_of(self.proto).items()}
         names |= {info.name: value for info, value in zip(self.proto.input, arguments)}
         walker = self.outer.nested(names=self.outer.names.new_child(names))
         return walker.run(self.proto.node, [output.name for output in self.proto.output])
@@ -107,8 +180,7 @@ class Walker:
         for node in nodes:
             inputs = [self.lookup(name) if name else None for name in node.input]
             typed = tuple((name, v.type) for name, v in zip(node.input, inputs) if v is not None)
-            name = node.name or next(filter(None, node.output), "")
-            with tracer().at(self.caller or Site(name, node.op_type, typed)):
+            with tracer().at(self.caller or replace(site_of(node), inputs=typed)):
                 results = self.apply(node, inputs)
                 if len(results) < len(_without_trailing(node.output)):
                     counts = f"has {len(node.output)} outputs, and gives {len(results)}"
@@ -122,7 +194,7 @@ class Walker:
         return self.names[name]
 
     def apply(self, node: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
-        domain = "" if node.domain == "ai.onnx" else node.domain
+        domain = plain_domain(node.domain)
         opset = self.opsets.get(domain, 1)
         attributes = self.read_attributes(node.attribute)
         if function := self.source.functions.get((node.domain, node.op_type, node.overload)):
@@ -147,7 +219,7 @@ class Walker:
     ) -> list[Value]:
         names: dict[str, Any] = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
         walker = self.nested(
-            opsets={**self.opsets, **_opsets(function.opset_import)},
+            opsets={**self.opsets, **opsets_of(function.opset_import)},
             names=ChainMap(names),
             attributes=self.read_attributes(function.attribute_proto) | attributes,
             caller=caller,
@@ -171,7 +243,9 @@ class Walker:
         if isinstance(value, bytes):
             return value.decode(errors="replace")
         if isinstance(value, onnx.TensorProto):
-            return to_array(value, self.source.folder)
+            return to_array(value)
+        if isinstance(value, onnx.SparseTensorProto):
+            return to_dense(value)
         return Subgraph(value, self) if isinstance(value, onnx.GraphProto) else value
 
 
@@ -207,6 +281,8 @@ def _parameters(inputs: Sequence[onnx.ValueInfoProto], state: Tracer) -> list[Va
     named: list[tuple[str, Dim]] = []
     for info in inputs:
         sample = (state.samples.inputs or {}).get(info.name)
+        if sample is None and state.samples.inputs is not None:
+            sample = np.zeros(())  # An optional tensor that is absent may have any rank.
         params.append(Value(declared := declared_type(info.type, sample, info.name), info.name))
         if isinstance(declared, TensorType):
             actual = zip(declared.shape, () if sample is None else sample.shape)
@@ -259,8 +335,10 @@ def _type_proto(value: Value | None) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 
-def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in imports}
+def _domains(holders: Iterable[Any]) -> Iterator[str]:
+    for node in (node for holder in holders for node in holder.node):
+        yield plain_domain(node.domain)
+        yield from _domains(subgraphs_of(node.attribute))
 
 
 def _without_trailing(items: Sequence[Any]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Operators by domain, name and opset."""
 
+import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ class Operator:
 
 
 OPERATORS: dict[tuple[str, str], dict[int, Operator]] = {}
+#: The domains in which users have registered operators. Code that depends on one is never cached.
+USER_DOMAINS: set[str] = set()
 
 
 def operator(
@@ -38,6 +41,9 @@ def operator(
     """
 
     def register(function: F) -> F:
+        # The built-in operators come first, so that a user's can replace them.
+        if hasattr(importlib.import_module("engine.onnx.ops"), "COMPLETE"):
+            USER_DOMAINS.add(domain)
         versions = OPERATORS.setdefault((domain, name), {})
         versions[since] = Operator(domain, name, since, function, on_host)
         return function

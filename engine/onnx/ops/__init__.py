@@ -5,3 +5,6 @@ import pkgutil
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")
+
+#: Defined last: an operator that is registered once this exists is a user's.
+COMPLETE = True

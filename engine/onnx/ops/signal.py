@@ -57,7 +57,7 @@ def _transform(x: Value, n: int, sign: int, bins: int) -> Value:
 
 
 def _by_factors(x: Value, outer: int, inner: int, sign: int) -> Value:
-    """Cooley and Tukey's method: transform the columns of an `[outer, inner]` grid, then its rows."""
+    """Cooley and Tukey's method: the columns of an `[outer, inner]` grid, and then its rows."""
     rows, n, parts = x.shape
 
     def along_columns(grid: Value, count: int, width: int) -> Value:

@@ -1,0 +1,266 @@
+"""Executables: a program with the bytecode compiled for it so far. They hold no device."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from devices.cache import DiskCache
+from devices.device import Progress, Target
+from devices.registry import get_backend, get_device
+from engine.config import Config, resolve
+from engine.errors import ConfigError, ModelError
+from engine.hub import SCHEME, HubFolder
+from engine.ir.graph import Module
+from engine.ir.tracer import NeedsInputs, Samples
+from engine.onnx.registry import USER_DOMAINS
+from engine.saving.container import is_container
+from engine.saving.files import Folder, HeldFile
+from engine.saving.programs import ProgramCache
+from engine.saving.saved import CarriedCache, Compiled, Constants, RecordingCache, SavedSource, save
+from engine.sources import ModuleSource, OnnxSource, Source, release, repinned
+from engine.variants import COMPILE_LOCK, MOST_VARIANTS
+
+if TYPE_CHECKING:
+    from engine.vm.code import Code
+    from engine.vm.metadata import Metadata
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Origin: TypeAlias = "PathLike | bytes | bytearray | memoryview | Module | Executable"
+#: Gives a variant's code, or None if the cache has lost it since it was listed.
+Variant: TypeAlias = Callable[[], "Code | None"]
+
+#: The settings that change what is compiled, apart from the device.
+_OPTIONS = ("precision", "plan_memory", "placement")
+
+
+class Family(NamedTuple):
+    """The calls that one variant could serve, if its guards held."""
+
+    overridden: tuple[str, ...] = ()
+    #: The rank of each input that declares none; -1 for an absent one.
+    ranks: tuple[int, ...] = ()
+    #: Whether each kernel has a segment to itself, as hooks need.
+    split: bool = False
+
+
+class Executable:
+    """Make one with `engine.compile`. Run it with `engine.load` or `engine.VirtualMachine`."""
+
+    def __init__(
+        self,
+        source: Source,
+        config: Config,
+        arch: str | None = None,
+        progress: Progress | None = None,
+        moves: Mapping[str, str] | None = None,
+    ) -> None:
+        """`moves` renames the devices that a module pins its parameters to."""
+        if arch is None or config.device == "auto":
+            config = replace(config, device=get_device(config.device).name)
+        self.source, self.config, self.arch = source, config, arch
+        self.description = source.description
+        self._progress, self._moves = progress, dict(moves or {})
+        self.cache = DiskCache(config.cache_dir, config.cache_limit)
+        if isinstance(source, SavedSource):
+            self.cache = CarriedCache(self.cache, source.machine_code())
+        names = dict.fromkeys([config.device, *(device for _, device in config.placement)])
+        targets = [(name, self.target(name).key) for name in names]
+        #: Differs whenever the compiled code would, for one source.
+        self.key = repr((release(), targets, self._options(), self._moves))
+        self._programs = ProgramCache(self.cache, f"{source.identity} {self.key}")
+        self._variants: dict[Family, list[Variant]] = {}
+
+    @property
+    def code(self) -> Code | None:
+        """The bytecode for the usual call, or None if it depends on the inputs of a call."""
+        with self.compiling():
+            variants = self.variants(Family())
+            for variant in reversed(variants):
+                if (code := variant()) is not None:
+                    return code
+            if not variants and self._is_cached() and self._programs.listed(str(Family())) == []:
+                return None
+            try:
+                return self.build(Family(), Samples())()
+            except NeedsInputs:
+                if self._is_cached():
+                    self._programs.enlist(str(Family()))
+                return None
+
+    @property
+    def metadata(self) -> Metadata:
+        """Its functions, inputs, outputs, devices, constants and workspace sizes."""
+        from engine.vm.metadata import metadata_of
+
+        return metadata_of(self.description, self.code, self.config.device)
+
+    def save(
+        self, path: PathLike, *, late_bound: int | None = None, constants: PathLike | None = None
+    ) -> None:
+        """Writes one file that needs no other, replacing `path` only when it is complete.
+
+        Weights of at least `late_bound` bytes are left out, to be given to `engine.load` as
+        `constants`. If `constants` is a path here, they are written there.
+        """
+        if constants is not None and late_bound is None:
+            raise ConfigError("constants= needs late_bound=, the least bytes of such a constant")
+        if constants is not None and os.path.realpath(constants) == os.path.realpath(path):
+            raise ConfigError("the constants need a file of their own")
+        with self.compiling():
+            _ = self.code
+            variants = [
+                (str(family), code)
+                for family, listed in self._variants.items()
+                for variant in listed
+                if not family.split and (code := variant()) is not None
+            ]
+            recorder = RecordingCache(self.cache)
+            for _, code in variants:
+                self._compile_kernels(code, recorder)
+            compiled = Compiled(self.key, self._options(), variants, recorder.entries)
+            side_file = None if constants is None else Path(constants)
+            save(Path(path), self.source, compiled, late_bound, side_file)
+
+    def target(self, device: str) -> Target:
+        """The code generator for a device; `arch` applies to those of the main device's kind."""
+        kind = device.partition(":")[0]
+        if self.arch is None or kind != self.config.device.partition(":")[0]:
+            return get_device(device).target(self.config.precision)
+        return get_backend(kind).target(self.arch, self.config.precision)
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Holds the compile lock, and afterwards lets go of the parsed source."""
+        with COMPILE_LOCK:
+            try:
+                yield
+            finally:
+                self.source.close()
+
+    def variants(self, family: Family) -> list[Variant]:
+        """Those that need no compiling, newest first. The caller is `compiling`."""
+        if family not in self._variants:
+            found: list[Variant] = []
+            if self._is_cached():
+                names = self._programs.listed(str(family)) or ()
+                found += [partial(self._programs.load, name) for name in names]
+            if isinstance(self.source, SavedSource):
+                sections = self.source.listed(self.key, str(family))
+                found += [partial(self.source.load, section) for section in sections]
+            if len(self._variants) >= MOST_VARIANTS:
+                del self._variants[next(key for key in self._variants if key != Family())]
+            self._variants[family] = [cache(variant) for variant in found]
+        return self._variants[family]
+
+    def build(self, family: Family, samples: Samples) -> Variant:
+        """Compiles a new variant. The caller is `compiling`."""
+        from engine.compiler import compile_module
+
+        variants = self.variants(family)
+        module = repinned(self.source.trace(samples, family.overridden), self._moves)
+        code = compile_module(module, self.config, arch=self.arch, split=family.split)
+        del module
+        self.source.close()
+        if self._is_cached():
+            code = self._programs.store(str(family), code)
+        self._compile_kernels(code, self.cache)
+        variants[:] = [lambda: code, *variants[: MOST_VARIANTS - 1]]
+        return variants[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Executable, (self.source, self.config, self.arch, None, self._moves)
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self.config, name) for name in _OPTIONS}
+
+    def _is_cached(self) -> bool:
+        # Nothing can tell whether a user's operator still means what it did.
+        is_stable = USER_DOMAINS.isdisjoint(self.description.domains)
+        return is_stable and self.source.identity is not None
+
+    def _compile_kernels(self, code: Code, cache: DiskCache) -> None:
+        for index, device in enumerate(code.devices):
+            segments = [entry.segment for entry in code.segments if entry.device == index]
+            kernels = {launch.kernel: None for segment in segments for launch in segment.launches}
+            self.target(device).compile(list(kernels), cache, self._progress)
+
+
+def compile(
+    model: Origin,
+    *,
+    config: PathLike | Config | None = None,
+    constants: Constants | None = None,
+    arch: str | None = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> Executable:
+    """Compiles a model without running it. The arguments are those of `engine.load`.
+
+    With `arch`, such as "sm_90", the code is for that hardware, which need not be present.
+    """
+    with COMPILE_LOCK:
+        executable = open_executable(model, config, constants, arch, progress, settings)
+        _ = executable.code
+    return executable
+
+
+def open_executable(
+    model: Origin,
+    config: PathLike | Config | None,
+    constants: Constants | None,
+    arch: str | None,
+    progress: Progress | None,
+    settings: Mapping[str, Any],
+) -> Executable:
+    """Reads a model and settles its configuration. The caller holds the compile lock."""
+    if isinstance(model, Executable):
+        config = model.config if config is None else config
+    chosen = resolve(config, **settings)
+    if chosen.executor == "interpreter":
+        chosen = replace(chosen, device="cpu", placement=())
+    source = _open_source(model, chosen, constants)
+    if constants is not None and (isinstance(model, Executable) or type(source) is not SavedSource):
+        raise ConfigError("constants= is only for a file that was saved with late-bound constants")
+    if isinstance(source, SavedSource) and not isinstance(model, Executable):
+        # A file keeps the options that it was compiled with, unless others are asked for.
+        default = Config()
+        kept = {
+            name: value
+            for name, value in source.options.items()
+            if name in _OPTIONS
+            and settings.get(name) is None
+            and getattr(chosen, name) == getattr(default, name)
+        }
+        chosen = replace(chosen, **kept)
+    executable = Executable(source, chosen, arch, progress)
+    if isinstance(model, Executable) and executable.key == model.key:
+        executable._variants, executable._programs = model._variants, model._programs
+    return executable
+
+
+def _open_source(model: Origin, config: Config, constants: Constants | None) -> Source:
+    if isinstance(model, Executable):
+        return model.source
+    if isinstance(model, Module):
+        return ModuleSource(model)
+    if isinstance(model, bytes | bytearray | memoryview):
+        file, folder = HeldFile(bytes(model)), Folder(None)
+    elif isinstance(model, str) and model.startswith(SCHEME):
+        folder = HubFolder(model)
+        file = HeldFile(folder.model, model)
+    elif isinstance(model, str | os.PathLike):
+        file, folder = HeldFile(Path(model)), Folder(Path(model).parent)
+    elif hasattr(model, "SerializeToString"):
+        file, folder = HeldFile(model.SerializeToString()), Folder(None)
+    else:
+        kinds = "a path, bytes, a ModelProto, a Builder's module() or an Executable"
+        raise ModelError(f"a model is {kinds}, not a {type(model).__name__}")
+    if is_container(file):
+        return SavedSource(file, constants)
+    return OnnxSource(file, folder, DiskCache(config.cache_dir, config.cache_limit))

@@ -1,0 +1,33 @@
+"""Recognises values that were computed in the same way, so that a size is read only once."""
+
+from collections.abc import Hashable
+
+from devices.dtypes import STRING
+from engine.ir.graph import Node
+from engine.ir.value import Value
+
+#: Constants of up to this many elements are compared by their contents.
+_MOST_COMPARED = 64
+
+
+class Numbering:
+    """Numbers the nodes of one open block, each once and only when asked."""
+
+    def __init__(self) -> None:
+        self._done = 0
+        self._twins: dict[Value, Value] = {}
+        self._firsts: dict[Hashable, Value] = {}
+
+    def first_equal(self, value: Value, nodes: list[Node]) -> Value:
+        """The earliest result of `nodes` that must equal `value`, or else `value` itself."""
+        for node in nodes[self._done :]:
+            if node.op.computes and len(node.outputs) == 1:
+                key = (node.op, node.output.type, *map(self._key, node.inputs))
+                self._twins[node.output] = self._firsts.setdefault(key, node.output)
+        self._done = len(nodes)
+        return self._twins.get(value, value)
+
+    def _key(self, value: Value) -> Hashable:
+        if value.known and value.dtype != STRING and (value.size <= _MOST_COMPARED) == 1:
+            return value.type, value.array().tobytes()
+        return self._twins.get(value, value)

@@ -1,0 +1,82 @@
+"""Writes the list of operators: `python -m engine.onnx.reference > docs/operators.md`."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import onnx
+
+import engine.onnx.ops
+from engine.onnx.registry import OPERATORS, Operator
+
+#: The oldest opset of the standard domain that the list covers.
+OLDEST_OPSET = 7
+
+_INTRODUCTION = """\
+# Operators
+
+Generated from the registry, for onnx {version} (opsets {oldest} to {newest}), by
+`python -m engine.onnx.reference > docs/operators.md`. To add an operator, register it with
+`engine.operator`.
+
+| Kind | Meaning |
+|---|---|
+| Compiled | Written over the primitives, so it runs as generated code on every device. |
+| Host functions | Python code on the host; a device copies its tensors there and back. The lookups of `ai.onnx.ml` need it only for strings. |
+| Function bodies | Expanded into other operators by ONNX's own definition, and then compiled. |
+| Missing | Refused when a model is loaded. |
+
+A number after a name is the first opset that is served, where ONNX defines earlier ones.
+"""  # noqa: E501
+
+
+def _built_in(domain: str, name: str) -> list[Operator]:
+    versions = OPERATORS.get((domain, name), {}).values()
+    return [v for v in versions if v.function.__module__.startswith(engine.onnx.ops.__name__)]
+
+
+def _entry(domain: str, name: str, schemas: list[Any]) -> tuple[str, str]:
+    """The kind of an operator, and its text in the list."""
+    operators = _built_in(domain, name)
+    served = [operator.since for operator in operators]
+    for schema in schemas:
+        served += schema.function_opset_versions + schema.context_dependent_function_opset_versions
+    if not served:
+        return "Missing", name
+    defined = min((schema.since_version for schema in schemas), default=min(served))
+    whole = min(served) <= max(defined, 1 if domain else OLDEST_OPSET)
+    kind = "Compiled" if operators else "Function bodies"
+    if any(operator.on_host for operator in operators):
+        kind = "Host functions"
+    return kind, name if whole else f"{name} ({min(served)})"
+
+
+def _section(domain: str, entries: Iterable[tuple[str, str]]) -> str:
+    names = defaultdict(list)
+    for kind, text in entries:
+        names[kind].append(text)
+    parts = [f"## `{domain or 'ai.onnx'}`"]
+    for kind in ("Compiled", "Host functions", "Function bodies", "Missing"):
+        if names[kind]:
+            parts.append(
+                textwrap.fill(f"**{kind}** ({len(names[kind])}): {', '.join(names[kind])}", 100)
+            )
+    return "\n\n".join(parts) + "\n"
+
+
+def operators_page() -> str:
+    """Operators that a user has registered are left out."""
+    schemas: dict[tuple[str, str], list[Any]] = {key: [] for key in OPERATORS if _built_in(*key)}
+    for schema in onnx.defs.get_all_schemas_with_history():
+        schemas.setdefault((schema.domain, schema.name), []).append(schema)
+    entries = defaultdict(list)
+    for domain, name in sorted(schemas):
+        entries[domain].append(_entry(domain, name, schemas[domain, name]))
+    newest = onnx.defs.onnx_opset_version()
+    head = _INTRODUCTION.format(version=onnx.__version__, oldest=OLDEST_OPSET, newest=newest)
+    return "\n".join([head, *(_section(*item) for item in entries.items())])
+
+
+if __name__ == "__main__":
+    print(operators_page(), end="")

@@ -1,0 +1,67 @@
+"""Execution providers, which are the kinds of device under ONNX Runtime's names."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from devices import DeviceError, registry
+from engine.errors import ConfigError
+from engine.ort.options import warn_unused
+
+Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
+
+_SUFFIX = "ExecutionProvider"
+
+
+def provider_of(device: str) -> str:
+    return device.partition(":")[0].upper() + _SUFFIX
+
+
+def get_all_providers() -> list[str]:
+    return [provider_of(backend.kind) for backend in registry.backends()]
+
+
+def get_available_providers() -> list[str]:
+    """Those that can really be used on this machine, the preferred one first."""
+    return list(dict.fromkeys(provider_of(device.name) for device in registry.survey()[0]))
+
+
+def get_device() -> str:
+    return "CPU" if registry.get_device("auto").name == "cpu" else "GPU"
+
+
+def choose(
+    providers: Sequence[Provider] | None, options: Sequence[Mapping[str, Any]] | None
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The settings and the options of the first provider that is here. Skipping one warns."""
+    if not providers:
+        return {}, {}
+    if isinstance(providers, str):
+        raise ConfigError(f"providers must be a list, such as [{providers!r}]")
+    if options and len(options) != len(providers):
+        raise ConfigError("providers and provider_options must have the same length")
+    reasons = []
+    for provider, extra in zip(providers, options or [{}] * len(providers)):
+        name, given = (provider, extra) if isinstance(provider, str) else provider
+        kind, number = name.removesuffix(_SUFFIX).lower(), given.get("device_id")
+        try:
+            device = registry.get_device(f"{kind}:{number}" if int(number or 0) else kind)
+        except DeviceError as error:
+            reasons.append(f"{name} cannot be used: {error}")
+            continue
+        for reason in reasons:
+            warnings.warn(f"{reason}. Using {name}.", stacklevel=3)
+        return _settings(device.name, name, given), {k: str(v) for k, v in given.items()}
+    raise DeviceError("; ".join(reasons))
+
+
+def _settings(device: str, provider: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {"device": device}
+    for key, value in options.items():
+        if key == "gpu_mem_limit":
+            settings["devices"] = {device: {"memory_limit": value}}
+        elif key == "use_tf32":
+            settings["precision"] = "tf32" if str(value).lower() in ("1", "true") else "fp32"
+        elif key != "device_id":
+            warn_unused(f"the option {key!r} of {provider}")
+    return settings

@@ -1,0 +1,229 @@
+"""OrtValue and IOBinding: values that stay on a device between runs."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from devices import Context, Tensor, get_device
+from devices.cache import DiskCache
+from devices.dtypes import Array, DType
+from devices.tensor import AnyTensor
+from engine.config import device_name, resolve
+from engine.errors import InputError
+from engine.inputs import Port, convert, port_of, unknown_name
+from engine.ir.types import TensorType
+from memory import NaiveAllocator
+
+if TYPE_CHECKING:
+    from engine.model import Model
+    from engine.ort.options import RunOptions
+    from engine.ort.session import InferenceSession
+
+
+class OrtValue:
+    """`value` is a NumPy array, a tensor on a device, or any other value that a model gives."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    @classmethod
+    def ortvalue_from_numpy(
+        cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0
+    ) -> OrtValue:
+        """On the CPU it shares the array's memory, if that is dense."""
+        return cls(_moved(convert(Port("value", "tensor()"), numpy_obj), device_type, device_id))
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+    ) -> OrtValue:
+        return cls(_moved(np.zeros(shape, _dtype(element_type)), device_type, device_id))
+
+    def numpy(self) -> Any:
+        if isinstance(self.value, Tensor):
+            return _context(self.value.device).to_host(self.value)
+        return self.value
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def shape(self) -> list[int]:
+        return list(self.value.shape)
+
+    def data_type(self) -> str:
+        return port_of("", TensorType(self.value.dtype, ())).type
+
+    def element_type(self) -> int:
+        from onnx.helper import np_dtype_to_tensor_dtype
+
+        return int(np_dtype_to_tensor_dtype(self.value.dtype))
+
+    def device_name(self) -> str:
+        return self.value.device.partition(":")[0] if isinstance(self.value, Tensor) else "cpu"
+
+    def data_ptr(self) -> int:
+        return int(self.value.address if isinstance(self.value, Tensor) else self.value.ctypes.data)
+
+    def has_value(self) -> bool:
+        return self.value is not None
+
+    def is_tensor(self) -> bool:
+        return isinstance(self.value, np.ndarray | Tensor)
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self.value, list)
+
+    def update_inplace(self, data: Array) -> None:
+        port = port_of("value", TensorType(self.value.dtype, self.value.shape))
+        if isinstance(self.value, Tensor):
+            context = _context(self.value.device)
+            context.copy_into(self.value, convert(port, data))
+            context.finish()
+        else:
+            self.value[...] = convert(port, data)
+
+
+class IOBinding:
+    """The inputs of a session's runs, and where their outputs go."""
+
+    def __init__(self, session: InferenceSession) -> None:
+        self._signature = session.model.signature()
+        self._inputs: dict[str, Any] = {}
+        #: For each output, its buffer, or the device that it is wanted on.
+        self._outputs: dict[str, OrtValue | tuple[str, int]] = {}
+        self._results: list[OrtValue] = []
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
+        self.bind_ortvalue_input(name, OrtValue(arr_on_cpu))
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        _check_name("input", name, self._signature.inputs + self._signature.overridable)
+        self._inputs[name] = ortvalue.value
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: Any,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        """The caller keeps the memory at `buffer_ptr` alive."""
+        tensor = _at_address(device_type, device_id, element_type, shape, buffer_ptr)
+        self.bind_ortvalue_input(name, OrtValue(tensor))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        _check_name("output", name, self._signature.outputs)
+        self._outputs[name] = ortvalue
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        """With no `buffer_ptr`, each run allocates the output on that device."""
+        _check_name("output", name, self._signature.outputs)
+        if buffer_ptr is None:
+            self._outputs[name] = device_type, device_id
+        elif element_type is None or shape is None:
+            raise InputError(f"output {name!r}: buffer_ptr needs element_type and shape")
+        else:
+            tensor = _at_address(device_type, device_id, element_type, shape, buffer_ptr)
+            self._outputs[name] = OrtValue(tensor)
+
+    def get_outputs(self) -> list[OrtValue]:
+        """Those of the last run, in the order that they were bound."""
+        return list(self._results)
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        values = [result.numpy() for result in self._results]
+        return [value.copy() if isinstance(value, np.ndarray) else value for value in values]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._outputs.clear()
+        self._results = []
+
+    def synchronize_inputs(self) -> None:
+        """Does nothing: binding an input starts no copy."""
+
+    def synchronize_outputs(self) -> None:
+        """Does nothing: a run returns only when its outputs are complete."""
+
+    def run(self, model: Model, run_options: RunOptions | None) -> None:
+        if not self._outputs:
+            raise InputError("no output is bound; call bind_output first")
+        names = [port.name for port in self._signature.outputs]
+        bound = map(self._outputs.get, names)
+        buffers = [place.value if isinstance(place, OrtValue) else None for place in bound]
+        results = model.invoke(
+            "main",
+            self._inputs,
+            poll=run_options and run_options.start(),
+            outputs=buffers if any(buffer is not None for buffer in buffers) else None,
+            to_host=False,
+        )
+        by_name = dict(zip(names, results))
+        self._results = [
+            place if isinstance(place, OrtValue) else OrtValue(_moved(by_name[name], *place))
+            for name, place in self._outputs.items()
+        ]
+
+
+@cache
+def _context(name: str) -> Context:
+    """For the values that belong to no session."""
+    device, config = get_device(name), resolve()
+    cache = DiskCache(config.cache_dir, config.cache_limit)
+    return device.open(device.target(config.precision), NaiveAllocator(device.memory), cache, None)
+
+
+def _moved(value: Any, device_type: str, device_id: int) -> Any:
+    name = device_name(f"{device_type}:{device_id}")
+    if isinstance(value, list):
+        return [_moved(item, device_type, device_id) for item in value]
+    if name == "cpu" or not isinstance(value, np.ndarray | Tensor):
+        return OrtValue(value).numpy()
+    tensor = _context(name).receive(value)
+    _context(name).finish()
+    return tensor
+
+
+def _at_address(
+    device_type: str, device_id: int, element_type: Any, shape: Sequence[int], address: int
+) -> AnyTensor:
+    name, dtype = device_name(f"{device_type}:{device_id}"), _dtype(element_type)
+    sizes = tuple(map(int, shape))
+    if min(sizes, default=0) < 0 or dtype.hasobject or (not address and math.prod(sizes)):
+        raise InputError(f"{dtype}{list(sizes)} at address {address} is not a buffer")
+    if name != "cpu":
+        return Tensor(get_device(name).name, None, address, dtype, sizes)
+    data = (ctypes.c_char * (math.prod(sizes) * dtype.itemsize)).from_address(address or 1)
+    return np.frombuffer(data, np.uint8).view(dtype).reshape(sizes)
+
+
+def _dtype(element_type: Any) -> DType:
+    if not isinstance(element_type, int):
+        dtype: DType = np.dtype(element_type)
+        return dtype
+    from engine.onnx.protos import dtype_of
+
+    return dtype_of(element_type)
+
+
+def _check_name(role: str, name: str, ports: Sequence[Port]) -> None:
+    if all(port.name != name for port in ports):
+        raise InputError(unknown_name(role, name, ports))

@@ -1,0 +1,191 @@
+"""Whole models on the GPU: a small BERT encoder and a small ResNet, against the CPU."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+import engine
+from devices import DeviceError, get_device
+from devices.registry import adopt
+from tests import cuda_emulator
+from tests.cuda_emulator import real_compiler
+from tests.devices.cuda.harness import open_context, random
+
+HIDDEN, HEADS, VOCABULARY = 32, 2, 50
+
+
+class Graph:
+    """Nodes and weights are named `scope.number`, for placement patterns."""
+
+    def __init__(self):
+        self.nodes, self.weights, self.scope = [], [], ""
+
+    def op(self, kind, *inputs, **attributes):
+        name = f"{self.scope}.{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
+        return name
+
+    def constant(self, value):
+        name = f"{self.scope}.weight{len(self.weights)}"
+        self.weights.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+    def weight(self, *shape):
+        return self.constant(0.2 * random(*shape, seed=len(self.weights)))
+
+    def linear(self, x, inputs, outputs):
+        return self.op(
+            "Add", self.op("MatMul", x, self.weight(inputs, outputs)), self.weight(outputs)
+        )
+
+    def norm(self, x):
+        return self.op("LayerNormalization", x, self.weight(HIDDEN), self.weight(HIDDEN))
+
+    def conv(self, x, inputs, outputs, window, stride=1):
+        weights = self.weight(outputs, inputs, window, window), self.weight(outputs)
+        return self.op("Conv", x, *weights, pads=[window // 2] * 4, strides=[stride] * 2)
+
+    def model(self, inputs, result, shape):
+        self.nodes.append(helper.make_node("Identity", [result], ["y"]))
+        ports = [helper.make_tensor_value_info(*port) for port in inputs]
+        y = helper.make_tensor_value_info("y", TensorProto.FLOAT, shape)
+        graph = helper.make_graph(self.nodes, "model", ports, [y], self.weights)
+        opsets = [helper.make_opsetid("", 20)]
+        return helper.make_model(graph, opset_imports=opsets).SerializeToString()
+
+
+@cache
+def encoder(layers=2):
+    g = Graph()
+    g.scope = "first"
+    x = g.norm(g.op("Gather", g.weight(VOCABULARY, HIDDEN), "ids"))
+    mask = g.op("Cast", g.op("Unsqueeze", "mask", g.constant([1, 2])), to=TensorProto.FLOAT)
+    hidden = g.op("Mul", g.op("Sub", g.constant(np.float32(1)), mask), g.constant(np.float32(-1e4)))
+    for layer in range(layers):
+        g.scope = f"layer{layer}"
+        split = g.constant([0, 0, HEADS, HIDDEN // HEADS])
+        q, k, v = (
+            g.op("Transpose", g.op("Reshape", g.linear(x, HIDDEN, HIDDEN), split), perm=order)
+            for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+        )
+        scores = g.op("Add", g.op("Div", g.op("MatMul", q, k), g.constant(np.float32(4))), hidden)
+        mixed = g.op("Transpose", g.op("MatMul", g.op("Softmax", scores), v), perm=[0, 2, 1, 3])
+        mixed = g.op("Reshape", mixed, g.constant([0, 0, HIDDEN]))
+        x = g.norm(g.op("Add", g.linear(mixed, HIDDEN, HIDDEN), x))
+        wide = g.op("Gelu", g.linear(x, HIDDEN, 4 * HIDDEN))
+        x = g.norm(g.op("Add", g.linear(wide, 4 * HIDDEN, HIDDEN), x))
+    inputs = [(name, TensorProto.INT64, ["batch", "length"]) for name in ("ids", "mask")]
+    return g.model(inputs, x, ["batch", "length", HIDDEN])
+
+
+@cache
+def resnet():
+    g = Graph()
+    g.scope = "first"
+    x = g.op("Relu", g.conv("image", 3, 16, 7, stride=2))
+    x = g.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for layer in range(2):
+        g.scope = f"layer{layer}"
+        y = g.op("Relu", g.conv(g.op("Relu", g.conv(x, 16, 8, 1)), 8, 8, 3))
+        x = g.op("Relu", g.op("Add", g.conv(y, 8, 16, 1), x))
+    logits = g.linear(g.op("Flatten", g.op("GlobalAveragePool", x)), 16, 10)
+    return g.model([("image", TensorProto.FLOAT, ["batch", 3, 20, 20])], logits, ["batch", 10])
+
+
+def tokens(batch, length=9):
+    mask = np.ones((batch, length), np.int64)
+    mask[1::2, length // 2 :] = 0
+    return {"ids": random(batch, length, dtype=np.int64) % VOCABULARY, "mask": mask}
+
+
+def images(batch):
+    return {"image": random(batch, 3, 20, 20)}
+
+
+FEEDS = {encoder: tokens, resnet: images}
+PLACEMENTS = {"one GPU": {}, "CPU and GPU": {"first.*": "cpu"}, "two GPUs": {"layer1.*": "cuda:1"}}
+
+
+@cache
+def on_cpu(build, batch):
+    return engine.load(build(), device="cpu")(FEEDS[build](batch))["y"]
+
+
+def check(model, build, tolerance=1e-4):
+    for batch in (2, 2, 2, 1):  # Directly, on capture, on replay, and with other sizes.
+        got = model(FEEDS[build](batch))["y"]
+        np.testing.assert_allclose(got, on_cpu(build, batch), rtol=tolerance, atol=tolerance)
+
+
+@pytest.fixture
+def emulator():
+    with cuda_emulator.install(devices=2) as installed:
+        yield installed
+    real_compiler.check(installed.sources)
+
+
+@pytest.mark.parametrize("order", ["forward", "backward"])
+@pytest.mark.parametrize("allocator", ["naive", "pooled"])
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("build", FEEDS)
+def test_the_emulated_gpu_agrees_with_the_cpu(emulator, build, placement, allocator, order):
+    emulator.warp_order = order
+    pins = PLACEMENTS[placement]
+    model = engine.load(build(), device="cuda:0", allocator=allocator, placement=pins)
+    check(model, build)
+    stats = model.memory_stats()
+    assert all(stats[name].peak_live for name in ("cuda:0", *pins.values()) if name != "cpu")
+    assert (emulator.counts["graph_launches"] > 0) == (allocator == "pooled")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+@pytest.mark.parametrize("build", FEEDS)
+def test_each_precision(gpu, build, precision):
+    model = engine.load(build(), device=gpu, precision=precision)
+    check(model, build, 1e-4 if precision == "fp32" else 5e-2)
+
+
+def test_six_layers_need_at_most_60_launches_and_then_one_graph(emulator):
+    model, counts = engine.load(encoder(layers=6), device="cuda:0"), emulator.counts
+    model(tokens(1))
+    assert 0 < counts["launches"] + counts["gemms"] <= 60
+    for _ in range(2):
+        model(tokens(1))
+    counts.clear()
+    model(tokens(1))
+    del counts["device_copies"]
+    # The inputs go up; the output and the fault flag come down.
+    assert counts == {"graph_launches": 1, "uploads": 2, "downloads": 2, "synchronizations": 1}
+
+
+def test_gpu_inputs_give_gpu_outputs(gpu):
+    context, model = open_context(), engine.load(encoder(), device=gpu)
+    y = model({name: context.receive(array) for name, array in tokens(2).items()})["y"]
+    assert y.device == gpu and adopt(y).address == y.address
+    np.testing.assert_allclose(y.numpy(), on_cpu(encoder, 2), atol=1e-4)
+
+
+def test_a_bad_index_names_its_node_and_the_model_still_works(gpu):
+    model, feed = engine.load(encoder(), device=gpu), tokens(2)
+    feed["ids"][1, 3] = 1 << 40
+    for _ in range(3):
+        with pytest.raises(engine.RunError, match=r"first\.0"):
+            model(feed)
+    check(model, encoder)
+
+
+def test_out_of_memory_raises_and_the_model_still_works(gpu):
+    model = engine.load(encoder(), device=gpu, memory_limit=4 << 20)
+    with pytest.raises(MemoryError):
+        model(tokens(4000))
+    check(model, encoder)
+
+
+def test_auto_takes_a_gpu_only_if_there_is_one(emulator):
+    assert engine.load(resnet()).device == "cuda:0"
+    emulator.devices = 0
+    assert get_device("auto").name == engine.load(resnet()).device == "cpu"
+    with pytest.raises((DeviceError, engine.EngineError), match="nvidia-smi"):
+        engine.load(resnet(), device="cuda:0")
