@@ -69,7 +69,7 @@ def draft_kernels(region: Region) -> list[Draft]:
             continue
         for read in found:
             record(inlined[read.draft].inline(item, read.loaded), read)
-            if not item.moves:
+            if item.moves is None:
                 read.draft.nodes[item.site.name] = None
     for draft, composer in inlined.items():
         draft.body, draft.nodes = (
@@ -132,7 +132,7 @@ def _inlines(item: Item, reads: list[_Read], kernels: dict[Draft, _Composer], tw
     drafts = {read.draft for read in reads}
     if any(read.depth + body.depth > _DEEPEST for read in reads):
         return False
-    if item.moves:
+    if item.moves is not None:
         return True
     if any(len(kernels[draft].bodies) > _MOST_INLINED for draft in drafts):
         return False
