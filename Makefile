@@ -1,0 +1,41 @@
+# `make run` and `make test` set up everything that they need, in .venv.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The extra that suits the installed NVIDIA driver, or nothing.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *12\..*/cuda12/p; \
+	s/.*CUDA[A-Z ]* Version: *1[3-9]\..*/cuda13/p' | head -n 1)
+# The tests put generated kernels through NVRTC, which needs no GPU but has no build for macOS.
+TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
+
+.PHONY: run test lint bench clean
+
+run: $(VENV)/.run
+	$(BIN)/python examples/embed.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses auto --dist worksteal --durations 10
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m pytest bench
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: EXTRAS = hub $(CUDA)
+$(VENV)/.dev: EXTRAS = dev hub image plot ray $(TEST_CUDA)
+$(VENV)/.bench: EXTRAS = dev bench $(CUDA)
+$(VENV)/.run $(VENV)/.dev $(VENV)/.bench: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$$(echo $(EXTRAS) | tr ' ' ,)]"
+	touch $@
