@@ -35,6 +35,7 @@ Origin: TypeAlias = "PathLike | bytes | bytearray | memoryview | Module | Execut
 #: Gives a variant's code, or None if the cache has lost it since it was listed.
 Variant: TypeAlias = Callable[[], "Code | None"]
 
+HOST = "cpu"
 #: The settings that change what is compiled, apart from the device.
 _OPTIONS = ("precision", "plan_memory", "placement")
 
@@ -61,7 +62,9 @@ class Executable:
         moves: Mapping[str, str] | None = None,
     ) -> None:
         """`moves` renames the devices that a module pins its parameters to."""
-        if arch is None or config.device == "auto":
+        if config.executor == "interpreter":
+            config = replace(config, device=HOST, placement=())
+        elif arch is None or config.device == "auto":
             config = replace(config, device=get_device(config.device).name)
         self.source, self.config, self.arch = source, config, arch
         self.description = source.description
@@ -69,8 +72,8 @@ class Executable:
         self.cache = DiskCache(config.cache_dir, config.cache_limit)
         if isinstance(source, SavedSource):
             self.cache = CarriedCache(self.cache, source.machine_code())
-        names = dict.fromkeys([config.device, *(device for _, device in config.placement)])
-        targets = [(name, self.target(name).key) for name in names]
+        names = dict.fromkeys([config.device, *(device for _, device in config.placement), HOST])
+        targets = [(name, self.target(name).key) for name in names if config.executor == "vm"]
         #: Differs whenever the compiled code would, for one source.
         self.key = repr((release(), targets, self._options(), self._moves))
         self._programs = ProgramCache(self.cache, f"{source.identity} {self.key}")
@@ -222,8 +225,6 @@ def open_executable(
     if isinstance(model, Executable):
         config = model.config if config is None else config
     chosen = resolve(config, **settings)
-    if chosen.executor == "interpreter":
-        chosen = replace(chosen, device="cpu", placement=())
     source = _open_source(model, chosen, constants)
     if constants is not None and (isinstance(model, Executable) or type(source) is not SavedSource):
         raise ConfigError("constants= is only for a file that was saved with late-bound constants")

@@ -44,14 +44,15 @@ def choose(
     for provider, extra in zip(providers, options or [{}] * len(providers)):
         name, given = (provider, extra) if isinstance(provider, str) else provider
         kind, number = name.removesuffix(_SUFFIX).lower(), given.get("device_id")
+        device = f"{kind}:{number}" if int(number or 0) else kind
         try:
-            device = registry.get_device(f"{kind}:{number}" if int(number or 0) else kind)
+            device = device if device == "cpu" else registry.get_device(device).name
         except DeviceError as error:
             reasons.append(f"{name} cannot be used: {error}")
             continue
         for reason in reasons:
             warnings.warn(f"{reason}. Using {name}.", stacklevel=3)
-        return _settings(device.name, name, given), {k: str(v) for k, v in given.items()}
+        return _settings(device, name, given), {k: str(v) for k, v in given.items()}
     raise DeviceError("; ".join(reasons))
 
 
