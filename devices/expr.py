@@ -283,13 +283,14 @@ class Rewriter:
 
     def expr(self, old: Expr) -> Expr:
         if old not in self._exprs:
-            new = self._rebuild(old)
-            self._exprs[old] = self._change(new) if self._change else new
+            if old.op in ("when", "where") and (known := self.expr(old.args[0])).op == "const":
+                self._exprs[old] = self.expr(old.args[1 if known.attr else 2])
+            else:
+                new = self._rebuild(old)
+                self._exprs[old] = self._change(new) if self._change else new
         return self._exprs[old]
 
     def _rebuild(self, old: Expr) -> Expr:
-        if old.op in ("when", "where") and (known := self.expr(old.args[0])).op == "const":
-            return self.expr(old.args[1 if known.attr else 2])
         args, dims = tuple(map(self.expr, old.args)), tuple(map(self.dim, old.dims))
         if args == old.args and dims == old.dims:
             return old
