@@ -1,0 +1,215 @@
+"""What an executable says of itself, as typed records, and the walk that every format shares.
+
+A record's field is an int, text, or a tuple of one of those or of one type of record.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from functools import cache
+from typing import Any, NamedTuple, get_args, get_type_hints
+
+from devices.segment import Sizer
+from engine.inputs import Description, Port, Signature, port_of
+from engine.ir.types import dtype_text
+from engine.vm.code import Code, PlacedSegment
+
+__all__ = [
+    "ConstantInfo",
+    "FunctionInfo",
+    "Metadata",
+    "ValueInfo",
+    "WorkspaceInfo",
+    "as_json",
+    "as_text",
+]
+
+#: A rank, a size or a device that only a call can settle.
+UNKNOWN = -1
+
+
+@dataclass(frozen=True)
+class ValueInfo:
+    """An input or an output. `size_names` has the name of each free size, and else ""."""
+
+    name: str
+    type: str
+    dtype: str
+    rank: int
+    shape: tuple[int, ...]
+    size_names: tuple[str, ...]
+    device: int
+
+
+@dataclass(frozen=True)
+class FunctionInfo:
+    name: str
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
+
+
+@dataclass(frozen=True)
+class ConstantInfo:
+    """A constant as the kernels read it: folded and packed."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+    device: int
+
+
+@dataclass(frozen=True)
+class WorkspaceInfo:
+    """The block for one segment's intermediates. `nbytes` is its size when all `symbols` are 1."""
+
+    device: int
+    launches: int
+    symbols: tuple[str, ...]
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """Other records give a device as its index in `devices`."""
+
+    name: str
+    producer: str
+    devices: tuple[str, ...]
+    functions: tuple[FunctionInfo, ...]
+    constants: tuple[ConstantInfo, ...]
+    workspaces: tuple[WorkspaceInfo, ...]
+
+
+def metadata_of(description: Description, code: Code | None, device: str) -> Metadata:
+    """Without `code`, which some models get only at their first call, there are only the ports."""
+    return Metadata(
+        description.name,
+        description.producer,
+        code.devices if code else (device,),
+        tuple(_function(signature, code) for signature in description.functions),
+        tuple(
+            ConstantInfo(c.name, dtype_text(c.array.dtype), c.array.shape, c.array.nbytes, c.device)
+            for c in (code.constants if code else ())
+        ),
+        tuple(map(_workspace, code.segments if code else ())),
+    )
+
+
+def _function(signature: Signature, code: Code | None) -> FunctionInfo:
+    devices: dict[str, int] = {}
+    outputs = list(signature.outputs)
+    for function in code.functions if code else ():
+        if function.name == signature.name:
+            devices = {param.name: param.device for param in function.params}
+            outputs = [
+                port if port.shape is not None else port_of(port.name, inferred)
+                for port, inferred in zip(outputs, function.result_types)
+            ]
+    return FunctionInfo(
+        signature.name,
+        tuple(_value(port, devices.get(port.name, UNKNOWN)) for port in signature.inputs),
+        tuple(_value(port, UNKNOWN) for port in outputs),
+    )
+
+
+def _value(port: Port, device: int) -> ValueInfo:
+    sizes = port.shape or ()
+    return ValueInfo(
+        port.name,
+        port.type,
+        "" if port.dtype is None else dtype_text(port.dtype),
+        UNKNOWN if port.shape is None else len(sizes),
+        tuple(size if isinstance(size, int) else UNKNOWN for size in sizes),
+        tuple(size if isinstance(size, str) else "" for size in sizes),
+        device,
+    )
+
+
+def _workspace(placed: PlacedSegment) -> WorkspaceInfo:
+    segment = placed.segment
+    _, nbytes, _ = Sizer(segment, ())([1] * len(segment.symbols))
+    names = tuple(symbol.name for symbol in segment.symbols)
+    return WorkspaceInfo(placed.device, len(segment.launches), names, nbytes)
+
+
+class Field(NamedTuple):
+    """`type` is int, str or a record's class; for an array, that of its items."""
+
+    name: str
+    type: type
+    is_array: bool
+
+
+class NestedArray(NamedTuple):
+    """`path` has the fields and the positions that lead to it from the root."""
+
+    path: tuple[str | int, ...]
+    type: type
+    items: tuple[Any, ...]
+
+
+@cache
+def layout(record: type) -> list[Field]:
+    hints = get_type_hints(record)
+    items = {name: get_args(hint) for name, hint in hints.items()}
+    return [
+        Field(field.name, (*items[field.name], hints[field.name])[0], bool(items[field.name]))
+        for field in fields(record)
+    ]
+
+
+def record_types(root: type) -> list[type]:
+    """The types of record under `root`, and then itself: each follows all that it refers to."""
+    inner = [field.type for field in layout(root) if is_dataclass(field.type)]
+    return list(dict.fromkeys([*(used for kind in inner for used in record_types(kind)), root]))
+
+
+def nested_arrays(record: Any, path: tuple[str | int, ...] = ()) -> Iterator[NestedArray]:
+    """Every array under a record, each after the arrays inside its items."""
+    for field in layout(type(record)):
+        if field.is_array:
+            items = getattr(record, field.name)
+            for position, item in enumerate(items if is_dataclass(field.type) else ()):
+                yield from nested_arrays(item, (*path, field.name, position))
+            yield NestedArray((*path, field.name), field.type, items)
+
+
+def as_json(metadata: Metadata) -> str:
+    return json.dumps(asdict(metadata), indent=2)
+
+
+def as_text(metadata: Metadata) -> str:
+    """For a terminal: no control character of a name reaches it."""
+
+    def on(device: int) -> str:
+        return "" if device == UNKNOWN else f" on {metadata.devices[device]}"
+
+    lines = [f"model {metadata.name!r}" + f" from {metadata.producer!r}" * bool(metadata.producer)]
+    lines.append(f"devices: {', '.join(metadata.devices)}")
+    for function in metadata.functions:
+        lines.append(f"function {function.name!r}")
+        for role, values in (("input ", function.inputs), ("output", function.outputs)):
+            lines += [f"  {role} {v.name!r}: {_type_text(v)}{on(v.device)}" for v in values]
+    total = sum(constant.nbytes for constant in metadata.constants)
+    lines.append(f"constants: {len(metadata.constants)}, {total:,} bytes")
+    lines += [
+        f"  {c.name!r}: {c.dtype}{list(c.shape)}{on(c.device)}"
+        for c in metadata.constants
+        if c.name
+    ]
+    lines.append(f"workspaces: {len(metadata.workspaces)}")
+    for space in metadata.workspaces:
+        sizes = "".join(f", {symbol} = 1" for symbol in space.symbols)
+        lines.append(
+            f"  {space.nbytes:,} bytes for {space.launches} launches{on(space.device)}{sizes}"
+        )
+    return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
+
+
+def _type_text(value: ValueInfo) -> str:
+    if not value.type.startswith("tensor("):
+        return value.type
+    named = zip(value.shape, value.size_names)
+    sizes = ", ".join(name or ("?" if size == UNKNOWN else str(size)) for size, name in named)
+    return f"{value.dtype}[{'...' if value.rank == UNKNOWN else sizes}]"
