@@ -22,7 +22,8 @@ def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     others = ir.product(size for size, _ in entries)
     if others == 0 and any(missing == 1 for _, missing in entries):
         raise ir.invalid("a size of -1 cannot be worked out beside a size of 0")
-    return ir.reshape(x, [ir.choose(missing, x.size // others, size) for size, missing in entries])
+    rest = 0 if others == 0 else x.size // others
+    return ir.reshape(x, [ir.choose(missing, rest, size) for size, missing in entries])
 
 
 def _entry(size: Dim, copied: Dim) -> tuple[Dim, Dim]:
