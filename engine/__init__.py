@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from devices import DeviceError
     from engine.builder import Builder
     from engine.config import Config
     from engine.errors import (
@@ -24,19 +25,21 @@ if TYPE_CHECKING:
     from engine.onnx.registry import operator
     from engine.virtual_machine import VirtualMachine
     from engine.vm.hooks import Hooks
-    from memory import register_allocator
+    from memory import OutOfMemoryError, register_allocator
 
 __all__ = [
     "Builder",
     "CancelledError",
     "Config",
     "ConfigError",
+    "DeviceError",
     "EngineError",
     "Executable",
     "Hooks",
     "InputError",
     "Model",
     "ModelError",
+    "OutOfMemoryError",
     "RunError",
     "ShapeError",
     "UnsupportedError",
@@ -51,9 +54,11 @@ __version__ = "0.1.0"
 _HOMES = {name: "engine.errors" for name in __all__ if name.endswith("Error")} | {
     "Builder": "engine.builder",
     "Config": "engine.config",
+    "DeviceError": "devices",
     "Executable": "engine.executable",
     "Hooks": "engine.vm.hooks",
     "Model": "engine.model",
+    "OutOfMemoryError": "memory",
     "VirtualMachine": "engine.virtual_machine",
     "compile": "engine.executable",
     "load": "engine.model",

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -19,9 +19,10 @@ from engine.hub import SCHEME, HubFolder
 from engine.ir.graph import Module
 from engine.ir.tracer import NeedsInputs, Samples
 from engine.onnx.registry import USER_DOMAINS
+from engine.saving.arrays import detached
 from engine.saving.container import is_container
 from engine.saving.files import Folder, HeldFile
-from engine.saving.programs import ProgramCache
+from engine.saving.programs import ProgramCache, with_constants
 from engine.saving.saved import CarriedCache, Compiled, Constants, RecordingCache, SavedSource, save
 from engine.sources import ModuleSource, OnnxSource, Source, release, repinned
 from engine.variants import COMPILE_LOCK, MOST_VARIANTS
@@ -72,12 +73,19 @@ class Executable:
         self.cache = DiskCache(config.cache_dir, config.cache_limit)
         if isinstance(source, SavedSource):
             self.cache = CarriedCache(self.cache, source.machine_code())
-        names = dict.fromkeys([config.device, *(device for _, device in config.placement), HOST])
-        targets = [(name, self.target(name).key) for name in names if config.executor == "vm"]
-        #: Differs whenever the compiled code would, for one source.
-        self.key = repr((release(), targets, self._options(), self._moves))
-        self._programs = ProgramCache(self.cache, f"{source.identity} {self.key}")
         self._variants: dict[Family, list[Variant]] = {}
+
+    @cached_property
+    def key(self) -> str:
+        """Differs whenever the compiled code would, for one source."""
+        placed = (device for _, device in self.config.placement)
+        names = dict.fromkeys([self.config.device, *placed, HOST])
+        targets = [(name, self.target(name).key) for name in names]
+        return repr((release(), targets, self._options(), self._moves))
+
+    @cached_property
+    def _programs(self) -> ProgramCache:
+        return ProgramCache(self.cache, f"{self.source.identity} {self.key}")
 
     @property
     def code(self) -> Code | None:
@@ -111,6 +119,8 @@ class Executable:
         Weights of at least `late_bound` bytes are left out, to be given to `engine.load` as
         `constants`. If `constants` is a path here, they are written there.
         """
+        if late_bound is not None and (type(late_bound) is not int or late_bound < 0):
+            raise ConfigError(f"late_bound: expected a number of bytes, not {late_bound!r}")
         if constants is not None and late_bound is None:
             raise ConfigError("constants= needs late_bound=, the least bytes of such a constant")
         if constants is not None and os.path.realpath(constants) == os.path.realpath(path):
@@ -172,6 +182,8 @@ class Executable:
         self.source.close()
         if self._is_cached():
             code = self._programs.store(str(family), code)
+        else:
+            code = with_constants(code, detached)
         self._compile_kernels(code, self.cache)
         variants[:] = [lambda: code, *variants[: MOST_VARIANTS - 1]]
         return variants[0]
@@ -189,9 +201,7 @@ class Executable:
 
     def _compile_kernels(self, code: Code, cache: DiskCache) -> None:
         for index, device in enumerate(code.devices):
-            segments = [entry.segment for entry in code.segments if entry.device == index]
-            kernels = {launch.kernel: None for segment in segments for launch in segment.launches}
-            self.target(device).compile(list(kernels), cache, self._progress)
+            self.target(device).compile(code.kernels(index), cache, self._progress)
 
 
 def compile(
@@ -207,9 +217,8 @@ def compile(
 
     With `arch`, such as "sm_90", the code is for that hardware, which need not be present.
     """
-    with COMPILE_LOCK:
-        executable = open_executable(model, config, constants, arch, progress, settings)
-        _ = executable.code
+    executable = open_executable(model, config, constants, arch, progress, settings)
+    _ = executable.code
     return executable
 
 
@@ -221,7 +230,7 @@ def open_executable(
     progress: Progress | None,
     settings: Mapping[str, Any],
 ) -> Executable:
-    """Reads a model and settles its configuration. The caller holds the compile lock."""
+    """Reads a model and settles its configuration."""
     if isinstance(model, Executable):
         config = model.config if config is None else config
     chosen = resolve(config, **settings)
@@ -241,7 +250,8 @@ def open_executable(
         chosen = replace(chosen, **kept)
     executable = Executable(source, chosen, arch, progress)
     if isinstance(model, Executable) and executable.key == model.key:
-        executable._variants, executable._programs = model._variants, model._programs
+        with COMPILE_LOCK:
+            executable._variants, executable._programs = model._variants, model._programs
     return executable
 
 

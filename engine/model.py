@@ -20,6 +20,7 @@ from engine.executable import Executable, Family, Origin, PathLike, Variant, ope
 from engine.inputs import Port, Signature, prepare, unknown_name
 from engine.ir.graph import Site
 from engine.ir.tracer import NeedsInputs, Respecialise, Samples
+from engine.saving.arrays import drop_pages
 from engine.saving.saved import Constants
 from engine.variants import COMPILE_LOCK, MOST_VARIANTS, Variants
 from memory import Stats, create_allocator
@@ -252,7 +253,9 @@ class _Runner:
             raise Respecialise(Site(), None, {})
         contexts = [self._binding.context(name) for name in code.devices]
         self.names = {f.name: [param.name for param in f.params] for f in code.functions}
-        return Machine(code, contexts, self._binding.executable.config.max_call_depth).invoke
+        machine = Machine(code, contexts, self._binding.executable.config.max_call_depth)
+        drop_pages(constant.array for constant in code.constants if constant.device != code.host)
+        return machine.invoke
 
 
 def load(
@@ -270,8 +273,7 @@ def load(
     ENGINE_* variables and the TOML file `config`. `constants` has a saved file's late-bound
     constants. `progress` is called with the kernels done and to do, while any are compiled.
     """
-    with COMPILE_LOCK:
-        return Model(open_executable(model, config, constants, None, progress, settings))
+    return Model(open_executable(model, config, constants, None, progress, settings))
 
 
 def _is_plain(port: Port) -> bool:

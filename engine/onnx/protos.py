@@ -1,6 +1,7 @@
 """Reads ONNX files, and turns their tensors and declared types into the engine's."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,20 +17,40 @@ from engine.saving.files import Folder
 #: The most elements that a sparse tensor may have once it is made dense.
 MAX_DENSE = 1 << 28
 
-_LFS_POINTER = b"version https://git-lfs"
+#: How the files that are most often mistaken for a model begin.
+_OTHER_FORMATS = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the model; fetch it with git lfs pull",
+    rb"\Z": "empty",
+    rb"(?i)\s*<(!doctype|html)": "a web page, not an ONNX model; download the raw file",
+    rb"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; unpack it, or export it to ONNX",
+    rb"\x1f\x8b": "compressed with gzip; unpack it",
+    rb"(?s).{4}ORTM": "in ONNX Runtime's own format; use the ONNX file that it was made from",
+    rb'(?s).{4}\0{4}\{"': "a safetensors file, which has weights but no graph; export to ONNX",
+}
 _EXTERNAL = onnx.TensorProto.EXTERNAL
 
 
 def parse_model(data: bytes | memoryview, label: str) -> onnx.ModelProto:
-    if data[: len(_LFS_POINTER)] == _LFS_POINTER:
-        raise ModelError(f"{label} is a Git LFS pointer, not the model; fetch it with git lfs pull")
     try:
         model = onnx.ModelProto.FromString(data)  # type: ignore[arg-type]
     except DecodeError:
-        raise ModelError(f"{label} is not an ONNX model, or is truncated") from None
+        model = onnx.ModelProto()
     if not model.HasField("graph") or not model.opset_import:
-        raise ModelError(f"{label} is not an ONNX model, or is truncated: no graph or no opset")
+        head = bytes(data[:64])
+        causes = (cause for start, cause in _OTHER_FORMATS.items() if re.match(start, head))
+        raise ModelError(f"{label} is {next(causes, 'not an ONNX model, or is truncated')}")
+    _mend_text(model, "producer_name", "domain", "doc_string")
+    _mend_text(model.graph, "name", "doc_string")
+    for entry in model.metadata_props:
+        _mend_text(entry, "key", "value")
     return model
+
+
+def _mend_text(message: object, *fields: str) -> None:
+    """protobuf gives bytes for text that is not UTF-8. These fields only describe the model."""
+    for field in fields:
+        if isinstance(text := getattr(message, field), bytes):
+            setattr(message, field, text.decode(errors="replace"))
 
 
 def opsets_of(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:

@@ -78,6 +78,8 @@ class _Checker:
         if len(set(inputs)) < len(inputs):
             twice = next(name for name in inputs if inputs.count(name) > 1)
             raise ModelError(f"two inputs are called {twice!r}")
+        declared = [info.type.tensor_type.shape for info in (*graph.input, *graph.output)]
+        _check_text(size.dim_param for shape in declared for size in shape.dim)
         given = [*inputs, *(t.name for t in graph.initializer)]
         given += [tensor.values.name for tensor in graph.sparse_initializer]
         outputs = [info.name for info in graph.output]

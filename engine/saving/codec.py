@@ -22,7 +22,7 @@ from devices.expr import Expr
 from devices.symbolic import Sym
 from engine.errors import ModelError, UnsupportedError
 from engine.ir.value import Value
-from engine.saving.container import bytes_of
+from engine.saving.arrays import aligned, bytes_of
 
 #: An array with more bytes than this lies outside the document, where it can be mapped.
 INLINE_BYTES = 1024
@@ -169,7 +169,7 @@ def _makers(fetch: Callable[[str], Array] | None) -> dict[str, Callable[..., Any
 
 
 def _shaped(data: Array, dtype: DType, shape: tuple[int, ...]) -> Array:
-    return np.require(data.view(dtype).reshape(shape), requirements="A")
+    return aligned(data).view(dtype).reshape(shape)
 
 
 def _value(declared: Any, name: str, data: Array | None, content: Any) -> Value:

@@ -10,24 +10,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-
 from devices.dtypes import Array
 from engine.errors import ModelError
+from engine.saving.arrays import ALIGNMENT, bytes_of
 from engine.saving.files import HeldFile
 
 MAGIC = b"\x89ENGINE\n"
 VERSION = 1
-ALIGNMENT = 64
 #: The magic, the version, and the offset, length and SHA-256 of the table, which ends the file.
 _HEADER = struct.Struct("<8sQQQ32s")
 _HASHING_THREADS = 4
 _THREADED_BYTES = 16 << 20
-
-
-def bytes_of(array: Array) -> Array:
-    """An array's elements in row-major order, as bytes. It copies only what is strided."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def checksum(data: bytes | Array) -> str:
@@ -50,7 +43,7 @@ def write_container(file: BinaryIO, sections: Iterable[tuple[str, bytes | Array]
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yields a file that takes the place of `path` only once all of it is on the disk."""
-    path = Path(os.path.realpath(path))
+    path = Path(os.path.realpath(os.path.expanduser(path)))
     if path.exists() and not path.is_file():
         raise ModelError(f"cannot write {path}: it is not a regular file")
     partial = path.with_name(f".{path.name[:64]}.{os.urandom(6).hex()}.partial")

@@ -6,6 +6,7 @@ import os
 import stat
 import time
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +35,8 @@ class HeldFile:
             self._data, self.size = origin, len(origin)
             return
         try:
-            self._path = origin.absolute()
-            with origin.open("rb") as file:
+            self._path = _absolute(origin)
+            with self._path.open("rb") as file:
                 self._status = os.fstat(file.fileno())
                 if stat.S_ISREG(self._status.st_mode) and self._status.st_size > _SMALL_BYTES:
                     self._descriptor, self.size = os.dup(file.fileno()), self._status.st_size
@@ -100,16 +101,21 @@ class HeldFile:
         return digest
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """A large file is pickled as its path, unless it has since been deleted or replaced."""
         if self._data is not None:
             return HeldFile, (self._data, self.label)
-        return _reopen, (self._path, self.label, self._digest or self.hash(0, self.size))
+        self._check_unchanged()
+        with suppress(OSError):
+            if os.path.samestat(self._path.stat(), self._status):
+                return _reopen, (self._path, self.label, self._digest or self.hash(0, self.size))
+        return HeldFile, (self.array().tobytes(), self.label)
 
 
 class Folder:
     """The external data files beside a model, each opened once."""
 
     def __init__(self, path: Path | None) -> None:
-        self._path = path and path.absolute()
+        self._path = path and _absolute(path)
         self.files: dict[str, HeldFile] = {}
 
     def open(self, location: str) -> HeldFile:
@@ -127,6 +133,10 @@ def check_location(location: str) -> None:
     # Links are not resolved: hub caches keep every file of a model as a link to elsewhere.
     if not location or Path(location).is_absolute() or ".." in Path(location).parts:
         raise ModelError(f"its data file {location!r} is outside the model's folder")
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.expanduser(path)).absolute()
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

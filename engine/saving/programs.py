@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from devices.cache import DiskCache
 from devices.dtypes import Array
 from engine.errors import ModelError, UnsupportedError
+from engine.saving.arrays import detached
 from engine.saving.codec import INLINE_BYTES, decode, encode
 from engine.saving.container import Container, checksum, write_container
 from engine.saving.files import HeldFile
@@ -69,9 +70,9 @@ class ProgramCache:
         if sum(size for digest, size in sizes.items() if digest not in self._homes) < _PACK_BYTES:
             with suppress(UnsupportedError):  # A host function's attribute may be anything.
                 self._write_code(family, code, sums)
-        shared = [self._shared(a, sums[id(a)]) if id(a) in sums else a for a in arrays]
-        constants = [replace(c, array=array) for c, array in zip(code.constants, shared)]
-        return replace(code, constants=tuple(constants))
+        return with_constants(
+            code, lambda a: self._shared(a, sums[id(a)]) if id(a) in sums else detached(a)
+        )
 
     def _write_pack(self, arrays: Mapping[str, Array]) -> None:
         evicted = [pack for pack in self._packs if self._cache.path(f"weights {pack}") is None]
@@ -124,6 +125,11 @@ class ProgramCache:
         if digest in self._homes:
             data = self._packs[self._homes[digest]].mapped(digest)
             return data.view(array.dtype).reshape(array.shape)
-        first = self._unstored.setdefault(digest, array)
-        is_alike = (first.dtype, first.shape) == (array.dtype, array.shape)
-        return first if is_alike else array
+        first = self._unstored.get(digest)
+        if first is None or (first.dtype, first.shape) != (array.dtype, array.shape):
+            first = self._unstored[digest] = detached(array)
+        return first
+
+
+def with_constants(code: Code, change: Callable[[Array], Array]) -> Code:
+    return replace(code, constants=tuple(replace(c, array=change(c.array)) for c in code.constants))

@@ -19,8 +19,9 @@ from engine.inputs import Description, Port, convert, port_of, unknown_name
 from engine.ir.graph import Module
 from engine.ir.tracer import Samples
 from engine.ir.types import TensorType
+from engine.saving.arrays import bytes_of, drop_pages
 from engine.saving.codec import INLINE_BYTES, decode, encode
-from engine.saving.container import Container, bytes_of, checksum, replacing, write_container
+from engine.saving.container import Container, checksum, replacing, write_container
 from engine.saving.files import HeldFile
 from engine.sources import ModuleSource, Portable, Source
 
@@ -206,7 +207,9 @@ class SavedSource(Source):
         return Portable(self._container.read("onnx"), graph.weights)
 
     def close(self) -> None:
-        self._graph = None
+        if self._graph is not None:
+            self._graph = None
+            drop_pages([self._container.file.array()])  # Code may keep it mapped, originals and all.
 
     def _parsed(self) -> OnnxGraph | Source:
         if self._graph is None and "module" in self._container.table:
