@@ -16,7 +16,6 @@ from devices.dtypes import on_host_only
 from devices.symbolic import Dim, Sym
 from engine.ir.graph import Block, Node
 from engine.ir.primitives import Launch
-from engine.ir.value import Value
 from engine.passes.editing import with_blocks
 from engine.passes.fusion.epilogues import attach_epilogues
 from engine.passes.fusion.inlining import draft_kernels

@@ -1,7 +1,8 @@
 """Appends an elementwise kernel to the kernel that feeds it, and drops stores that nothing reads.
 
 This is how bias, activation and residual join a product or a convolution, and how a value and a
-function of it, both of which are needed, come from one pass over memory.
+function of it, both of which are needed, come from one pass over memory. Kernels with the same
+loops over the same input, such as its least and its greatest element, are joined side by side.
 """
 
 from collections.abc import Iterator
@@ -16,6 +17,10 @@ from engine.passes.fusion.layouts import Region
 from engine.passes.indexing import has_loops
 
 _MOST_STORES, _DEEPEST = 8, 96
+#: A kernel joins a sibling only this far back, since its output then lives longer.
+_FURTHEST_SIBLING = 3
+#: With this few elements, a kernel's cost is its launch, so it joins a sibling over any input.
+_TINY = 1024
 
 
 def attach_epilogues(drafts: list[Draft], region: Region) -> list[Draft]:
@@ -26,13 +31,20 @@ def attach_epilogues(drafts: list[Draft], region: Region) -> list[Draft]:
         last = max(
             (makers[slot] for slot in loaded_slots(draft.body) if slot in makers), default=-1
         )
-        if last >= 0 and (merged := _merged(kept[last].body, draft.body, region)):
-            kept[last].body = merged
-            kept[last].nodes |= draft.nodes
+        siblings = range(max(last + 1, len(kept) - _FURTHEST_SIBLING), len(kept))
+        for place in (last, *siblings) if last >= 0 else siblings:
+            first = kept[place].body
+            joined = (
+                _merged(first, draft.body, region) if place == last else _beside(first, draft.body)
+            )
+            if joined is not None:
+                kept[place].body = joined
+                kept[place].nodes |= draft.nodes
+                break
         else:
-            last = len(kept)
+            place = len(kept)
             kept.append(draft)
-        makers[draft.item.number] = last
+        makers[draft.item.number] = place
     return _without_dead_stores(kept, region)
 
 
@@ -50,6 +62,26 @@ def loaded_slots(body: Body) -> list[int]:
     return list(dict.fromkeys(slots))
 
 
+def _beside(first: Body, second: Body) -> Body | None:
+    if not isinstance(first, Loops) or not isinstance(second, Loops):
+        return None
+    if first.counters != second.counters or len(first.stores) >= _MOST_STORES:
+        return None
+    folds = [any(has_loops(store.value) for store in body.stores) for body in (first, second)]
+    if folds[0] != folds[1] or first.rows != second.rows:
+        return None
+    size = product(counter.extent for counter in first.counters)
+    is_tiny = isinstance(size, int) and size <= (1 if folds[0] else _TINY)
+    if not is_tiny and _origins(first).isdisjoint(_origins(second)):
+        return None
+    return replace(first, stores=(*first.stores, *second.stores))
+
+
+def _origins(body: Loops) -> set[int]:
+    """The slots that it reads along its loops."""
+    return {loaded.attr for loaded in loads_in(body) if loaded.vars}
+
+
 def _merged(first: Body, second: Body, region: Region) -> Body | None:
     if not isinstance(second, Loops) or isinstance(first, kernel.Sort | kernel.Scatter):
         return None
@@ -65,7 +97,7 @@ def _merged(first: Body, second: Body, region: Region) -> Body | None:
         return None
     index = unflatten(written_at, [counter.extent for counter in counters])
     rewriter = Rewriter(
-        dict(zip(counters, index)),
+        dict.fromkeys(second.counters, 0) | dict(zip(counters, index)),
         lambda e: made[e.attr].value if e.op == "load" and e.attr in made else e,
     )
     moved = Store(store.slot, rewriter.dim(store.offset), rewriter.expr(store.value))

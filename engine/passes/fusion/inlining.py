@@ -7,11 +7,12 @@ is broadcast back along them: that gives softmax and every norm with no pattern.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
-from devices.expr import Expr, Rewriter, load, walk
+from devices.expr import Expr, Rewriter, children, load, walk
 from devices.kernel import Counters, Loops, rewrite
 from devices.symbolic import Sym, estimate, product
 from engine.ir.primitives import Map
@@ -48,8 +49,8 @@ def draft_kernels(region: Region) -> list[Draft]:
     inlined: dict[Draft, _Composer] = {}
     centred = _centred(region)
 
-    def record(expr: Expr, outer: _Read) -> None:
-        for read in _reads_in(expr, outer):
+    def record(expr: Expr, outer: _Read, recorded: Sequence[Expr] = ()) -> None:
+        for read in _reads_in(expr, outer, recorded):
             known = reads[read.loaded.attr].setdefault((read.draft, read.loaded), read)
             if read.guarded or read.depth > known.depth:
                 merged = replace(read, guarded=read.guarded or known.guarded)
@@ -63,32 +64,35 @@ def draft_kernels(region: Region) -> list[Draft]:
             item.stored = True
             draft = first_draft(item)
             draft.nodes[item.site.name] = None
-            inlined[draft] = _Composer(region)
+            inlined[draft] = _Composer(region, _own_rows(draft))
             for expr, loops in draft.scopes:
                 record(expr, _Read(draft, expr, loops, 0, False))
             continue
         for read in found:
-            record(inlined[read.draft].inline(item, read.loaded), read)
+            record(inlined[read.draft].inline(item, read), read, children(read.loaded))
             if item.moves is None:
                 read.draft.nodes[item.site.name] = None
     for draft, composer in inlined.items():
-        draft.body, draft.nodes = (
-            rewrite(draft.body, composer),
-            dict.fromkeys(reversed(draft.nodes)),
-        )
+        draft.body = rewrite(draft.body, composer)
+        draft.nodes = dict.fromkeys(reversed(draft.nodes))
     return list(reversed(inlined))
 
 
 class _Composer(Rewriter):
     """Replaces each load of one kernel by the inlined value, or else by a load from memory."""
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, rows: Counters | None) -> None:
         super().__init__()
         self.bodies: dict[Expr, Expr] = {}
+        #: The loops round the kernel's folds. A fold with fewer would be repeated for each row.
+        self.rows = rows
         self._region, self._fresh = region, count()
 
-    def inline(self, item: Item, loaded: Expr) -> Expr:
+    def inline(self, item: Item, read: _Read) -> Expr:
         assert isinstance(item.op, Map)
+        loaded = read.loaded
+        if has_loops(item.op.body):
+            self.rows = read.loops
         self.bodies[loaded] = instantiate(
             item.op.counters, item.op.body, loaded.dims, partial(renumbered, item), self._fresh
         )
@@ -103,14 +107,24 @@ class _Composer(Rewriter):
         return load(old.attr, old.dtype, offset)
 
 
-def _reads_in(root: Expr, outer: _Read) -> list[_Read]:
+def _own_rows(draft: Draft) -> Counters | None:
+    body = draft.body
+    if isinstance(body, Loops) and any(e.op == "fold" for e in walk(body.stores[0].value)):
+        return body.counters[: body.rows]
+    return None
+
+
+def _reads_in(root: Expr, outer: _Read, recorded: Sequence[Expr]) -> list[_Read]:
+    """`recorded` has the data in the index at which `root` is computed."""
     found = []
-    seen = set()
+    seen = {(expr, False) for expr in recorded}
     depth = outer.depth + root.depth
     stack = [(root, outer.loops, outer.guarded)]
-    while stack:
-        expr, loops, guarded = stack.pop()
-        if (expr, guarded) in seen:
+    # Data in an index comes last: it has usually been met by then, in the check before the load.
+    indexes: list[tuple[Expr, Counters, bool]] = []
+    while stack or indexes:
+        expr, loops, guarded = (stack or indexes).pop()
+        if (expr, guarded) in seen or (expr, False) in seen:
             continue
         seen.add((expr, guarded))
         if expr.op in ("load", "fold", "iterate") and not guarded:
@@ -121,8 +135,8 @@ def _reads_in(root: Expr, outer: _Read) -> list[_Read]:
         elif expr.op in ("fold", "iterate"):
             loops = (*loops, *(counter for counter in expr.dims if isinstance(counter, Sym)))
         for position, child in enumerate(expr.args):
-            # The data in an index has been recorded already, for the `when` that checks it.
             stack.append((child, loops, guarded or (expr.op == "when" and position > 0)))
+        indexes += [(data, loops, guarded) for data in children(expr)[len(expr.args) :]]
     return found
 
 
@@ -138,15 +152,18 @@ def _inlines(item: Item, reads: list[_Read], kernels: dict[Draft, _Composer], tw
         return False
     times = sum(read.times for read in reads)
     if has_loops(body):
-        return len(reads) == 1 and times <= size and _can_hold_fold(reads[0])
+        read, *others = reads
+        return not others and times <= size and _can_hold_fold(read, kernels[read.draft].rows)
     if (not item.inputs and body.depth <= 4) or (item.size == 1 and len(drafts) <= 16):
         return True
     return len(drafts) == 1 and times <= max(size * (1 + twice), _TRIVIAL)
 
 
-def _can_hold_fold(read: _Read) -> bool:
+def _can_hold_fold(read: _Read, rows: Counters | None) -> bool:
     body = read.draft.body
     if read.guarded or not isinstance(body, Loops) or not set(read.loops) <= set(body.counters):
+        return False
+    if rows is not None and rows != read.loops:
         return False
     return bool(read.loops) or estimate(read.draft.item.size) <= _LARGEST_SINGLE_TASK
 
@@ -154,7 +171,7 @@ def _can_hold_fold(read: _Read) -> bool:
 def _centred(region: Region) -> set[Item]:
     """The maps that follow from a fold broadcast back, as `x - mean` and `exp(x - max)` do.
 
-    They are worth computing twice, for the next fold and for the result, to keep a row in one kernel.
+    They are worth computing twice, for the next fold and the result, to keep a row in one kernel.
     """
     folded: set[Item] = set()
     centred: dict[Item, int] = {}

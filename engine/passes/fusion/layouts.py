@@ -74,6 +74,7 @@ class Region:
         self._rewriter = Rewriter(equalities)
         self._by_value: dict[Value, Item] = {}
         self._copies: dict[Item, Item] = {}
+        self._escaping = set(escaping)
         for node in nodes:
             self._add(node, equalities)
         #: For each escaping value, the item whose memory holds it.
@@ -101,7 +102,10 @@ class Region:
         item.op, item.inputs, item.site, item.operands = op, inputs, node.site, operands
         item.is_reshape, item.stored = isinstance(node.op, Reshape), not isinstance(op, Map)
         if isinstance(op, Map):
-            item.order = _order(op, inputs)
+            order = _order(op, inputs)
+            # What escapes must be row-major, which costs nothing if the innermost axis is the same.
+            if node.output not in self._escaping or order[-1:] != item.order[-1:]:
+                item.order = order
 
     def _operands(self, op: Op, inputs: tuple[Item, ...], shape: Shape) -> tuple[Access, ...]:
         if isinstance(op, Conv | Scatter):
