@@ -1,4 +1,4 @@
-"""Compiles a module to code for the VM: simplify, place, fuse, lower."""
+"""Compiles a module to code for the VM: place, simplify, fuse, lower."""
 
 from collections.abc import Sequence
 
@@ -18,9 +18,11 @@ def compile_module(
     module: Module, config: Config, *, arch: str | None = None, split: bool = False
 ) -> Code:
     """With `arch`, the devices need not be present. With `split`, each kernel runs by itself."""
-    placed, placement = place(simplify(module), config)
+    placed, placement = place(module, config)
     targets = targets_for(placement.devices, config.precision, arch)
-    return lower(fuse(placed, targets), placement, targets, split or not config.plan_memory)
+    return lower(
+        fuse(simplify(placed), targets), placement, targets, split or not config.plan_memory
+    )
 
 
 def targets_for(

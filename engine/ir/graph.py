@@ -118,6 +118,8 @@ class Function:
     body: Block
     result_names: tuple[str, ...]
     pins: tuple[tuple[str, str], ...] = ()
+    #: The model's names for its weights and nodes, also those that tracing left no mark of.
+    source_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,7 @@ from devices.dtypes import Array
 from devices.symbolic import Dim, same
 from engine.errors import EngineError, ModelError, UnsupportedError
 from engine.inputs import Description, Signature
+from engine.interpreter.probe import confirm_assumptions
 from engine.ir.graph import Function, Module, Site
 from engine.ir.sizes import assume, constant
 from engine.ir.tracer import NeedsInputs, Samples, Tracer, tracer
@@ -91,18 +92,18 @@ class OnnxGraph:
         state, graph = Tracer(samples), self.model.graph
         names = {name: constant(array, name=name) for name, array in self.weights.items()}
         inputs = [i for i in graph.input if i.name not in names or i.name in overridden]
-        try:
-            with state.scope() as scope:
+        with state.scope() as scope:
+            try:
                 scope.params += _parameters(inputs, state)
                 names |= {param.name: param for param in scope.params}
                 walker = Walker(self, opsets_of(self.model.opset_import), ChainMap(names))
                 results = walker.run(graph.node, [output.name for output in graph.output])
-        except EngineError as error:
-            if samples.inputs is None and state.has_assumed:
-                raise NeedsInputs(str(error)) from error  # the fault may lie in an assumption
-            raise
+            except EngineError:
+                confirm_assumptions(state)  # the fault may lie in one of them
+                raise
         result_names = tuple(output.name for output in graph.output)
-        return Module((Function("main", scope.close(results), result_names),))
+        source_names = (*self.weights, *(site_of(node).name for node in graph.node))
+        return Module((Function("main", scope.close(results), result_names, (), source_names),))
 
     def _list(self, unsupported: Sequence[Unsupported]) -> str:
         types, kinds = self._known_types(), defaultdict(list)

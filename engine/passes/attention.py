@@ -31,6 +31,8 @@ def find_attention(block: Block) -> Block:
             continue
         scoring = _path(first, Softmax, users)
         weighting = _path(scoring[-1], MatMul, users) if scoring else []
+        if any(node.device != first.device for node in (*scoring, *weighting)):
+            continue
         if weighting and (nodes := _attention(first, scoring, weighting)):
             found[weighting[-1]] = nodes
             taken.update([first, *scoring, *weighting])

@@ -56,4 +56,5 @@ def rebuilt(node: Node, build: Callable[[], Value]) -> list[Node]:
     state = Tracer()
     with state.scope() as scope, state.at(node.site):
         result = build()
-    return [*scope.nodes, Node(Reshape(), (result,), node.outputs, node.site)]
+    nodes = [*scope.nodes, Node(Reshape(), (result,), node.outputs, node.site)]
+    return [replace(made, device=node.device) for made in nodes]

@@ -18,12 +18,12 @@ _FEWEST = 3
 
 
 def merge_matmuls(block: Block) -> Block:
-    siblings: dict[Value, list[Node]] = defaultdict(list)
+    siblings: dict[tuple[Value, int], list[Node]] = defaultdict(list)
     for node in block.nodes:
         if isinstance(node.op, MatMul) and node.inputs[1].known and node.inputs[1].rank == 2:
-            siblings[node.inputs[0]].append(node)
+            siblings[node.inputs[0], node.device].append(node)
     replacements: dict[Node, list[Node]] = {}
-    for source, group in siblings.items():
+    for (source, device), group in siblings.items():
         if len(group) < _FEWEST:
             continue
         joined = np.concatenate([node.inputs[1].array() for node in group], axis=1)
@@ -36,7 +36,8 @@ def merge_matmuls(block: Block) -> Block:
             replacements[node] = rebuilt(node, partial(ir.narrow, whole, 1, start, width))
             start += width
         site = replace(group[0].site, name=" + ".join(node.site.name for node in group))
-        replacements[group[0]].insert(0, Node(MatMul(), (source, weights), (whole,), site))
+        product = Node(MatMul(), (source, weights), (whole,), site, device=device)
+        replacements[group[0]].insert(0, product)
     return replace(
         block, nodes=tuple(n for old in block.nodes for n in replacements.get(old, [old]))
     )

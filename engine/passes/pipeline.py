@@ -1,4 +1,4 @@
-"""The order of the passes. Placement runs between `simplify` and `fuse`."""
+"""The order of the passes. They come after placement, and keep each node on its device."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from engine.passes.fusion import Fuser
 from engine.passes.hoist_checks import hoist_checks
 from engine.passes.merge_matmuls import merge_matmuls
 from engine.passes.prune import remove_dead, share_repeats
+from engine.passes.schedule import group_by_device
 from engine.passes.split_folds import split_folds
 
 PASSES = (
@@ -21,6 +22,7 @@ PASSES = (
     each_block(merge_matmuls),
     each_block(split_folds),
     each_function(remove_dead),
+    each_block(group_by_device),
 )
 
 

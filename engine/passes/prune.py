@@ -41,7 +41,7 @@ def _share(block: Block, seen: ChainMap[Hashable, Value], renamed: dict[Value, V
             with_inputs(old, renamed), lambda b: _share(b, seen.new_child(), renamed)
         )
         if node.op.computes:
-            key = (node.op, node.output.type, *map(_identity, node.inputs))
+            key = (node.op, node.device, node.output.type, *map(_identity, node.inputs))
             if seen.setdefault(key, node.output) is not node.output:
                 renamed[node.output] = seen[key]
                 continue

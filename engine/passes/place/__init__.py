@@ -1,0 +1,170 @@
+"""Placement: chooses a device for each node and each parameter.
+
+1. `pins` fixes what a pattern names. A node goes with a pinned weight that it reads.
+2. Small tensors that the host needs, and can compute by itself, are fixed there.
+3. All else starts on the main device, and `cuts` moves it wherever that saves copies: any of it to
+   a device that a pin names, and otherwise only small tensors, to the host.
+
+Lowering then inserts the copies, and records the size of each and the reason for it.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from devices.dtypes import on_host_only
+from devices.symbolic import product
+from engine.config import Config, device_name
+from engine.ir.graph import Block, Module, Node
+from engine.ir.types import TensorType
+from engine.ir.value import Value
+from engine.passes.editing import each_block, each_function
+from engine.passes.place.cuts import Link, worth_moving
+from engine.passes.place.pins import Pins, origins_of
+from engine.passes.place.traffic import COPY, Flow, Traffic
+from engine.passes.prune import remove_dead
+
+HOST = "cpu"
+#: The most elements of a tensor that is cheaper to compute on the host than to copy.
+_SMALL = 64
+#: What each input, weight or result with no pin costs away from the main device. Two are worth a
+#: copy, so work returns there after a pinned part, but stays with pins on both sides of it.
+_PULL = COPY * 3 // 5
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The virtual devices, of which the first is the main one, and each function's parameters'."""
+
+    devices: tuple[str, ...]
+    host: int
+    params: Mapping[str, tuple[int, ...]]
+
+
+def place(module: Module, config: Config) -> tuple[Module, Placement]:
+    pins = Pins(config.placement)
+    pins.check(module)
+    module = each_function(remove_dead)(module)
+    pinned = {
+        member: config.device if name == "auto" else name for member, name in _pinned(module, pins)
+    }
+    devices = tuple(dict.fromkeys([config.device, HOST, *pinned.values()]))
+    host = devices.index(HOST)
+    homes: Mapping[Hashable, int] = defaultdict(int)
+    if len(devices) > 1:
+        homes = _choose(module, {m: devices.index(name) for m, name in pinned.items()}, host)
+        module = each_block(lambda block: _with_devices(block, homes))(module)
+    params = {f.name: tuple(homes[param] for param in f.body.params) for f in module.functions}
+    return module, Placement(devices, host, params)
+
+
+def _pinned(module: Module, pins: Pins) -> Iterator[tuple[Hashable, str]]:
+    def in_block(block: Block, outer: str | None) -> Iterator[tuple[Hashable, str]]:
+        for node in block.nodes:
+            device = pins.device_for(_names_of(node)) or outer
+            if device and node.op.computes:
+                yield node, device
+            for inner in node.blocks:
+                yield from in_block(inner, device)
+
+    for function in module.functions:
+        declared = dict(function.pins)
+        for param in function.body.params:
+            if device := pins.device_for([param.name]) or declared.get(param.name):
+                yield param, device_name(device)
+        yield from in_block(function.body, None)
+
+
+def _names_of(node: Node) -> Iterator[str]:
+    yield node.site.name
+    yield from (value.name for value in _weights(origins_of(_weights(node.inputs))))
+
+
+def _weights(values: Iterable[Value]) -> list[Value]:
+    """Scalars do not count: an exporter may share one among all the layers."""
+    return [value for value in values if value.known and value.size != 1]
+
+
+def _choose(module: Module, pinned: Mapping[Hashable, int], host: int) -> dict[Hashable, int]:
+    bodies = [function.body for function in module.functions]
+    params = [param for body in bodies for param in body.params]
+    nodes = [node for body in bodies for node in body.walk() if node.op.computes]
+    tensors: dict[Hashable, tuple[Value, ...]] = {param: (param,) for param in params}
+    tensors |= {node: (*node.inputs, *node.outputs) for node in nodes}
+    fixed = dict(pinned)
+    fixed |= {member: host for member, values in tensors.items() if not all(map(_travels, values))}
+    small = {m for m, values in tensors.items() if m not in fixed and all(map(_is_small, values))}
+    flows = Traffic(module).flows
+    fixed |= dict.fromkeys(_host_arithmetic(flows, small, fixed, host), host)
+
+    links = [_link(flow, host) for flow in flows]
+    results = {value for body in bodies for value in body.results}
+    pulls: dict[Hashable, int] = dict.fromkeys(params, 1)
+    pulls |= {node: len(_weights(node.inputs)) + (node.output in results) for node in nodes}
+    links += [Link(_PULL * count, {member: None}, {0}) for member, count in pulls.items() if count]
+    homes = dict.fromkeys(tensors, 0) | fixed
+    free = tensors.keys() - fixed.keys()
+    for device in dict.fromkeys([*pinned.values(), host]):
+        movable = free if device in pinned.values() else free & small
+        if device != 0:
+            homes |= dict.fromkeys(worth_moving(links, homes, movable, device), device)
+
+    # An argument that both sides read is copied up from the host, which needs no wait.
+    for flow in flows:
+        if flow.read_on_host or any(homes[reader] == host for reader in flow.readers):
+            homes |= {m: host for m in flow.makers if isinstance(m, Value) and m in free}
+    return homes
+
+
+def _travels(value: Value) -> bool:
+    return isinstance(value.type, TensorType) and not on_host_only(value.dtype)
+
+
+def _is_small(value: Value) -> bool:
+    size = product(value.tensor.shape)
+    return isinstance(size, int) and size <= _SMALL
+
+
+def _link(flow: Flow, host: int) -> Link:
+    on_host = flow.made_on_host or flow.read_on_host
+    return Link(
+        flow.cost, dict.fromkeys([*flow.makers, *flow.readers]), {host} if on_host else set()
+    )
+
+
+def _host_arithmetic(
+    flows: list[Flow], small: set[Hashable], fixed: Mapping[Hashable, int], host: int
+) -> set[Hashable]:
+    """Those of `small` that lead to a size or a condition, and read nothing from another device."""
+    sources: dict[Hashable, list[Hashable]] = defaultdict(list)
+    readers: dict[Hashable, list[Hashable]] = defaultdict(list)
+    for flow in flows:
+        for maker in flow.makers:
+            readers[maker] += flow.readers
+        for reader in flow.readers:
+            sources[reader] += flow.makers
+    wanted = [maker for flow in flows if flow.read_on_host for maker in flow.makers]
+    needed = _reached(wanted, sources, small)
+    elsewhere = [m for m in readers if m not in needed and fixed.get(m) != host]
+    return needed - _reached([r for maker in elsewhere for r in readers[maker]], readers, needed)
+
+
+def _reached(
+    starts: list[Hashable], edges: Mapping[Hashable, list[Hashable]], within: set[Hashable]
+) -> set[Hashable]:
+    found: set[Hashable] = set()
+    while starts:
+        if (member := starts.pop()) in within and member not in found:
+            found.add(member)
+            starts += edges.get(member, ())
+    return found
+
+
+def _with_devices(block: Block, homes: Mapping[Hashable, int]) -> Block:
+    """A loop or a branch takes the device of its nodes, if they agree, and may then run there."""
+    nodes = []
+    for node in block.nodes:
+        inside = {inner.device for b in node.blocks for inner in b.walk() if inner.op.computes}
+        device = homes[node] if node.op.computes else inside.pop() if len(inside) == 1 else 0
+        nodes.append(replace(node, device=device) if device else node)
+    return replace(block, nodes=tuple(nodes))

@@ -1,0 +1,50 @@
+"""Orders each run of computing nodes to change device as seldom as it can.
+
+Nodes fuse, and share a segment, only with their neighbours on the same device.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from heapq import heappop, heappush
+from itertools import groupby
+
+from engine.ir.graph import Block, Node
+
+
+def group_by_device(block: Block) -> Block:
+    nodes: list[Node] = []
+    for computes, group in groupby(block.nodes, lambda node: node.op.computes):
+        run = list(group)
+        devices = dict.fromkeys(node.device for node in run)
+        if computes and len(devices) > 1:
+            run = min((_ordered(run, first) for first in devices), key=_changes)
+        nodes += run
+    return replace(block, nodes=tuple(nodes))
+
+
+def _changes(nodes: list[Node]) -> int:
+    return sum(1 for _ in groupby(node.device for node in nodes))
+
+
+def _ordered(run: list[Node], device: int) -> list[Node]:
+    """Stays on a device while any of its nodes is ready, and then takes the earliest other."""
+    made = {node.output: position for position, node in enumerate(run)}
+    waiting = [{made[value] for value in node.inputs if value in made} for node in run]
+    followers: dict[int, list[int]] = defaultdict(list)
+    ready: dict[int, list[int]] = defaultdict(list)
+    for position, sources in enumerate(waiting):
+        for source in sources:
+            followers[source].append(position)
+        if not sources:
+            ready[run[position].device].append(position)
+    ordered: list[Node] = []
+    while len(ordered) < len(run):
+        if not ready[device]:
+            device = run[min(heap[0] for heap in ready.values() if heap)].device
+        position = heappop(ready[device])
+        ordered.append(run[position])
+        for follower in followers[position]:
+            waiting[follower].remove(position)
+            if not waiting[follower]:
+                heappush(ready[run[follower].device], follower)
+    return ordered
