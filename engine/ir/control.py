@@ -5,7 +5,13 @@ from typing import ClassVar
 
 from engine.ir.graph import Node, Op
 from engine.ir.primitives import Expect, Host, ReadSizes
+from engine.ir.types import SequenceType
 from engine.ir.value import Value
+
+
+@dataclass(frozen=True)
+class EmptySequenceType(SequenceType):
+    """A sequence that is known to be empty, and so fits elements of any shape."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,7 @@ class Builtin(Op):
     | insert | sequence, tensor, position | a longer sequence; the default position is the end |
     | erase | sequence, position | a shorter sequence; the default position is the last |
     | at | sequence, position | a tensor |
+    | rank | sequence, position | that tensor's rank, as an int64 scalar |
     | length | sequence | an int64 scalar |
     | nothing | | the empty optional |
     | has_value | optional | a bool scalar |
@@ -91,7 +98,7 @@ class Builtin(Op):
     name: str
 
 
-_POSITIONS = {"insert": 2, "erase": 1, "at": 1}
+_POSITIONS = {"insert": 2, "erase": 1, "at": 1, "rank": 1}
 
 
 def read_on_host(node: Node) -> tuple[tuple[Value, ...], str]:
@@ -106,3 +113,10 @@ def read_on_host(node: Node) -> tuple[tuple[Value, ...], str]:
         case Builtin(name) if name in _POSITIONS:
             return node.inputs[_POSITIONS[name] :], "a position in a sequence"
     return (), ""
+
+
+def gives_host_tensors(op: Op) -> bool:
+    """Whether the results of an operation that is no kernel are made in host memory."""
+    if isinstance(op, Builtin):
+        return op.name in ("length", "rank", "has_value")
+    return isinstance(op, Host | GetTag)

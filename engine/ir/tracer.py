@@ -63,6 +63,8 @@ class Scope:
     read: dict[Value, Shape] = field(default_factory=dict)
     simplified: dict[Dim, Dim] = field(default_factory=dict)
     numbering: Numbering = field(default_factory=Numbering)
+    #: How often this block has been traced, as a loop's body is until its types settle.
+    attempt: int = 1
 
     def close(self, results: Sequence[Value]) -> Block:
         return Block(tuple(self.params), tuple(self.nodes), tuple(results))

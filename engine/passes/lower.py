@@ -199,10 +199,7 @@ class _Lowering:
             outs, outer = out.new_table(op.symbols)
             out.emit(ins.ReadSizes(outs, args, outer, op.symbols))
             return None
-        results_on_host = isinstance(op, primitives.Host | control.GetTag) or (
-            op in (control.Builtin("length"), control.Builtin("has_value"))
-        )
-        outs = out.define(node.outputs, host if results_on_host else None)
+        outs = out.define(node.outputs, host if control.gives_host_tensors(op) else None)
         instruction, is_trusted = _instruction(node, outs, args)
         out.emit(instruction)
         if not is_trusted and node.outputs:

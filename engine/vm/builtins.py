@@ -30,6 +30,9 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "insert": _insert,
     "erase": _erase,
     "at": lambda sequence, position: sequence[_position(sequence, position)],
+    "rank": lambda sequence, position: np.array(
+        len(sequence[_position(sequence, position)].shape), np.int64
+    ),
     "length": lambda sequence: np.array(len(sequence), np.int64),
     "nothing": lambda: None,
     "has_value": lambda optional: np.array(optional is not None),
