@@ -22,6 +22,7 @@ from engine.ir.graph import Site
 from engine.ir.tracer import NeedsInputs, Respecialise, Samples
 from engine.saving.arrays import drop_pages
 from engine.saving.saved import Constants
+from engine.sources import detach_constants
 from engine.variants import COMPILE_LOCK, MOST_VARIANTS, Variants
 from memory import Stats, create_allocator
 
@@ -225,6 +226,7 @@ class _Binding:
             from engine.interpreter.executor import Interpreter
 
             module = self.executable.source.trace(samples, family.overridden)
+            detach_constants(module)
         runner = _Runner(self, lambda: None)
         runner.names = {f.name: [param.name for param in f.body.params] for f in module.functions}
         runner.invoke = Interpreter(module, self.to_host).invoke

@@ -16,6 +16,7 @@ from devices.dtypes import Array
 from engine.inputs import Description, Signature, port_of
 from engine.ir.graph import Module
 from engine.ir.tracer import Samples
+from engine.saving.arrays import detached
 from engine.saving.codec import decode, encode
 from engine.saving.files import Folder, HeldFile
 
@@ -136,6 +137,18 @@ def repinned(module: Module, moves: Mapping[str, str]) -> Module:
             for f in module.functions
         )
     )
+
+
+def detach_constants(module: Module) -> None:
+    """Copies a module's constants out of their files, which may then be written over."""
+    pending = [value for function in module.functions for value in function.body.captures()]
+    seen = set(pending)
+    while pending:
+        value = pending.pop()
+        value.data = None if value.data is None else detached(value.data)
+        operands = set(value.recipe.inputs if value.recipe else ()) - seen
+        seen |= operands
+        pending += operands
 
 
 def _decoded(document: bytes) -> ModuleSource:
