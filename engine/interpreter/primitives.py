@@ -59,7 +59,7 @@ def _compute(
 
 
 def _conv(op: Conv, x: Array, w: Array, out: Array, scope: Evaluation) -> Array:
-    groups, *window, k, n = w.shape
+    groups, *window, k, _ = w.shape
     for taps in itertools.product(*map(range, window)):
         sources, targets = [], []
         for axis, tap in enumerate(taps):

@@ -2,14 +2,30 @@
 
 from typing import Any
 
+from devices.symbolic import substitute
 from engine.interpreter.dataflow import Frame
 from engine.ir.graph import Site
+from engine.ir.primitives import Check
 from engine.ir.tracer import NeedsInputs, Scope, Tracer
 from engine.ir.value import Value
 
 
 def sample_of(tracer: Tracer, value: Value) -> Any:
     """Inside a loop, this is the value on the first trip."""
+    return _run_so_far(tracer).get(value)
+
+
+def confirm_assumptions(tracer: Tracer) -> None:
+    """Raises Respecialise if the sample inputs break a guard, or NeedsInputs if there are none."""
+    if tracer.has_assumed and tracer.samples.inputs is None:
+        raise NeedsInputs(str(tracer.site))
+    checks = [node.op for node in tracer.scopes[-1].nodes if isinstance(node.op, Check)]
+    # Only a guess about data can be wrong: the sizes of the inputs steered all the others.
+    if any(c.assumed and substitute(c.condition, tracer.input_sizes) != 1 for c in checks):
+        _run_so_far(tracer)
+
+
+def _run_so_far(tracer: Tracer) -> Frame:
     inputs = tracer.samples.inputs
     if inputs is None:
         raise NeedsInputs(str(tracer.site))
@@ -30,4 +46,4 @@ def sample_of(tracer: Tracer, value: Value) -> Any:
         for node in scope.nodes[done:]:
             frame.fire(node)
         progress[scope] = frame, len(scope.nodes)
-    return frame.get(value)
+    return frame

@@ -8,6 +8,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from devices import symbolic
@@ -81,10 +82,8 @@ def elements_of(value: Value, depth: int = 0) -> Shape:
         if not isinstance(recipe.op, Map):
             return elements_of(recipe.inputs[0], depth + 1)
         if all(is_tracked(operand.tensor) for operand in recipe.inputs):
-            try:
+            with suppress(_Opaque):
                 read[value] = _Evaluation(recipe.op, recipe.inputs, depth + 1).elements()
-            except _Opaque:
-                pass
     return read_sizes(value)
 
 

@@ -86,9 +86,9 @@ def element(source: Value, index: tuple[Dim | Expr, ...]) -> Expr:
         raise TypeError("a tensor's elements can only be read inside tabulate")
     if len(index) != source.rank:
         raise invalid(f"expected a tensor of rank {len(index)}, got {source.type}")
-    if source.known and source.size == 1 and source.dtype in (I64, BOOL):
-        if not any(isinstance(i, Expr) for i in index):
-            return scalar.const(source.array().item(), source.dtype)
+    is_literal = source.known and source.size == 1 and source.dtype in (I64, BOOL)
+    if is_literal and not any(isinstance(i, Expr) for i in index):
+        return scalar.const(source.array().item(), source.dtype)
     position: list[Dim] = []
     valid: list[Expr] = []
     for i, size in zip(index, source.shape):

@@ -93,7 +93,7 @@ def require_same(a: Dim, b: Dim, what: str) -> Dim:
 
 
 def dims(value: Value) -> list[Dim]:
-    """The elements of an integer tensor as sizes, flattened. They are read at run time if need be."""
+    """The elements of an integer tensor as sizes, flattened; read at run time if need be."""
     from engine.ir.content import elements_of
 
     if value.dtype.kind not in "iub":

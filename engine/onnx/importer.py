@@ -118,7 +118,7 @@ class OnnxGraph:
         return "\n".join(lines)
 
     def _known_types(self) -> dict[str, str]:
-        """What is declared, and what comes of tracing as many of the main graph's nodes as can be."""
+        """What is declared, and what comes of tracing every node of the main graph that can be."""
         state, graph = Tracer(), self.model.graph
         names = {name: constant(array) for name, array in self.weights.items()}
         walker = Walker(self, opsets_of(self.model.opset_import), ChainMap(names))
@@ -273,7 +273,11 @@ def declared_type(proto: onnx.TypeProto, sample: Any = None, name: str = "") -> 
         return SequenceType(dtype_of(tensor.elem_type), rank)
     if kind == "optional_type":
         return OptionalType(declared_type(proto.optional_type.elem_type, sample, name))
-    return ObjectType("map" if kind == "map_type" else "any")
+    if kind == "map_type":
+        values = proto.map_type.value_type
+        is_plain = values.HasField("tensor_type")
+        return ObjectType("map", dtype_of(values.tensor_type.elem_type) if is_plain else None)
+    return ObjectType("any")
 
 
 def _parameters(inputs: Sequence[onnx.ValueInfoProto], state: Tracer) -> list[Value]:
@@ -294,6 +298,16 @@ def _parameters(inputs: Sequence[onnx.ValueInfoProto], state: Tracer) -> list[Va
     for label, dim in named:
         assume(same(dim, first.setdefault(label, dim)))
     return params
+
+
+def call_newest(
+    kind: str, inputs: list[Value | None], attributes: dict[str, Any], outputs: int
+) -> Sequence[Value]:
+    """Traces the newest version of the operator "Name" or "domain.Name", with no node."""
+    (domain, _, name), opset = kind.rpartition("."), onnx.defs.onnx_opset_version()
+    if (operator := find_operator(domain, name, opset)) is None:
+        raise UnsupportedError(tracer().site.explain("there is no such operator"))
+    return _call(operator, inputs, attributes, {"outputs": outputs, "opset": opset})[:outputs]
 
 
 def _call(

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-import engine.onnx.ops
+import engine.onnx.ops  # noqa: F401
 from engine.onnx.registry import OPERATORS, Operator
 
 #: The oldest opset of the standard domain that the list covers.
@@ -33,7 +33,7 @@ A number after a name is the first opset that is served, where ONNX defines earl
 
 def _built_in(domain: str, name: str) -> list[Operator]:
     versions = OPERATORS.get((domain, name), {}).values()
-    return [v for v in versions if v.function.__module__.startswith(engine.onnx.ops.__name__)]
+    return [version for version in versions if version.built_in]
 
 
 def _entry(domain: str, name: str, schemas: list[Any]) -> tuple[str, str]:

@@ -17,6 +17,7 @@ class Operator:
     since: int
     function: Callable[..., Any]
     on_host: bool
+    built_in: bool
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -42,10 +43,11 @@ def operator(
 
     def register(function: F) -> F:
         # The built-in operators come first, so that a user's can replace them.
-        if hasattr(importlib.import_module("engine.onnx.ops"), "COMPLETE"):
+        built_in = not hasattr(importlib.import_module("engine.onnx.ops"), "COMPLETE")
+        if not built_in:
             USER_DOMAINS.add(domain)
         versions = OPERATORS.setdefault((domain, name), {})
-        versions[since] = Operator(domain, name, since, function, on_host)
+        versions[since] = Operator(domain, name, since, function, on_host, built_in)
         return function
 
     return register

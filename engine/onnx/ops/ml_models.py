@@ -9,10 +9,13 @@ import numpy as np
 from devices.dtypes import F32, I64, STRING, Array
 from engine import ir
 from engine.ir import Expr, Shape, Value
+from engine.ir.loops import Trip, repeat
 from engine.onnx.ops.ml_features import DOMAIN, as_rows
 from engine.onnx.registry import operator
 
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
+
+_MOST_SWEEPS = 100
 
 
 def _probit(p: Expr) -> Expr:
@@ -182,15 +185,17 @@ def _coupled(wins: Value, pairs: list[tuple[int, int]], classes: int) -> Value:
     def unsettled(p: Value) -> Value:
         return ir.reduce("max", abs(gradient(p)), [1], keepdims=True) >= 0.005 / classes
 
-    def sweep(p: Value) -> Value:
-        def improve(trip: ir.Dim, p: Value) -> tuple[list[Value], list[Value]]:
-            slope = gradient(p)
-            step = ir.tabulate([rows, 1], lambda i: -slope[i[0], trip] / squares[i[0], trip, 0])
-            return [ir.where(ir.equal(ir.arange(classes), trip), p + step, p) / (1 + step)], []
+    def improve(trip: Value, carried: list[Value]) -> Trip:
+        (p,), label = carried, ir.unsqueeze(trip, [0])
+        step = -ir.take(gradient(p), label, 1) / ir.take(squares, trip, 1)
+        return Trip([ir.where(ir.equal(ir.arange(classes), trip), p + step, p) / (1 + step)])
 
-        return ir.where(unsettled(p), scan(classes, [p], improve)[0], p)
+    def sweep(trip: Value, carried: list[Value]) -> Trip:
+        moving = unsettled(carried[0])
+        (swept,) = repeat(improve, carried, ir.constant(classes))
+        return Trip([ir.where(moving, swept, carried[0])], ir.reduce("max", moving, [0, 1]))
 
-    raise NotImplementedError
+    return repeat(sweep, [ir.full([rows, classes], 1 / classes, F32)], ir.constant(_MOST_SWEEPS))[0]
 
 
 @operator("SVMClassifier", domain=DOMAIN)
