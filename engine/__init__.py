@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from engine.executable import Executable, compile
     from engine.model import Model, load
     from engine.onnx.registry import operator
+    from engine.profiler import Profiler
     from engine.virtual_machine import VirtualMachine
     from engine.vm.hooks import Hooks
     from memory import OutOfMemoryError, register_allocator
@@ -40,6 +41,7 @@ __all__ = [
     "Model",
     "ModelError",
     "OutOfMemoryError",
+    "Profiler",
     "RunError",
     "ShapeError",
     "UnsupportedError",
@@ -59,6 +61,7 @@ _HOMES = {name: "engine.errors" for name in __all__ if name.endswith("Error")} |
     "Hooks": "engine.vm.hooks",
     "Model": "engine.model",
     "OutOfMemoryError": "memory",
+    "Profiler": "engine.profiler",
     "VirtualMachine": "engine.virtual_machine",
     "compile": "engine.executable",
     "load": "engine.model",

@@ -115,6 +115,10 @@ class RecordingAllocator(Allocator):
     def trim(self) -> None:
         self._inner.trim()
 
+    def clear(self) -> None:
+        """Forget the requests so far, such as those that loaded a model."""
+        self._log.clear()
+
     def trace(self) -> Trace:
         """Return the requests so far, without frees of blocks from before the recording."""
         events = []

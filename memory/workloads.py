@@ -1,8 +1,10 @@
-"""Built-in workloads: the unplanned requests of a small transformer, in five kinds of use."""
+"""Built-in workloads: the requests of a small transformer, in five kinds of use."""
 
 import random
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 
+from memory.planner import Lifetime, Plan, plan
 from memory.trace import Trace
 
 # One trace for each thread; they run at the same time.
@@ -20,6 +22,14 @@ class _Script:
     def __init__(self) -> None:
         self.events: list[int] = []
         self._count = 0
+        self._marks: list[int] = []
+
+    def mark(self) -> None:
+        """Notes that a run starts, or that the last one has ended."""
+        self._marks.append(len(self.events))
+
+    def trace(self, planned: bool) -> Trace:
+        return _with_plan(self.events, self._marks) if planned else Trace(tuple(self.events))
 
     def step(self, nbytes: int, *consumed: int) -> int:
         """Allocate an operation's result, then free the operands that it used last."""
@@ -43,43 +53,64 @@ class _Script:
         return self.step(state, expanded, normalised)
 
 
-def _encode(lengths: Iterable[int]) -> Trace:
+def _with_plan(events: list[int], marks: list[int]) -> Trace:
+    """The blocks that one run both takes and frees become one, planned on the first run."""
+    made_at = [position for position, event in enumerate(events) if event >= 0]
+    freed_at = {made_at[-event - 1]: position for position, event in enumerate(events) if event < 0}
+    sizes = {position: events[position] for position in made_at}
+    planned: Plan | None = None
+    for start, end in pairwise(marks):
+        inner = [first for first in range(start, end) if freed_at.get(first, end) < end]
+        planned = planned or plan([Lifetime(sizes[at], at, freed_at[at]) for at in inner])
+        _, block = planned.offsets([sizes.pop(first) for first in inner])
+        sizes[inner[0]], freed_at[inner[0]] = block, max(freed_at[first] for first in inner)
+    kept = {first: sizes[first] for first in sorted(sizes)}
+    kept |= {freed_at[first]: -number for number, first in enumerate(kept, 1)}
+    return Trace(tuple(kept[position] for position in sorted(kept)))
+
+
+def _encode(lengths: Iterable[int], planned: bool) -> Trace:
     script = _Script()
     held: list[int] = []
     for length in lengths:
+        script.mark()
         hidden = script.step(length * _TOKEN_BYTES)
         for _ in range(_LAYERS):
             hidden = script.layer(hidden, length, length)
         # A caller's loop drops one output only when it is handed the next.
         script.free(*held)
         held = [hidden]
+    script.mark()
     script.free(*held)
-    return Trace(tuple(script.events))
+    return script.trace(planned)
 
 
-def _random_lengths(runs: int, seed: int) -> Trace:
+def _random_lengths(runs: int, seed: int, planned: bool) -> Trace:
     generator = random.Random(seed)
-    return _encode(generator.randint(8, 512) for _ in range(runs))
+    return _encode([generator.randint(8, 512) for _ in range(runs)], planned)
 
 
-def _decode(steps: int) -> Trace:
+def _decode(steps: int, planned: bool) -> Trace:
     script = _Script()
     caches = [script.step(0) for _ in range(2 * _LAYERS)]
     for context in range(1, steps + 1):
+        script.mark()
         hidden = script.step(_TOKEN_BYTES)
         for layer in range(_LAYERS):
             for index in (2 * layer, 2 * layer + 1):
                 caches[index] = script.step(context * _TOKEN_BYTES, caches[index])
             hidden = script.layer(hidden, 1, context)
         script.free(script.step(_VOCABULARY_BYTES, hidden))
+    script.mark()
     script.free(*caches)
-    return Trace(tuple(script.events))
+    return script.trace(planned)
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {
-    "fixed": lambda: (_encode([128] * 100),),
-    "random": lambda: (_random_lengths(200, seed=0),),
-    "decode": lambda: (_decode(256),),
-    "spike": lambda: (_encode([64] * 40 + [1024] + [64] * 60),),
-    "threads": lambda: tuple(_random_lengths(25, seed) for seed in range(8)),
+# With `planned`, a run's intermediates are one request, as they are in a segment.
+WORKLOADS: dict[str, Callable[..., Workload]] = {
+    "fixed": lambda planned=False: (_encode([128] * 100, planned),),
+    "random": lambda planned=False: (_random_lengths(200, 0, planned),),
+    "decode": lambda planned=False: (_decode(256, planned),),
+    "spike": lambda planned=False: (_encode([64] * 40 + [1024] + [64] * 60, planned),),
+    "threads": lambda planned=False: tuple(_random_lengths(25, n, planned) for n in range(8)),
 }

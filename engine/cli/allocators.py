@@ -1,0 +1,183 @@
+"""`engine bench allocators`."""
+
+import os
+import statistics
+import timeit
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from devices import Device, get_device
+from engine.cli import plot
+from engine.cli.files import check_destination
+from engine.cli.loading import feeding, load
+from engine.cli.options import Inputs, Settings, listed
+from engine.cli.terminal import note, progress, show_json, show_table, size_text, time_text
+from engine.config import resolve
+from engine.errors import ConfigError
+from memory import (
+    WORKLOADS,
+    Allocator,
+    PooledAllocator,
+    RecordingAllocator,
+    Source,
+    Trace,
+    create_allocator,
+    register_allocator,
+)
+from memory.compare import Measurement, compare
+from memory.workloads import Workload
+
+#: The row for the pool when intermediates share a planned block. The others get each by itself.
+_PLANNED = "planned"
+_CUPY_POOL = "memory.cupy_pool:CupyPool"
+_RECORDER = "engine.cli:recorder"
+
+
+def compare_allocators(
+    subject: str | None,
+    given: Inputs,
+    settings: Settings,
+    plot_file: Path | None,
+    trace_file: Path | None,
+    runs: int,
+    as_json: bool,
+) -> None:
+    keywords = replace(settings, allocator=None).keywords()
+    config = resolve(settings.config, device=keywords["device"])
+    device = get_device(config.device)
+    chosen = [resolve(config, allocator=name).allocator for name in listed(settings.allocator)]
+    names = _allocators(device, [config.for_device(device.name).allocator, *chosen])
+    is_workload = subject is None or (subject in WORKLOADS and not os.path.exists(subject))
+    model = None if subject is None or is_workload or _is_trace(subject) else subject
+    if model is None and (trace_file or given.inputs or given.shape):
+        raise ConfigError("--record, --inputs and --shape need a model")
+    if plot_file is not None:
+        plot.check_possible(plot_file)
+    if trace_file is not None:
+        check_destination(trace_file)
+
+    results: dict[str, list[Measurement]] = {}
+    latencies: dict[str, float] = {}
+    if model is not None:
+        with feeding(model, keywords, given) as feed:
+            work = partial(_record, model, keywords, feed, runs, device)
+            results[model] = _measure(work, names, device)
+            if trace_file is not None:
+                work(False)[0].save(trace_file.expanduser())
+            for name in (each.allocator for each in results[model]):
+                latencies[name] = _latency(model, keywords, feed, runs, name)
+    elif subject is None or is_workload:
+        for name in [subject] if subject else WORKLOADS:
+            results[name] = _measure(WORKLOADS[name], names, device)
+    else:
+        results[subject] = compare(Trace.load(os.path.expanduser(subject)), names, device.memory)
+    if plot_file is not None:
+        plot.draw(plot_file, results)
+    _report(results, latencies, device, as_json)
+
+
+def _allocators(device: Device, asked: Sequence[str]) -> list[str]:
+    names = list(dict.fromkeys(["naive", "exact", "pooled", *asked]))
+    if not device.target("fp32").is_host and _CUPY_POOL not in names:
+        try:
+            create_allocator(_CUPY_POOL, device.memory)
+            names.append(_CUPY_POOL)
+        except ValueError as error:
+            note(f"warning: {error}")
+    for name in (name for name in names if name != _PLANNED):
+        try:
+            create_allocator(name, device.memory)
+        except ValueError as error:
+            raise ConfigError(str(error)) from error
+    return [name for name in names if name != _PLANNED]
+
+
+def _is_trace(subject: str) -> bool:
+    """A trace is JSON, and no model starts as JSON does."""
+    path = Path(subject).expanduser()
+    if not path.is_file():
+        return path.suffix == ".json"
+    with path.open("rb") as file:
+        return file.read(64).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
+
+
+def _measure(
+    work: Callable[[bool], Workload], names: Sequence[str], device: Device
+) -> list[Measurement]:
+    unplanned, planned = work(False), work(True)
+    with progress("Replaying"):
+        (pooled,) = compare(planned, ["pooled"], device.memory)
+        return [*compare(unplanned, names, device.memory), replace(pooled, allocator=_PLANNED)]
+
+
+def _record(
+    name: str,
+    keywords: dict[str, Any],
+    feed: dict[str, Any],
+    runs: int,
+    device: Device,
+    planned: bool,
+) -> Workload:
+    """What `runs` calls ask of one device's allocator, without what loading asked."""
+    recorder = RecordingAllocator(PooledAllocator(device.memory))
+
+    def factory(source: Source, **limits: int | None) -> Allocator:
+        return recorder if source is device.memory else PooledAllocator(source, **limits)
+
+    register_allocator(_RECORDER, factory)
+    model = load(name, keywords | {"allocator": _RECORDER, "plan_memory": planned})
+    model.run(feed)
+    recorder.clear()
+    for _ in range(runs):
+        model.run(feed)
+    del model
+    recorder.trim()
+    return (recorder.trace(),)
+
+
+def _latency(
+    name: str, keywords: dict[str, Any], feed: dict[str, Any], runs: int, allocator: str
+) -> float:
+    planned = allocator == _PLANNED
+    settings = {"allocator": "pooled" if planned else allocator, "plan_memory": planned}
+    model = load(name, keywords | settings)
+    return statistics.median(timeit.repeat(partial(model.run, feed), number=1, repeat=runs + 2)[2:])
+
+
+def _report(
+    results: dict[str, list[Measurement]],
+    latencies: dict[str, float],
+    device: Device,
+    as_json: bool,
+) -> None:
+    measured = [(work, each) for work, listed in results.items() for each in listed]
+    if as_json:
+        return show_json(
+            [
+                {"workload": work, "device": device.name}
+                | {key: value for key, value in vars(each).items() if key != "timeline"}
+                | {"latency_seconds": latencies.get(each.allocator)}
+                for work, each in measured
+            ]
+        )
+    headings = ["workload", "allocator", ">requests", ">time each", ">raw calls", ">hit rate"]
+    headings += [">peak live", ">peak reserved", ">ratio", *[">latency"] * bool(latencies)]
+    rows = [
+        [
+            work,
+            each.allocator,
+            f"{each.allocations:,}",
+            time_text(each.seconds_per_allocation) if each.allocations else "",
+            f"{each.raw_calls:,}",
+            f"{each.hit_rate:.1%}" if each.allocations else "",
+            size_text(each.peak_live),
+            size_text(each.peak_reserved),
+            f"{each.reserved_over_live:.2f}" if each.peak_live else "",
+            *([time_text(latencies[each.allocator])] if latencies else []),
+        ]
+        for work, each in measured
+    ]
+    show_table(headings, rows)

@@ -1,0 +1,84 @@
+"""`engine bench MODEL`."""
+
+import tempfile
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from engine.cli.loading import feeding, opened
+from engine.cli.options import Inputs, Settings
+from engine.cli.peer import onnx_file, open_onnxruntime
+from engine.cli.terminal import progress, show, show_json, show_table, size_text, time_text
+from engine.cli.trial import Trial, in_new_process, measure, open_engine
+
+_PERCENTILES = (50, 90, 99)
+
+
+def bench_model(
+    name: str, given: Inputs, settings: Settings, with_peer: bool, seconds: float, as_json: bool
+) -> None:
+    choices = settings.combinations()
+    configs = [opened(name, keywords).config for keywords in choices]
+    peer_rows = []
+    rows: list[dict[str, Any]] = []
+    with feeding(name, choices[0], given) as feed, tempfile.TemporaryDirectory() as folder:
+        for threads in dict.fromkeys(config.threads for config in configs if with_peer):
+            with progress("Timing ONNX Runtime"):
+                start = partial(open_onnxruntime, onnx_file(name), threads)
+                trial = in_new_process(measure, start, feed, seconds)
+            peer_rows.append(_row("onnxruntime", "cpu", None, threads, None, trial))
+        cold: dict[str, float] = {}
+        for keywords, config in zip(choices, configs):
+            device, cache = config.device, f"{folder}/{config.device}"
+            start = partial(open_engine, name, keywords | {"cache_dir": cache})
+            with progress(f"Timing row {len(rows) + 1} of {len(choices)}"):
+                if device not in cold:
+                    cold[device] = in_new_process(measure, start, feed, None).first_answer
+                trial = in_new_process(measure, start, feed, seconds)
+            allocator = config.for_device(device).allocator
+            rows.append(_row("engine", device, allocator, config.threads, cold[device], trial))
+    rows += peer_rows
+    if as_json:
+        return show_json(rows)
+    headings = ["runtime", "device", "allocator", ">threads", ">cold start", ">start"]
+    headings += [*(f">p{n}" for n in _PERCENTILES), ">calls/s", ">peak resident", ">peak reserved"]
+    show_table(headings, list(map(_cells, rows)))
+    show("\nA start is the time to a new process's first answer; a cold one has an empty cache.")
+
+
+def _row(
+    runtime: str,
+    device: str,
+    allocator: str | None,
+    threads: int | None,
+    cold: float | None,
+    trial: Trial,
+) -> dict[str, Any]:
+    return {
+        "runtime": runtime,
+        "device": device,
+        "allocator": allocator,
+        "threads": threads,
+        "cold_start_seconds": cold,
+        "start_seconds": trial.first_answer,
+        "calls": len(trial.times),
+        **{f"p{n}_seconds": float(np.percentile(trial.times, n)) for n in _PERCENTILES},
+        "calls_per_second": len(trial.times) / sum(trial.times),
+        "peak_resident_bytes": trial.peak_resident,
+        "peak_reserved_bytes": trial.peak_reserved,
+    }
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    times = ("cold_start", "start", *(f"p{n}" for n in _PERCENTILES))
+    sizes = (row["peak_resident_bytes"], row["peak_reserved_bytes"])
+    return [
+        row["runtime"],
+        row["device"],
+        row["allocator"] or "",
+        row["threads"] or "auto",
+        *("" if (t := row[f"{key}_seconds"]) is None else time_text(t) for key in times),
+        f"{row['calls_per_second']:,.1f}",
+        *("" if size is None else size_text(size) for size in sizes),
+    ]

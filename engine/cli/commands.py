@@ -1,0 +1,230 @@
+"""Each command's arguments and help. The work is in the module that it imports."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Exit, Option, Typer
+
+import engine
+from engine.cli.options import AsJson, ConfigFile, Inputs, Settings, with_groups
+
+#: Two words, which `main` joins, since `bench` also takes a model in that place.
+BENCH_ALLOCATORS = "bench allocators"
+_DIFFERENT = 3
+
+app = Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+_MODEL_HELP = "An ONNX file, a saved executable, or hf://owner/repo/file.onnx."
+ModelName = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
+Arch = Annotated[
+    str | None, Option(metavar="NAME", help="Compile for absent hardware, such as sm_90.")
+]
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+    c = "c"
+    bytecode = "bytecode"
+
+
+class Peer(StrEnum):
+    onnxruntime = "onnxruntime"
+
+
+class CacheAction(StrEnum):
+    show = "show"
+    clear = "clear"
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"Tensor Engine {engine.__version__}")
+        raise Exit
+
+
+@app.callback(epilog="Add --traceback to any command to see where an error came from.")
+def overview(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Runs ONNX models on a GPU or a CPU."""
+
+
+@app.command()
+@with_groups
+def run(
+    model: ModelName,
+    given: Inputs,
+    settings: Settings,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="Save the outputs: .npz, .npy or .json."),
+    ] = None,
+    timeout: Annotated[float | None, Option(metavar="SECONDS", help="Stop a longer run.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a model once."""
+    from engine.cli.running import run_once
+
+    run_once(model, given, settings, output, timeout, as_json)
+
+
+@app.command("compile")
+@with_groups
+def compile_model(
+    model: ModelName,
+    settings: Settings,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Save the executable.")
+    ] = None,
+    arch: Arch = None,
+    late_bound: Annotated[
+        int | None,
+        Option(metavar="BYTES", min=0, help="Save weights this large in the --constants file."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compile a model into the cache, or into a file."""
+    if late_bound is not None and output is None:
+        raise BadParameter("--late-bound needs --output")
+    from engine.cli.running import compile_ahead
+
+    compile_ahead(model, settings, output, arch, late_bound, as_json)
+
+
+@app.command()
+@with_groups
+def inspect(
+    model: ModelName,
+    settings: Settings,
+    form: Annotated[Format, Option("--format", help="c is a header of metadata.")] = Format.text,
+    kernel: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Print generated code: a kernel's name, or a node's."),
+    ] = None,
+    arch: Arch = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show placement, transfers, the fused graph or code."""
+    if form in (Format.c, Format.bytecode) and (as_json or kernel is not None):
+        raise BadParameter(f"--format {form} goes with neither --json nor --kernel")
+    from engine.cli.inspection import inspect_model
+
+    inspect_model(model, settings, Format.json if as_json else form, kernel, arch)
+
+
+@app.command()
+@with_groups
+def bench(
+    model: ModelName,
+    given: Inputs,
+    settings: Settings,
+    against: Annotated[Peer | None, Option(help="Also measure this runtime.")] = None,
+    seconds: Annotated[float, Option(min=0, max=3600, help="How long to time each row.")] = 2.0,
+    as_json: AsJson = False,
+) -> None:
+    """Measure start-up, latency, throughput and memory.
+
+    --device, --allocator and --threads take lists, such as --threads 1,2.
+    """
+    from engine.cli.benchmark import bench_model
+
+    bench_model(model, given, settings, against is not None, seconds, as_json)
+
+
+@app.command(BENCH_ALLOCATORS)
+@with_groups
+def bench_allocators(
+    given: Inputs,
+    settings: Settings,
+    subject: Annotated[
+        str | None,
+        Argument(
+            metavar="[MODEL|TRACE|WORKLOAD]",
+            help="By default, all the workloads: fixed, random, decode, spike and threads.",
+        ),
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw live and reserved bytes over time.")
+    ] = None,
+    record: Annotated[
+        Path | None, Option(metavar="FILE", help="Save the model's requests as a trace.")
+    ] = None,
+    runs: Annotated[int, Option(min=1, help="Calls of the model to record and time.")] = 10,
+    as_json: AsJson = False,
+) -> None:
+    """Compare allocators on a model, a trace or a workload.
+
+    Each --allocator is measured beside naive, exact, pooled and planned.
+    """
+    from engine.cli.allocators import compare_allocators
+
+    compare_allocators(subject, given, settings, plot, record, runs, as_json)
+
+
+@app.command()
+@with_groups
+def profile(
+    model: ModelName,
+    given: Inputs,
+    settings: Settings,
+    runs: Annotated[int, Option(min=1, help="Calls to average over.")] = 10,
+    top: Annotated[int, Option(min=0, help="Rows to print; 0 is all.")] = 25,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Save a timeline for Perfetto.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time each kernel, under the model's own node names."""
+    from engine.cli.profiling import profile_model
+
+    profile_model(model, given, settings, runs, top, trace, as_json)
+
+
+@app.command()
+@with_groups
+def compare(
+    model: ModelName,
+    given: Inputs,
+    settings: Settings,
+    against: Annotated[
+        str, Option(metavar="NAME", help="interpreter, onnxruntime, or a device.")
+    ] = "interpreter",
+    tolerance: Annotated[
+        float, Option(min=0, help="The largest difference, over a tensor's largest element.")
+    ] = 1e-3,
+    as_json: AsJson = False,
+) -> None:
+    """Check the answers, and name the first bad node."""
+    from engine.cli.comparison import compare_model
+
+    if not compare_model(model, given, settings, against, tolerance, as_json):
+        raise Exit(_DIFFERENT)
+
+
+@app.command()
+def devices(as_json: AsJson = False) -> None:
+    """List the devices that can be used, and why not the rest."""
+    from engine.cli.machine import list_devices
+
+    list_devices(as_json)
+
+
+@app.command()
+def cache(
+    action: Annotated[CacheAction, Argument(metavar="[show|clear]")] = CacheAction.show,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show or clear the disk cache."""
+    from engine.cli.machine import manage_cache
+
+    manage_cache(action == CacheAction.clear, config, as_json)

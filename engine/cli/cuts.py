@@ -1,0 +1,74 @@
+"""Cuts an ONNX model short, so that what it has computed by any node can be looked at."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import onnx
+from onnx import numpy_helper
+
+from engine.ir.graph import Module
+from engine.ir.tracer import Samples
+from engine.onnx.importer import OnnxGraph
+from engine.onnx.protos import subgraphs_of
+from engine.sources import Portable, Source
+
+
+class Cuts:
+    """A cut after `count` nodes outputs all that they made and that is still needed.
+
+    Kernels before the cut are therefore fused much as they are in the whole model.
+    """
+
+    def __init__(self, portable: Portable) -> None:
+        assert isinstance(portable.graph, bytes)
+        self._model = onnx.ModelProto.FromString(portable.graph)
+        self._weights = portable.weights
+        self.nodes = list(self._model.graph.node)
+        self._last_use = {name: n for n, node in enumerate(self.nodes) for name in _uses(node)}
+        self._last_use |= {output.name: len(self.nodes) for output in self._model.graph.output}
+
+    def live(self, count: int) -> list[str]:
+        made = (name for node in self.nodes[:count] for name in node.output if name)
+        return [name for name in made if self._last_use.get(name, -1) >= count]
+
+    def source(self, count: int, keep_names: bool) -> Source:
+        """With `keep_names` the later nodes stay, unused, for placement patterns to match."""
+        return _Unsaved(OnnxGraph(self._cut(count, keep_names), None, self._weights))
+
+    def save(self, count: int, folder: Path) -> Path:
+        model = self._cut(count, False)
+        used = {name for node in model.graph.node for name in _uses(node)}
+        used |= {each.name for each in model.graph.input}
+        weights = (item for item in self._weights.items() if item[0] in used)
+        model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights)
+        onnx.save(model, folder / "cut.onnx", save_as_external_data=True, location="cut.data")
+        return folder / "cut.onnx"
+
+    def _cut(self, count: int, keep_nodes: bool) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
+        if not keep_nodes:
+            del model.graph.node[count:]
+        del model.graph.output[:]
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.live(count))
+        return model
+
+
+class _Unsaved(Source):
+    """It has no identity, so its program and weights stay out of the disk cache."""
+
+    def __init__(self, graph: OnnxGraph) -> None:
+        self._graph, self.description = graph, graph.describe()
+
+    def trace(self, samples: Samples, overridden: Collection[str] = ()) -> Module:
+        return self._graph.trace(samples, overridden)
+
+    def portable(self) -> Portable:
+        return Portable(self._graph.model.SerializeToString(), self._graph.weights)
+
+
+def _uses(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for graph in subgraphs_of(node.attribute):
+        yield from (output.name for output in graph.output)
+        yield from (name for inner in graph.node for name in _uses(inner))

@@ -1,0 +1,71 @@
+"""The first steps of most commands: a model with a progress bar, and inputs for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+import engine
+from engine.cli.files import read_inputs
+from engine.cli.made_up import make_up
+from engine.cli.options import Inputs
+from engine.cli.terminal import note, progress
+from engine.errors import CancelledError, InputError, RunError
+from engine.executable import open_executable
+from engine.inputs import Signature, prepare, unknown_name
+from engine.ir.types import dtype_text
+
+_MOST_LISTED = 6
+
+
+@contextmanager
+def feeding(model: str, keywords: dict[str, Any], given: Inputs) -> Iterator[dict[str, Any]]:
+    """Yields checked inputs, before any compiling. An error inside says if they were made up."""
+    signature = _signature(model, keywords)
+    ports = [*signature.inputs, *signature.overridable]
+    feed = read_inputs(given.inputs or (), signature.inputs) if given.inputs else {}
+    made_up = {}
+    if given.shape or not given.inputs:
+        made_up = make_up(signature.inputs, given.shape or (), feed)
+    feed = prepare(signature, feed | made_up)
+    if made_up:
+        listed = [
+            f"{port.name} {type_text(feed[port.name])}" for port in ports if port.name in made_up
+        ]
+        more = f" and {len(listed) - _MOST_LISTED} more" * (len(listed) > _MOST_LISTED)
+        note(f"Made-up inputs: {', '.join(listed[:_MOST_LISTED])}{more}")
+    try:
+        yield feed
+    except (InputError, RunError) as error:
+        if made_up and not isinstance(error, CancelledError):
+            error.add_note("The inputs were made up; give --shape or --inputs if they do not suit.")
+        raise
+
+
+def load(model: str, keywords: dict[str, Any]) -> engine.Model:
+    with progress() as advance:
+        return engine.load(model, progress=advance, **keywords)
+
+
+def opened(model: str, keywords: dict[str, Any]) -> engine.Executable:
+    """The model, read but not compiled."""
+    settings = dict(keywords)
+    config, constants = settings.pop("config"), settings.pop("constants")
+    with progress("Reading"):
+        return open_executable(model, config, constants, None, None, settings)
+
+
+def type_text(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{dtype_text(value.dtype)}{list(value.shape)}"
+    kinds = {list: "sequence", dict: "map"}
+    return f"{kinds[type(value)]} of {len(value)}" if type(value) in kinds else type(value).__name__
+
+
+def _signature(model: str, keywords: dict[str, Any]) -> Signature:
+    functions = opened(model, keywords).description.functions
+    for function in functions:
+        if function.name == "main":
+            return function
+    raise InputError(unknown_name("function", "main", functions))  # type: ignore[arg-type]

@@ -1,0 +1,96 @@
+"""The groups of options that commands share."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import BadParameter, Option
+
+Names = list[str] | None
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.")]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `engine.load` is given."""
+
+    device: Annotated[Names, Option(metavar="NAME", help="auto, cpu, cuda:0, ...")] = None
+    allocator: Annotated[
+        Names, Option(metavar="NAME", help="pooled, naive, exact or package.module:Class.")
+    ] = None
+    threads: Annotated[Names, Option(metavar="N", help="CPU threads.")] = None
+    precision: Annotated[str | None, Option(metavar="NAME", help="fp32, tf32 or fp16.")] = None
+    place: Annotated[
+        Names, Option(metavar="PATTERN=DEVICE", help="Pin inputs, weights or nodes. Repeatable.")
+    ] = None
+    config: ConfigFile = None
+    constants: Annotated[
+        Path | None, Option(metavar="FILE", help="The file of late-bound constants.")
+    ] = None
+
+    def combinations(self) -> list[dict[str, Any]]:
+        """The keywords for each choice of device, allocator and threads among those listed."""
+        common = {"precision": self.precision, "config": self.config, "constants": self.constants}
+        common["placement"] = ",".join(self.place) if self.place else None
+        names = ("device", "allocator", "threads")
+        choices = [listed(getattr(self, name)) or [None] for name in names]
+        return [common | dict(zip(names, chosen)) for chosen in product(*choices)]
+
+    def keywords(self) -> dict[str, Any]:
+        first, *others = self.combinations()
+        if others:
+            raise BadParameter("give one --device, one --allocator and one --threads")
+        return first
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Where a call's inputs come from."""
+
+    inputs: Annotated[
+        Names,
+        Option(
+            "--inputs",
+            "-i",
+            metavar="[NAME=]FILE",
+            help="A .npz, .npy or JSON file. Repeatable. With none, inputs are made up.",
+        ),
+    ] = None
+    shape: Annotated[
+        Names,
+        Option(metavar="NAME=1x128", help="The shape of a made-up input, or a named size."),
+    ] = None
+
+
+def listed(values: Names) -> list[Any]:
+    """The values of an option that was repeated, or given a list with commas."""
+    return [item.strip() for value in values or () for item in value.split(",")]
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each dataclass parameter as options of their own."""
+    groups, parameters = dict[str, Any](), list[inspect.Parameter]()
+    for name, parameter in inspect.signature(command).parameters.items():
+        if is_dataclass(group := parameter.annotation):
+            groups[name] = group
+            parameters += inspect.signature(groups[name]).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @wraps(command)
+    def regrouped(**given: Any) -> None:
+        built = {
+            name: group(**{field.name: given.pop(field.name) for field in fields(group)})
+            for name, group in groups.items()
+        }
+        command(**given, **built)
+
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    regrouped.__annotations__ = {parameter.name: parameter.annotation for parameter in keywords}
+    regrouped.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    return regrouped

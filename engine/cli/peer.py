@@ -1,0 +1,48 @@
+"""ONNX Runtime, as something to measure and compare against."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from engine.errors import ConfigError, RunError
+
+#: Takes inputs by name, and gives the outputs in order.
+Runner = Callable[[Mapping[str, Any]], list[Any]]
+
+
+def onnx_file(model: str) -> str:
+    """The local path of a model that the engine has already read."""
+    from engine.hub import SCHEME, HubFolder
+    from engine.saving.container import is_container
+    from engine.saving.files import HeldFile
+
+    path = HubFolder(model).model if model.startswith(SCHEME) else Path(model).expanduser()
+    if is_container(HeldFile(path)):
+        raise ConfigError(f"ONNX Runtime cannot read {model}: give the ONNX file instead")
+    return str(path)
+
+
+def open_onnxruntime(path: str, threads: int | None) -> Runner:
+    """On the CPU, and with its usage reports turned off."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    try:
+        import onnxruntime
+    except ImportError:
+        raise ConfigError("ONNX Runtime is not installed: pip install onnxruntime") from None
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads or 0, 4
+    # Its errors share no base class, and cannot be pickled.
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise RunError(f"ONNX Runtime cannot load the model: {error}") from None
+
+    def run(feed: Mapping[str, Any]) -> list[Any]:
+        try:
+            outputs: list[Any] = session.run(None, feed)
+        except Exception as error:
+            raise RunError(f"ONNX Runtime cannot run the model: {error}") from None
+        return outputs
+
+    return run

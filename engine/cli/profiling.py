@@ -1,0 +1,96 @@
+"""`engine profile`."""
+
+import statistics
+import time
+import timeit
+from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
+
+from devices import counters
+from engine.cli.files import check_destination
+from engine.cli.loading import feeding, load
+from engine.cli.options import Inputs, Settings
+from engine.cli.terminal import counted, progress, show, show_json, show_table, size_text, time_text
+from engine.profiler import Operation, Profiler
+
+_MOST_NODES = 3
+
+
+def profile_model(
+    name: str,
+    given: Inputs,
+    settings: Settings,
+    runs: int,
+    top: int,
+    trace: Path | None,
+    as_json: bool,
+) -> None:
+    if trace is not None:
+        check_destination(trace)
+    with feeding(name, settings.keywords(), given) as feed:
+        start, compiles = time.perf_counter(), counters["compiles"]
+        model = load(name, settings.keywords())
+        with progress("Warming up"):
+            model.run(feed)
+            first_answer = time.perf_counter() - start
+            profiler = Profiler(model)
+            profiler.run(feed)
+        compiles = counters["compiles"] - compiles
+        plain = statistics.median(timeit.repeat(lambda: model.run(feed), number=1, repeat=runs))
+        profiler.clear()
+        for _ in range(runs):
+            profiler.run(feed)
+    if trace is not None:
+        profiler.save_trace(trace)
+    operations, totals = profiler.operations, profiler.totals
+    if as_json:
+        start_up = {"first_answer_seconds": first_answer, "compiles": compiles}
+        report = {"device": model.device, "start_up": start_up, "plain_call_seconds": plain}
+        timed = {"totals": asdict(totals), "operations": list(map(asdict, operations))}
+        return show_json(report | timed)
+
+    whole = sum(operation.seconds for operation in operations)
+    headings = (">time", ">share", ">calls", ">GFLOP/s", ">bytes", ">GB/s")
+    rows = [
+        (*_figures([each], runs, whole), each.device, each.kind, each.kernel, _nodes(each))
+        for each in operations[: top or None]
+    ]
+    show_table((*headings, "device", "kind", "kernel", "nodes"), rows)
+    if len(rows) < len(operations):
+        show(f"and {len(operations) - len(rows)} more; --top 0 prints them all")
+    kinds = defaultdict(list)
+    for operation in operations:
+        kinds[operation.kind].append(operation)
+    show()
+    show_table(
+        (*headings, "kind"), [(*_figures(k, runs, whole), kind) for kind, k in kinds.items()]
+    )
+    show(f"\nEach figure is for one call, as the mean of {runs}.")
+    show(f"Together they take {time_text(whole / runs)}; a plain call takes {time_text(plain)}.")
+    show(f"First answer: {time_text(first_answer)}, with {counted(compiles, 'kernel')} compiled.")
+    allocations = f"{totals.allocations / runs:g}, of which {totals.raw_allocations / runs:g} raw"
+    show(f"Allocations, with each kernel by itself: {allocations}.")
+    show(
+        f"Transfers: {totals.transfers / runs:g}, of {size_text(totals.transferred_bytes / runs)}."
+    )
+
+
+def _figures(operations: list[Operation], runs: int, whole: float) -> tuple[str, ...]:
+    calls, seconds, flops, nbytes = (
+        sum(getattr(each, key) for each in operations)
+        for key in ("calls", "seconds", "flops", "nbytes")
+    )
+    return (
+        time_text(seconds / runs),
+        f"{seconds / whole:.1%}" if whole else "",
+        f"{calls / runs:g}",
+        f"{flops / seconds / 1e9:.1f}" if flops and seconds else "",
+        size_text(nbytes / runs) if nbytes else "",
+        f"{nbytes / seconds / 1e9:.1f}" if nbytes and seconds else "",
+    )
+
+
+def _nodes(operation: Operation) -> str:
+    more = len(operation.nodes) - _MOST_NODES
+    return ", ".join(operation.nodes[:_MOST_NODES]) + (f" and {more} more" if more > 0 else "")

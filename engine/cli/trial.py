@@ -1,0 +1,79 @@
+"""Times one runtime on one model in a new process, where nothing is warm and no peer spins."""
+
+import multiprocessing
+import re
+import resource
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from engine.cli.peer import Runner
+from engine.errors import RunError
+
+T = TypeVar("T")
+
+_WARM_UPS, _LEAST_CALLS = 2, 5
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`first_answer` is the seconds from importing the runtime to its first outputs."""
+
+    first_answer: float
+    times: list[float]
+    peak_resident: int
+    #: Its allocators' peak, for a runner that is a model's method.
+    peak_reserved: int | None
+
+
+def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    context = multiprocessing.get_context("spawn")
+    # Ctrl-C then ends the child at once, and with no traceback of its own.
+    with ProcessPoolExecutor(1, context, signal.signal, (signal.SIGINT, signal.SIG_DFL)) as pool:
+        try:
+            return pool.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            raise RunError("the process that was being measured died") from None
+
+
+def measure(start: Callable[[], Runner], feed: Mapping[str, Any], seconds: float | None) -> Trial:
+    """Calls the runner again and again for `seconds`, or with None only once."""
+    began = time.perf_counter()
+    run = start()
+    run(feed)
+    first_answer = time.perf_counter() - began
+    times = [] if seconds is None else time_calls(lambda: run(feed), seconds)
+    model = getattr(run, "__self__", None)
+    reserved = model and sum(stats.peak_reserved for stats in model.memory_stats().values())
+    return Trial(first_answer, times, peak_resident(), reserved)
+
+
+def time_calls(call: Callable[[], object], seconds: float) -> list[float]:
+    for _ in range(_WARM_UPS):
+        call()
+    times: list[float] = []
+    deadline = (began := time.perf_counter()) + seconds
+    while len(times) < _LEAST_CALLS or began < deadline:
+        began = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - began)
+    return times
+
+
+def open_engine(model: str, keywords: Mapping[str, Any]) -> Runner:
+    import engine
+
+    return engine.load(model, **keywords).run
+
+
+def peak_resident() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux's ru_maxrss starts at the parent's.
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
