@@ -219,8 +219,8 @@ def larger(a: Dim, b: Dim) -> Dim:
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:
-    """For a positive `b`."""
-    return (a + b - 1) // b
+    """For a `b` that is not negative."""
+    return _divide(a + b - 1, b)
 
 
 def is_condition(x: Dim) -> bool:
