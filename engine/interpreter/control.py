@@ -10,7 +10,6 @@ from engine.errors import RunError
 from engine.interpreter.dataflow import Frame, invoke, run_block
 from engine.ir import control
 from engine.ir.graph import Block, Function, Node, Op
-from engine.ir.tracer import Respecialise
 from engine.ir.types import ObjectType, SequenceType
 from engine.vm.values import Closure, Tagged, has_kind, wrong_kind
 
@@ -71,7 +70,7 @@ def _loop(op: control.Loop, node: Node, inputs: list[Any], frame: Frame) -> list
 
 @invoke.register
 def _fail(op: control.Fail, node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
-    raise Respecialise(node.site, None, {}) if op.retry else RunError(op.message)
+    raise RunError(op.message)
 
 
 @invoke.register

@@ -80,7 +80,7 @@ def _after_one_trip(
 
 
 class _Column:
-    """One collected value. Its store is a `[capacity, size]` buffer, or with no `row` a sequence."""
+    """A collected value. Its store is a `[capacity, size]` buffer; with no `row`, a sequence."""
 
     def __init__(self, value: Value, traced: TracedBody) -> None:
         self.value = value

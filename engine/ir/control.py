@@ -34,14 +34,10 @@ class Loop(Op):
 
 @dataclass(frozen=True)
 class Fail(Op):
-    """Stops the run with a RunError, or with `retry` asks for another variant.
-
-    It has outputs only so that its block has results.
-    """
+    """Stops the run with a RunError. It has outputs only so that its block has results."""
 
     effect: ClassVar[bool] = True
     message: str
-    retry: bool = False
 
 
 @dataclass(frozen=True)

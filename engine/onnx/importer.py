@@ -321,7 +321,12 @@ def _call(
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         # Operators take their inputs and attributes on trust, and a malformed node ends here.
         raise ModelError(tracer().site.explain(f"it is not valid: {error}")) from error
-    return [results] if isinstance(results, Value) else list(results)
+    values = list(results) if isinstance(results, list | tuple) else [results]
+    for value in values:
+        if not isinstance(value, Value):
+            cause = f"its operator gives a {type(value).__name__}; it must give values of engine.ir"
+            raise ModelError(tracer().site.explain(cause))
+    return values
 
 
 def _schema_body(

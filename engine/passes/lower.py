@@ -137,15 +137,20 @@ class _Lowering:
         out, site = self.out, nodes[0].site
         reuse_inputs = self.repeats or self.split
         lowered = lower_run(nodes, escaping.__contains__, self.targets[device], reuse_inputs)
-        reason = f"{site} or a node after it runs on {self.pools.devices[device]}"
+        readers = {value: node.site for node in reversed(nodes) for value in node.uses()}
+
+        def fetch(value: Value) -> int:
+            name = self.pools.devices[device]
+            return out.fetch(value, device, f"the kernel of {readers[value]} reads it on {name}")
+
         for value, source in lowered.views:
             self.reshape(value, source, device if source.known else out.home(source), site)
-        inputs = out.fetch_all(lowered.inputs, device, reason)
+        inputs = tuple(map(fetch, lowered.inputs))
         outputs = out.fresh(len(lowered.outputs))
         allocated = {}
         for register, (start, values) in zip(outputs, lowered.outputs):
             if start is not None:
-                out.emit(ins.Own((register,), (out.fetch(start, device, reason),), device))
+                out.emit(ins.Own((register,), (fetch(start),), device))
             elif self.split and values[0] not in self.result_values:
                 storage, tensor = out.fresh(), values[0].tensor
                 out.emit(ins.AllocStorage(storage, (), out.sizes, nbytes_of(tensor), device, site))
@@ -306,8 +311,8 @@ def _instruction(
             return ins.GetField(outs, args, index, site), False
         case control.GetTag():
             return ins.GetTag(outs, args, site), True
-        case control.Fail(message, retry):
-            return ins.Fail((), (), message, retry, site), False
+        case control.Fail(message):
+            return ins.Fail((), (), message), False
     raise TypeError(f"there is no instruction for {type(node.op).__name__}")
 
 

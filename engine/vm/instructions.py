@@ -262,8 +262,6 @@ class Return(Final):
 
 @dataclass(frozen=True)
 class Fail(Final):
-    """Raises a RunError, or with `retry` asks for another variant."""
+    """Raises a RunError."""
 
     message: str
-    retry: bool
-    site: Site

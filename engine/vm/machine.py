@@ -8,7 +8,6 @@ from devices.device import Context, KernelFault, Poll
 from devices.tensor import Tensor
 from engine.errors import InputError, RunError
 from engine.ir.graph import Site
-from engine.ir.tracer import Respecialise
 from engine.vm.blocks import BasicBlock, Routine, prepare
 from engine.vm.buffers import fill, writable_directly
 from engine.vm.code import Code
@@ -138,8 +137,6 @@ class Machine:
                     block = _choose(block, frame[end.args[0]].item())
                     continue
                 if kind is Fail:
-                    if end.retry:
-                        raise Respecialise(end.site, None, {})
                     raise RunError(end.message)
                 values = block.read(frame)
                 if kind is not Return:

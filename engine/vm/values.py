@@ -49,6 +49,10 @@ def register_kind(cls: type, key: str) -> None:
         raise ValueError(f"{cls.__name__} already has the type key {_keys[cls]!r}")
 
 
+def type_keys() -> set[str]:
+    return {*_keys.values(), "host function"}
+
+
 def type_key(value: object) -> str:
     """The stable name of a value's kind. An optional that holds a value is that value."""
     for cls in type(value).__mro__:

@@ -8,7 +8,6 @@ from devices.dtypes import on_host_only
 from devices.symbolic import estimate, product
 from engine.ir import control
 from engine.ir.graph import Block, Module, Node
-from engine.ir.primitives import Host
 from engine.ir.types import TensorType
 from engine.ir.value import Value
 
@@ -69,7 +68,7 @@ class Traffic:
                 flow = self._made(value, depth)
                 if node.op.computes:
                     flow.makers.append(node)
-                flow.made_on_host |= _answers_on_host(node)
+                flow.made_on_host |= control.gives_host_tensors(node.op)
             for value, reader in self._reads(node):
                 if not value.known:
                     self._flow(value).readers.append(reader)
@@ -108,8 +107,3 @@ class Traffic:
         while value is not root:
             self._parents[value], value = root, self._parents[value]
         return root
-
-
-def _answers_on_host(node: Node) -> bool:
-    counts = (control.Builtin("length"), control.Builtin("has_value"))
-    return isinstance(node.op, Host | control.GetTag) or node.op in counts

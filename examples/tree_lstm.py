@@ -1,0 +1,99 @@
+"""A child-sum Tree-LSTM over trees of any shape: `python examples/tree_lstm.py`.
+
+The tree is an argument, so one compiled module serves them all. The weights here are random.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+import engine
+from engine import ir
+
+#: A word's number, and the subtrees.
+Tree: TypeAlias = tuple[int, Sequence["Tree"]]
+Weights: TypeAlias = Mapping[str, NDArray[np.float32]]
+
+
+def random_weights(vocabulary: int = 1000, width: int = 300, hidden: int = 150) -> Weights:
+    """The gates are, in order: input, output, update and forget."""
+    shapes = {
+        "embedding": (vocabulary, width),
+        "w": (width, 4 * hidden),
+        "bias": (4 * hidden,),
+        "u": (hidden, 3 * hidden),
+        "u_forget": (hidden, hidden),
+    }
+    rng = np.random.default_rng(0)
+    return {name: rng.normal(0, 0.1, shape).astype(np.float32) for name, shape in shapes.items()}
+
+
+def random_tree(nodes: int, rng: np.random.Generator, vocabulary: int = 1000) -> Tree:
+    """Each node has up to three children."""
+    shares = rng.multinomial(nodes - 1, rng.dirichlet(np.ones(rng.integers(2, 4))))
+    children = [random_tree(int(share), rng, vocabulary) for share in shares if share]
+    return int(rng.integers(vocabulary)), children
+
+
+class TreeLSTM:
+    def __init__(self, weights: Weights, **settings: Any) -> None:
+        b = engine.Builder()
+        embedding, w, bias, u, u_forget = (b.constant(x, name=name) for name, x in weights.items())
+        hidden = len(weights["u"])
+        state, word = b.tensor("float32", hidden), b.tensor("int64")
+        # A forest is a list of trees, each of which is a word and a forest of children.
+        self.end, self.tree = b.data("Forest", End=[], Tree=[word, "Forest", "Forest"])
+
+        def cell(word: ir.Value, children: ir.Value) -> tuple[ir.Value, ir.Value]:
+            *gates, forget = ir.split(
+                ir.matmul(ir.take(embedding, word, 0), w) + bias, 0, [hidden] * 4
+            )
+
+            def finish(sums: Sequence[ir.Value], kept: Any) -> tuple[ir.Value, ir.Value]:
+                memory = ir.sigmoid(sums[0]) * ir.tanh(sums[2]) + kept
+                return ir.sigmoid(sums[1]) * ir.tanh(memory), memory
+
+            def parent() -> tuple[ir.Value, ir.Value]:
+                zero = b.constant(np.zeros(hidden, np.float32))
+                total, kept = siblings(children, forget, zero, zero)
+                from_children = ir.split(ir.matmul(total, u), 0, [hidden] * 3)
+                return finish([x + y for x, y in zip(gates, from_children)], kept)
+
+            h, c = b.match(children, {self.end: lambda: finish(gates, 0)}, otherwise=parent)
+            return h, c
+
+        @b.function("Forest", state, state, state, returns=[state, state])
+        def siblings(forest: ir.Value, forget: ir.Value, total: ir.Value, kept: ir.Value) -> Any:
+            """Adds up the trees' outputs, and what their parent keeps of their memories."""
+
+            def add(word: ir.Value, children: ir.Value, rest: ir.Value) -> Any:
+                h, c = cell(word, children)
+                keep = ir.sigmoid(forget + ir.matmul(h, u_forget))
+                return siblings(rest, forget, total + h, kept + keep * c)  # a tail call
+
+            return b.match(forest, {self.end: lambda: (total, kept), self.tree: add})
+
+        @b.function(word, "Forest")
+        def main(word: ir.Value, children: ir.Value) -> ir.Value:
+            return cell(word, children)[0]
+
+        self.vm = engine.VirtualMachine(engine.compile(b.module(), **settings))
+
+    def arguments(self, tree: Tree) -> tuple[int, Any]:
+        word, children = tree
+        forest = self.end()
+        for child in children:
+            forest = self.tree(*self.arguments(child), forest)
+        return word, forest
+
+    def __call__(self, tree: Tree) -> Any:
+        """The root's hidden state."""
+        return self.vm.invoke("main", *self.arguments(tree))[0]
+
+
+if __name__ == "__main__":
+    model, generator = TreeLSTM(random_weights()), np.random.default_rng(0)
+    for size in (1, 7, 100):
+        print(f"{size:3} nodes: {model(random_tree(size, generator))[:4]} ...")
