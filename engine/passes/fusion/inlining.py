@@ -140,7 +140,7 @@ def _reads_in(root: Expr, outer: _Read, recorded: Sequence[Expr]) -> list[_Read]
     return found
 
 
-def _inlines(item: Item, reads: list[_Read], kernels: dict[Draft, _Composer], twice: bool) -> bool:
+def _inlines(item: Item, reads: list[_Read], kernels: dict[Draft, _Composer], again: bool) -> bool:
     assert isinstance(item.op, Map)
     body, size = item.op.body, estimate(item.size)
     drafts = {read.draft for read in reads}
@@ -156,7 +156,9 @@ def _inlines(item: Item, reads: list[_Read], kernels: dict[Draft, _Composer], tw
         return not others and times <= size and _can_hold_fold(read, kernels[read.draft].rows)
     if (not item.inputs and body.depth <= 4) or (item.size == 1 and len(drafts) <= 16):
         return True
-    return len(drafts) == 1 and times <= max(size * (1 + twice), _TRIVIAL)
+    # A guarded read, as in a pad, is skipped for some of the times that it counts.
+    allowed = 3 if again else 1.25 if all(read.guarded for read in reads) else 1
+    return len(drafts) == 1 and times <= max(size * allowed, _TRIVIAL)
 
 
 def _can_hold_fold(read: _Read, rows: Counters | None) -> bool:
@@ -171,7 +173,7 @@ def _can_hold_fold(read: _Read, rows: Counters | None) -> bool:
 def _centred(region: Region) -> set[Item]:
     """The maps that follow from a fold broadcast back, as `x - mean` and `exp(x - max)` do.
 
-    They are worth computing twice, for the next fold and the result, to keep a row in one kernel.
+    They are worth computing again, for further folds and the result, to keep a row in one kernel.
     """
     folded: set[Item] = set()
     centred: dict[Item, int] = {}
