@@ -152,7 +152,7 @@ def _from_library(port: Port, value: Any) -> AnyTensor | None:
         if hasattr(value, "__array__"):
             return np.asarray(value)
         return np.from_dlpack(value) if hasattr(value, "__dlpack__") else None
-    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+    except (TypeError, ValueError, AttributeError, RuntimeError, BufferError) as error:
         raise _mismatch(port, type(value).__name__, str(error)) from error
 
 

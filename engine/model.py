@@ -81,8 +81,10 @@ class Model:
         results = self.run(inputs if feed is None else {**feed, **inputs}, timeout)
         return {port.name: result for port, result in zip(self.outputs, results)}
 
-    def run(self, feed: Mapping[str, Any], timeout: float | None = None) -> list[Any]:
-        """Runs the model, and returns its outputs in order."""
+    def run(
+        self, feed: Mapping[str, Any], timeout: float | None = None, to_host: bool | None = None
+    ) -> list[Any]:
+        """Runs the model, and returns its outputs in order. See `invoke` for the options."""
         # Every nanosecond here is paid by every call, so this only tries the last variant on
         # arrays that are ready. The VM checks them, and `invoke` finds out what went wrong.
         hot = self._hot
@@ -99,7 +101,7 @@ class Model:
                         return hot("main", arguments)
                     except (Respecialise, InputError):
                         pass
-        return self.invoke("main", feed, timeout=timeout)
+        return self.invoke("main", feed, timeout=timeout, to_host=to_host)
 
     def invoke(
         self,

@@ -7,6 +7,8 @@ from engine.ort.options import (
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
+    disable_telemetry_events,
+    preload_dlls,
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
@@ -26,9 +28,11 @@ __all__ = [
     "RunOptions",
     "SessionOptions",
     "__version__",
+    "disable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
     "get_device",
+    "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
 ]

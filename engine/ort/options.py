@@ -1,8 +1,11 @@
 """ONNX Runtime's options. Each becomes a setting of the engine, or warns once that it cannot."""
 
+import sys
 import warnings
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
+from functools import cache
+from traceback import walk_stack
 from typing import Any, NoReturn
 
 from devices.device import Poll
@@ -30,20 +33,32 @@ class ExecutionOrder(IntEnum):
     MEMORY_EFFICIENT = 2
 
 
+def warn(message: str) -> None:
+    """The warning points at the line that called into this package."""
+    modules = (frame.f_globals.get("__package__") for frame, _ in walk_stack(sys._getframe()))
+    depth = next((n for n, package in enumerate(modules) if package != __package__), 0)
+    warnings.warn(message, stacklevel=depth + 1)
+
+
 def warn_unused(option: str) -> None:
     if option not in _warned:
         _warned.add(option)
-        warnings.warn(f"{option} has no effect in Tensor Engine", stacklevel=3)
+        warn(f"{option} has no effect in Tensor Engine")
 
 
 def _ignored(default: Any) -> Any:
     return field(default=default, metadata={"ignored": True})
 
 
+@cache
+def _ignored_defaults(kind: type) -> list[tuple[str, Any]]:
+    return [(option.name, option.default) for option in fields(kind) if option.metadata]
+
+
 def _warn_of_changes(options: Any) -> None:
-    for option in fields(options):
-        if option.metadata and getattr(options, option.name) != option.default:
-            warn_unused(f"{type(options).__name__}.{option.name}")
+    for name, default in _ignored_defaults(options.__class__):
+        if getattr(options, name) != default:
+            warn_unused(f"{type(options).__name__}.{name}")
 
 
 @dataclass(slots=True)
@@ -52,8 +67,8 @@ class SessionOptions:
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
-    enable_profiling: bool = _ignored(False)
-    profile_file_prefix: str = _ignored("onnxruntime_profile_")
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
     inter_op_num_threads: int = _ignored(0)
     execution_mode: ExecutionMode = _ignored(ExecutionMode.ORT_SEQUENTIAL)
     execution_order: ExecutionOrder = _ignored(ExecutionOrder.DEFAULT)
@@ -134,3 +149,11 @@ def set_default_logger_severity(severity: int) -> None:
 
 def set_default_logger_verbosity(verbosity: int) -> None:
     warn_unused("set_default_logger_verbosity")
+
+
+def preload_dlls(*_: object, **__: object) -> None:
+    warn_unused("preload_dlls")
+
+
+def disable_telemetry_events() -> None:
+    """Does nothing: Tensor Engine reports to nobody."""

@@ -1,12 +1,11 @@
 """Execution providers, which are the kinds of device under ONNX Runtime's names."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from devices import DeviceError, registry
 from engine.errors import ConfigError
-from engine.ort.options import warn_unused
+from engine.ort.options import warn, warn_unused
 
 Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
 
@@ -42,18 +41,27 @@ def choose(
         raise ConfigError("providers and provider_options must have the same length")
     reasons = []
     for provider, extra in zip(providers, options or [{}] * len(providers)):
-        name, given = (provider, extra) if isinstance(provider, str) else provider
-        kind, number = name.removesuffix(_SUFFIX).lower(), given.get("device_id")
-        device = f"{kind}:{number}" if int(number or 0) else kind
+        name, given = _name_and_options(provider, extra)
+        kind, number = name.removesuffix(_SUFFIX).lower(), str(given.get("device_id", 0))
+        if not number.isdecimal():
+            raise ConfigError(f"device_id: expected a device's number, not {number!r}")
+        device = f"{kind}:{int(number)}" if int(number) else kind
         try:
             device = device if device == "cpu" else registry.get_device(device).name
         except DeviceError as error:
             reasons.append(f"{name} cannot be used: {error}")
             continue
         for reason in reasons:
-            warnings.warn(f"{reason}. Using {name}.", stacklevel=3)
+            warn(f"{reason}. Using {name}.")
         return _settings(device, name, given), {k: str(v) for k, v in given.items()}
     raise DeviceError("; ".join(reasons))
+
+
+def _name_and_options(provider: object, extra: object) -> tuple[str, Mapping[str, Any]]:
+    match (provider, extra or {}) if isinstance(provider, str) else provider:
+        case str(name), Mapping() as options:
+            return name, options
+    raise ConfigError(f"a provider is a name, with a dict of options or not; got {provider!r}")
 
 
 def _settings(device: str, provider: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,15 +3,20 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from engine.errors import InputError
+from engine.errors import ConfigError, InputError
 from engine.executable import Origin
 from engine.inputs import Port, unknown_name
 from engine.model import Model, load
 from engine.ort.options import RunOptions, SessionOptions, warn_unused
 from engine.ort.providers import Provider, choose, provider_of
 from engine.ort.values import IOBinding, OrtValue
+
+if TYPE_CHECKING:
+    from engine.profiler import Profiler
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class InferenceSession:
     ) -> None:
         for name in others:
             warn_unused(f"the argument {name!r} of InferenceSession")
+        if not isinstance(sess_options, SessionOptions | None):
+            raise ConfigError(f"sess_options must be engine.ort's, not {type(sess_options)}")
         self._options = replace(sess_options or SessionOptions())
         self._load(path_or_bytes, providers, provider_options)
         self._positions = {port.name: n for n, port in enumerate(self.model.outputs)}
@@ -55,11 +62,11 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Any]:
-        """Returns the named outputs, or with None all of them."""
-        if run_options is None:
-            results = self.model.run(input_feed)
+        """Returns the named outputs, or with None all of them, in host memory."""
+        if run_options is None and self._profiler is None:
+            results = self.model.run(input_feed, None, True)
         else:
-            results = self.model.invoke("main", input_feed, poll=run_options.start())
+            results = self._invoke(input_feed, run_options, to_host=True)
         return self._select(output_names, results) if output_names else results
 
     def run_with_ort_values(
@@ -69,7 +76,8 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         feed = {name: given.value for name, given in input_dict_ort_values.items()}
-        return list(map(OrtValue, self.run(output_names, feed, run_options)))
+        results = self._invoke(feed, run_options)
+        return list(map(OrtValue, self._select(output_names, results) if output_names else results))
 
     def run_async(
         self,
@@ -96,7 +104,16 @@ class InferenceSession:
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
-        iobinding.run(self.model, run_options)
+        iobinding.run(partial(self._invoke, run_options=run_options))
+
+    def end_profiling(self) -> str:
+        """Writes the runs so far as a trace, and returns its path, or "" if none was recorded."""
+        if (profiler := self._profiler) is None:
+            return ""
+        path = f"{self._options.profile_file_prefix}_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}.json"
+        profiler.save_trace(path)
+        self._profiler = None
+        return path
 
     def get_inputs(self) -> list[NodeArg]:
         return _node_args(self.model.inputs)
@@ -155,13 +172,26 @@ class InferenceSession:
         devices = general.get("devices", {}) | chosen.get("devices", {})
         self.model: Model = load(origin, **general | chosen | {"devices": devices})
         self._provider_options = options
+        self._profiler: Profiler | None = None
+        if self._options.enable_profiling:
+            from engine import profiler
+
+            self._profiler = profiler.Profiler(self.model)
+
+    def _invoke(
+        self, feed: Mapping[str, Any], run_options: RunOptions | None, **options: Any
+    ) -> list[Any]:
+        poll = None if run_options is None else run_options.start()
+        if (profiler := self._profiler) is not None:
+            return profiler.run(feed, poll=poll, **options)
+        return self.model.invoke("main", feed, poll=poll, **options)
 
     def _select(self, names: Sequence[str], results: list[Any]) -> list[Any]:
+        if type(names) is str:
+            raise InputError(f"output_names must be a list, such as [{names!r}]")
         try:
             return [results[self._positions[name]] for name in names]
         except KeyError as error:
-            if isinstance(names, str):
-                raise InputError(f"output_names must be a list, such as [{names!r}]") from None
             raise InputError(unknown_name("output", error.args[0], self.model.outputs)) from None
 
 

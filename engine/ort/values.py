@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from devices import Context, Tensor, get_device
+from devices import Context, Device, Tensor, get_device
 from devices.cache import DiskCache
 from devices.dtypes import Array, DType
-from devices.tensor import AnyTensor
+from devices.registry import adopt
 from engine.config import device_name, resolve
 from engine.errors import InputError
 from engine.inputs import Port, convert, port_of, unknown_name
@@ -21,8 +22,6 @@ from engine.ir.types import TensorType
 from memory import NaiveAllocator
 
 if TYPE_CHECKING:
-    from engine.model import Model
-    from engine.ort.options import RunOptions
     from engine.ort.session import InferenceSession
 
 
@@ -44,6 +43,17 @@ class OrtValue:
         cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
     ) -> OrtValue:
         return cls(_moved(np.zeros(shape, _dtype(element_type)), device_type, device_id))
+
+    @classmethod
+    def from_dlpack(cls, data: Any) -> OrtValue:
+        """Shares the memory of another library's array."""
+        return cls(convert(Port("value", "tensor()"), data))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.value.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.value.__dlpack_device__()
 
     def numpy(self) -> Any:
         if isinstance(self.value, Tensor):
@@ -70,6 +80,9 @@ class OrtValue:
     def data_ptr(self) -> int:
         return int(self.value.address if isinstance(self.value, Tensor) else self.value.ctypes.data)
 
+    def tensor_size_in_bytes(self) -> int:
+        return int(self.value.nbytes)
+
     def has_value(self) -> bool:
         return self.value is not None
 
@@ -94,9 +107,10 @@ class IOBinding:
 
     def __init__(self, session: InferenceSession) -> None:
         self._signature = session.model.signature()
-        self._inputs: dict[str, Any] = {}
+        # An address is adopted anew by each run, which then waits for its owner's earlier work.
+        self._inputs: dict[str, Callable[[], OrtValue]] = {}
         #: For each output, its buffer, or the device that it is wanted on.
-        self._outputs: dict[str, OrtValue | tuple[str, int]] = {}
+        self._outputs: dict[str, Callable[[], OrtValue] | tuple[str, int]] = {}
         self._results: list[OrtValue] = []
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
@@ -104,7 +118,7 @@ class IOBinding:
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         _check_name("input", name, self._signature.inputs + self._signature.overridable)
-        self._inputs[name] = ortvalue.value
+        self._inputs[name] = lambda: ortvalue
 
     def bind_input(
         self,
@@ -116,12 +130,13 @@ class IOBinding:
         buffer_ptr: int,
     ) -> None:
         """The caller keeps the memory at `buffer_ptr` alive."""
-        tensor = _at_address(device_type, device_id, element_type, shape, buffer_ptr)
-        self.bind_ortvalue_input(name, OrtValue(tensor))
+        value = partial(_at_address, device_type, device_id, element_type, (*shape,), buffer_ptr)
+        self.bind_ortvalue_input(name, value())
+        self._inputs[name] = value
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         _check_name("output", name, self._signature.outputs)
-        self._outputs[name] = ortvalue
+        self._outputs[name] = lambda: ortvalue
 
     def bind_output(
         self,
@@ -139,8 +154,9 @@ class IOBinding:
         elif element_type is None or shape is None:
             raise InputError(f"output {name!r}: buffer_ptr needs element_type and shape")
         else:
-            tensor = _at_address(device_type, device_id, element_type, shape, buffer_ptr)
-            self._outputs[name] = OrtValue(tensor)
+            place = device_type, device_id, element_type, (*shape,), buffer_ptr
+            _at_address(*place)
+            self._outputs[name] = partial(_at_address, *place)
 
     def get_outputs(self) -> list[OrtValue]:
         """Those of the last run, in the order that they were bound."""
@@ -163,30 +179,31 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         """Does nothing: a run returns only when its outputs are complete."""
 
-    def run(self, model: Model, run_options: RunOptions | None) -> None:
+    def run(self, invoke: Callable[..., list[Any]]) -> None:
+        """For the session, whose `invoke` takes a feed and the options of `Model.invoke`."""
         if not self._outputs:
             raise InputError("no output is bound; call bind_output first")
         names = [port.name for port in self._signature.outputs]
-        bound = map(self._outputs.get, names)
-        buffers = [place.value if isinstance(place, OrtValue) else None for place in bound]
-        results = model.invoke(
-            "main",
-            self._inputs,
-            poll=run_options and run_options.start(),
-            outputs=buffers if any(buffer is not None for buffer in buffers) else None,
-            to_host=False,
+        feed = {name: given().value for name, given in self._inputs.items()}
+        buffers = {name: place() for name, place in self._outputs.items() if callable(place)}
+        outputs = [buffers[name].value if name in buffers else None for name in names]
+        results = dict(
+            zip(names, invoke(feed, outputs=outputs if buffers else None, to_host=False))
         )
-        by_name = dict(zip(names, results))
         self._results = [
-            place if isinstance(place, OrtValue) else OrtValue(_moved(by_name[name], *place))
+            buffers[name] if callable(place) else OrtValue(_moved(results[name], *place))
             for name, place in self._outputs.items()
         ]
 
 
-@cache
 def _context(name: str) -> Context:
     """For the values that belong to no session."""
-    device, config = get_device(name), resolve()
+    return _open(get_device(name))
+
+
+@cache
+def _open(device: Device) -> Context:
+    config = resolve()
     cache = DiskCache(config.cache_dir, config.cache_limit)
     return device.open(device.target(config.precision), NaiveAllocator(device.memory), cache, None)
 
@@ -204,15 +221,24 @@ def _moved(value: Any, device_type: str, device_id: int) -> Any:
 
 def _at_address(
     device_type: str, device_id: int, element_type: Any, shape: Sequence[int], address: int
-) -> AnyTensor:
+) -> OrtValue:
     name, dtype = device_name(f"{device_type}:{device_id}"), _dtype(element_type)
     sizes = tuple(map(int, shape))
     if min(sizes, default=0) < 0 or dtype.hasobject or (not address and math.prod(sizes)):
         raise InputError(f"{dtype}{list(sizes)} at address {address} is not a buffer")
-    if name != "cpu":
-        return Tensor(get_device(name).name, None, address, dtype, sizes)
-    data = (ctypes.c_char * (math.prod(sizes) * dtype.itemsize)).from_address(address or 1)
-    return np.frombuffer(data, np.uint8).view(dtype).reshape(sizes)
+    # An array interface cannot name every dtype, so it describes the bytes.
+    nbytes = math.prod(sizes) * dtype.itemsize
+    interface = {"version": 3, "shape": (nbytes,), "typestr": "|u1", "data": (address or 1, False)}
+    if name == "cpu":
+        array = np.asarray(SimpleNamespace(__array_interface__=interface))
+        return OrtValue(array.view(dtype).reshape(sizes))
+    kind = get_device(name).name.partition(":")[0]
+    data = None
+    with suppress(ValueError):
+        data = adopt(SimpleNamespace(**{f"__{kind}_array_interface__": interface}))
+    if not isinstance(data, Tensor) or (nbytes and data.device != name):
+        raise InputError(f"the address {address:#x} is not on {name}")
+    return OrtValue(type(data)(data.device, data.base, data.address, dtype, sizes))
 
 
 def _dtype(element_type: Any) -> DType:

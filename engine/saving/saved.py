@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -140,6 +141,17 @@ class _Sections:
         self.data[name] = json.dumps(arrays).encode() + b"\n" + document
 
 
+@contextmanager
+def _reading(container: Container, section: str) -> Iterator[None]:
+    """A checksum shows that a section is as it was written, not that its writer was sound."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except (ValueError, TypeError, LookupError):
+        raise container.damaged(f"its section {section!r} cannot be read") from None
+
+
 def _read(container: Container, name: str, late: Mapping[str, Array] | None = None) -> Any:
     def fetch(array: str) -> Array:
         if array.startswith(_LATE):
@@ -147,7 +159,8 @@ def _read(container: Container, name: str, late: Mapping[str, Array] | None = No
         return container.mapped(array)
 
     arrays, _, document = container.read(name).partition(b"\n")
-    container.check(json.loads(arrays))
+    with _reading(container, name):
+        container.check(json.loads(arrays))
     return decode(document, fetch)
 
 
@@ -158,11 +171,14 @@ class SavedSource(Source):
         self._container = Container(file)
         if "manifest" not in self._container.table:
             raise ModelError(f"{file.label} holds constants, not a program; pass it as constants=")
-        self._manifest = json.loads(self._container.read("manifest"))
         self.description: Description
-        self.description, self._late = _read(self._container, "description")
-        #: The settings that it was compiled with.
-        self.options: dict[str, Any] = self._manifest["options"]
+        with _reading(self._container, "description"):
+            self.description, self._late = _read(self._container, "description")
+        with _reading(self._container, "manifest"):
+            manifest = json.loads(self._container.read("manifest"))
+            self._key, self._families = manifest["key"], list(manifest["families"])
+            #: The settings that it was compiled with.
+            self.options: dict[str, Any] = dict(manifest["options"])
         self._graph: OnnxGraph | Source | None = None
         self._supplied: Container | dict[str, Array]
         if constants is None or isinstance(constants, Mapping):
@@ -180,7 +196,7 @@ class SavedSource(Source):
 
     def listed(self, key: str, family: str) -> list[str]:
         """The sections of a family's variants, if they were compiled under this key."""
-        families = self._manifest["families"] if key == self._manifest["key"] else ()
+        families = self._families if key == self._key else ()
         return [f"code/{number}" for number, name in enumerate(families) if name == family]
 
     def load(self, section: str) -> Code:
@@ -195,7 +211,8 @@ class SavedSource(Source):
 
     def machine_code(self) -> dict[str, bytes]:
         """Each entry's key names its target and its generator, so a stale one is never asked for."""
-        return dict(_read(self._container, "machine code"))
+        with _reading(self._container, "machine code"):
+            return dict(_read(self._container, "machine code"))
 
     def trace(self, samples: Samples, overridden: Collection[str] = ()) -> Module:
         return self._parsed().trace(samples, overridden)
@@ -209,7 +226,9 @@ class SavedSource(Source):
     def close(self) -> None:
         if self._graph is not None:
             self._graph = None
-            drop_pages([self._container.file.array()])  # Code may keep it mapped, originals and all.
+            drop_pages(
+                [self._container.file.array()]
+            )  # Code may keep it mapped, originals and all.
 
     def _parsed(self) -> OnnxGraph | Source:
         if self._graph is None and "module" in self._container.table:
@@ -238,7 +257,7 @@ class SavedSource(Source):
             more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
             raise ModelError(f"{label} needs constants=, for the late-bound {listed}{more}")
         try:
-            return {port.name: convert(port, np.asarray(given[port.name])) for port in ports}
+            return {port.name: convert(port, given[port.name]) for port in ports}
         except InputError as error:
             cause = str(error).removeprefix("input ")
             raise ModelError(f"{label}: late-bound constant {cause}") from None
