@@ -1,8 +1,7 @@
 """Element types. They are NumPy's, with ml_dtypes for the narrow ones and `object` for strings."""
 
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,12 +12,30 @@ BOOL, STRING = np.dtype(np.bool_), np.dtype(object)
 I8, I16, I32, I64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 F16, F32, F64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
-BF16: DType = np.dtype(ml_dtypes.bfloat16)
 
 #: The types that kernels compute in. The others are stored as bits and widened when loaded.
 NATIVE = frozenset({BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F32, F64})
 
 _NAMES: dict[DType, str] = {}
+
+# Importing ml_dtypes takes half a second, which a start from the cache seldom needs to spend.
+if TYPE_CHECKING:
+    BF16: DType
+else:
+
+    def __getattr__(name: str) -> DType:
+        if name != "BF16":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return dtype_named("bfloat16")
+
+
+def dtype_named(name: str) -> DType:
+    """The inverse of `name_of`."""
+    if name in np.sctypeDict:
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
 
 
 def name_of(dtype: DType) -> str:
@@ -47,6 +64,8 @@ def on_host_only(dtype: DType) -> bool:
 
 def limits(dtype: DType) -> tuple[Any, Any]:
     """The least and the greatest finite value."""
+    import ml_dtypes
+
     if dtype == BOOL:
         return False, True
     if is_float(dtype):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from devices.dtypes import F32, I64, NATIVE, is_float
 from devices.expr import Expr, lift
-from devices.narrow import wide_dtype
 from devices.symbolic import Shape, product
 from engine.ir.functions import exp
 from engine.ir.maps import elementwise, fold, tabulate
@@ -73,6 +72,8 @@ def scatter(base: Value, rows: Value, updates: Value, kind: str = "set") -> Valu
 
     A negative row is skipped, and one that is too large is an error.
     """
+    from devices.narrow import wide_dtype  # It imports ml_dtypes, which is slow.
+
     if (base.rank, rows.rank, updates.rank) != (2, 1, 2) or base.dtype != updates.dtype:
         raise invalid(f"cannot scatter {updates.type} into {base.type} at {rows.type}")
     require_same(rows.shape[0], updates.shape[0], "the counts of indices and updates")

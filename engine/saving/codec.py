@@ -1,7 +1,7 @@
 """Turns trees of records into JSON and back, with no pickle: only listed types can be made.
 
-A document is a flat list of rows, `[tag, *fields]`, of which the last is the root. A field is JSON's
-null, boolean or text; an integer `2 * n` for the number n; or an integer `2 * row + 1` for an
+A document is a flat list of rows, `[tag, *fields]`, of which the last is the root. A field is
+JSON's null, boolean or text; an integer `2 * n` for the number n; or `2 * row + 1` for an
 earlier row. So shared parts are written once, and reading needs no recursion.
 """
 
@@ -11,13 +11,11 @@ import importlib
 import json
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
-from devices.dtypes import STRING, Array, DType, name_of
+from devices.dtypes import STRING, Array, DType, dtype_named, name_of
 from devices.expr import Expr
 from devices.symbolic import Sym
 from engine.errors import ModelError, UnsupportedError
@@ -101,13 +99,6 @@ def decode(document: bytes, fetch: Callable[[str], Array] | None = None) -> Any:
     ) as error:  # fmt: skip
         raise ModelError(f"a saved program cannot be read: {error!r}") from None
     return root
-
-
-@cache
-def dtype_named(name: str) -> DType:
-    if not name.isidentifier():
-        raise ValueError(f"{name!r} is not a dtype")
-    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def _take_apart(item: Any, store: Store | None, layouts: dict[str, list[str]]) -> tuple[Any, ...]:
