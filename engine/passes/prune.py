@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from engine.ir.graph import Block, Node
+from engine.ir.types import TensorType
 from engine.ir.value import Value
 from engine.passes.editing import renaming, with_blocks, with_inputs
 
@@ -26,7 +27,7 @@ def _must_run(node: Node) -> bool:
     """Whether it has an effect, or binds sizes that later nodes may use without using it."""
     if node.op.effect or any(inner.op.effect for b in node.blocks for inner in b.walk()):
         return True
-    shapes = (getattr(value.type, "shape", None) or () for value in node.outputs)
+    shapes = (value.type.shape for value in node.outputs if isinstance(value.type, TensorType))
     return not node.op.computes and any(not isinstance(dim, int) for s in shapes for dim in s)
 
 
