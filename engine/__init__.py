@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from engine.profiler import Profiler
     from engine.virtual_machine import VirtualMachine
     from engine.vm.hooks import Hooks
+    from engine.vm.values import register_kind
     from memory import OutOfMemoryError, register_allocator
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "load",
     "operator",
     "register_allocator",
+    "register_kind",
 ]
 __version__ = "0.1.0"
 
@@ -67,6 +69,7 @@ _HOMES = {name: "engine.errors" for name in __all__ if name.endswith("Error")} |
     "load": "engine.model",
     "operator": "engine.onnx.registry",
     "register_allocator": "memory",
+    "register_kind": "engine.vm.values",
 }
 
 if not TYPE_CHECKING:  # A type checker would let any misspelt name pass through this.
