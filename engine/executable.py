@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -39,6 +40,7 @@ Variant: TypeAlias = Callable[[], "Code | None"]
 HOST = "cpu"
 #: The settings that change what is compiled, apart from the device.
 _OPTIONS = ("precision", "plan_memory", "placement")
+_COLLECT_BYTES = 1 << 20
 
 
 class Family(NamedTuple):
@@ -180,6 +182,8 @@ class Executable:
         code = compile_module(module, self.config, arch=self.arch, split=family.split)
         del module
         self.source.close()
+        if sum(constant.array.nbytes for constant in code.constants) > _COLLECT_BYTES:
+            gc.collect()  # The graph has cycles, which hold the original weights.
         if self._is_cached():
             code = self._programs.store(str(family), code)
         else:

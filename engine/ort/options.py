@@ -11,6 +11,10 @@ from typing import Any, NoReturn
 from devices.device import Poll
 from engine.errors import CancelledError, UnsupportedError
 
+#: The attributes of the options that have an effect, or are not options.
+_USED = {"intra_op_num_threads", "enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse"}
+_USED |= {"enable_profiling", "profile_file_prefix", "terminate", "_entries"}
+
 _warned: set[str] = set()
 
 
@@ -46,13 +50,9 @@ def warn_unused(option: str) -> None:
         warn(f"{option} has no effect in Tensor Engine")
 
 
-def _ignored(default: Any) -> Any:
-    return field(default=default, metadata={"ignored": True})
-
-
 @cache
 def _ignored_defaults(kind: type) -> list[tuple[str, Any]]:
-    return [(option.name, option.default) for option in fields(kind) if option.metadata]
+    return [(option.name, option.default) for option in fields(kind) if option.name not in _USED]
 
 
 def _warn_of_changes(options: Any) -> None:
@@ -69,18 +69,16 @@ class SessionOptions:
     enable_mem_reuse: bool = True
     enable_profiling: bool = False
     profile_file_prefix: str = "onnxruntime_profile_"
-    inter_op_num_threads: int = _ignored(0)
-    execution_mode: ExecutionMode = _ignored(ExecutionMode.ORT_SEQUENTIAL)
-    execution_order: ExecutionOrder = _ignored(ExecutionOrder.DEFAULT)
-    graph_optimization_level: GraphOptimizationLevel = _ignored(
-        GraphOptimizationLevel.ORT_ENABLE_ALL
-    )
-    optimized_model_filepath: str = _ignored("")
-    use_deterministic_compute: bool = _ignored(False)
-    use_per_session_threads: bool = _ignored(True)
-    logid: str = _ignored("")
-    log_severity_level: int = _ignored(-1)
-    log_verbosity_level: int = _ignored(0)
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    optimized_model_filepath: str = ""
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    logid: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
@@ -120,10 +118,10 @@ class RunOptions:
     """Setting `terminate`, from any thread, stops the runs that were given these options."""
 
     terminate: bool = False
-    only_execute_path_to_fetches: bool = _ignored(False)
-    logid: str = _ignored("")
-    log_severity_level: int = _ignored(-1)
-    log_verbosity_level: int = _ignored(0)
+    only_execute_path_to_fetches: bool = False
+    logid: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
 
     def add_run_config_entry(self, key: str, value: str) -> None:

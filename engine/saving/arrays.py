@@ -1,4 +1,4 @@
-"""Where the bytes of constants lie: aligned for kernels, and not resident for longer than needed."""
+"""Where the bytes of constants lie: aligned for kernels, and resident only while needed."""
 
 import mmap
 from collections.abc import Iterable

@@ -82,7 +82,7 @@ def save(
     late_bound: int | None,
     side_file: Path | None,
 ) -> None:
-    """Weights of at least `late_bound` bytes are left out, and go to `side_file` if there is one."""
+    """Weights of at least `late_bound` bytes are left out, and go to `side_file` if any."""
     portable = source.portable()
     late = {
         name: array
@@ -210,7 +210,7 @@ class SavedSource(Source):
         return code
 
     def machine_code(self) -> dict[str, bytes]:
-        """Each entry's key names its target and its generator, so a stale one is never asked for."""
+        """Each entry's key names its target and its generator, so no stale one is asked for."""
         with _reading(self._container, "machine code"):
             return dict(_read(self._container, "machine code"))
 
@@ -226,9 +226,8 @@ class SavedSource(Source):
     def close(self) -> None:
         if self._graph is not None:
             self._graph = None
-            drop_pages(
-                [self._container.file.array()]
-            )  # Code may keep it mapped, originals and all.
+            # Code may keep the file mapped, with the original weights that tracing has just read.
+            drop_pages([self._container.file.array()])
 
     def _parsed(self) -> OnnxGraph | Source:
         if self._graph is None and "module" in self._container.table:
