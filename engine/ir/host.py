@@ -1,9 +1,13 @@
 """Host functions: Python code for the operators that have no parallel form."""
 
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
+from devices.dtypes import U64, Array
 from engine.errors import UnsupportedError
 from engine.ir.primitives import Host
 from engine.ir.tracer import tracer
@@ -27,6 +31,12 @@ def host_function(name: str) -> Callable[[F], F]:
         return function
 
     return register
+
+
+@host_function("random_key")
+def _random_key() -> Array:
+    """It is here so that a cached model that draws numbers starts without the operators."""
+    return np.array(int.from_bytes(os.urandom(8)), U64)
 
 
 def find_host_function(name: str) -> Callable[..., Any]:

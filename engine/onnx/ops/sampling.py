@@ -4,24 +4,18 @@ A node with a seed gives the same draws on every run; one without takes a new ke
 """
 
 import math
-import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from devices.dtypes import BOOL, F32, F64, I32, I64, U64, Array, DType
+from devices.dtypes import BOOL, F32, F64, I32, I64, U64, DType
 from devices.symbolic import flatten
 from engine import ir
 from engine.ir import Dim, Expr, Shape, Value
 from engine.onnx.ops.arithmetic import widen
 from engine.onnx.protos import dtype_of
 from engine.onnx.registry import operator
-
-
-@ir.host_function("random_key")
-def _random_key() -> Array:
-    return np.array(secrets.randbits(64), U64)
 
 
 def _mix(bits: Expr) -> Expr:
