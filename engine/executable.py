@@ -21,10 +21,11 @@ from engine.ir.graph import Module
 from engine.ir.tracer import NeedsInputs, Samples
 from engine.onnx.registry import USER_DOMAINS
 from engine.saving.arrays import detached
+from engine.saving.caches import CarriedCache, RecordingCache
 from engine.saving.container import is_container
 from engine.saving.files import Folder, HeldFile
 from engine.saving.programs import ProgramCache, with_constants
-from engine.saving.saved import CarriedCache, Compiled, Constants, RecordingCache, SavedSource, save
+from engine.saving.saved import Compiled, Constants, SavedSource, save
 from engine.sources import ModuleSource, OnnxSource, Source, release, repinned
 from engine.variants import COMPILE_LOCK, MOST_VARIANTS
 
@@ -72,9 +73,8 @@ class Executable:
         self.source, self.config, self.arch = source, config, arch
         self.description = source.description
         self._progress, self._moves = progress, dict(moves or {})
-        self.cache = DiskCache(config.cache_dir, config.cache_limit)
-        if isinstance(source, SavedSource):
-            self.cache = CarriedCache(self.cache, source.machine_code())
+        carried = source.machine_code() if isinstance(source, SavedSource) else {}
+        self.cache = CarriedCache(config.cache_dir, config.cache_limit, carried)
         self._variants: dict[Family, list[Variant]] = {}
 
     @cached_property
@@ -87,7 +87,8 @@ class Executable:
 
     @cached_property
     def _programs(self) -> ProgramCache:
-        return ProgramCache(self.cache, f"{self.source.identity} {self.key}")
+        disk = DiskCache(self.cache.directory, self.cache.limit)
+        return ProgramCache(disk, f"{self.source.identity} {self.key}")
 
     @property
     def code(self) -> Code | None:

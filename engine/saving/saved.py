@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 import engine
-from devices.cache import DiskCache
 from devices.dtypes import Array
 from engine.errors import InputError, ModelError
 from engine.inputs import Description, Port, convert, port_of, unknown_name
@@ -44,35 +43,6 @@ class Compiled:
     options: Mapping[str, Any]
     variants: Sequence[tuple[str, Code]]  # each with its family
     machine_code: Mapping[str, bytes]  # entries of the kernel cache
-
-
-class CarriedCache(DiskCache):
-    """A disk cache, behind the entries that a saved file carries."""
-
-    def __init__(self, disk: DiskCache, entries: Mapping[str, bytes]) -> None:
-        super().__init__(disk.directory, disk.limit)
-        self._entries = entries
-
-    def get(self, key: str) -> bytes | None:
-        return self._entries[key] if key in self._entries else super().get(key)
-
-
-class RecordingCache(DiskCache):
-    """Stands in front of a cache, and collects the entries that pass either way."""
-
-    def __init__(self, inner: DiskCache) -> None:
-        super().__init__(inner.directory, inner.limit)
-        self._inner = inner
-        self.entries: dict[str, bytes] = {}
-
-    def get(self, key: str) -> bytes | None:
-        if (data := self._inner.get(key)) is not None:
-            self.entries[key] = data
-        return data
-
-    def put(self, key: str, data: bytes) -> None:
-        self.entries[key] = data
-        self._inner.put(key, data)
 
 
 def save(

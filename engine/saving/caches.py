@@ -1,0 +1,47 @@
+"""The disk cache as one executable sees it, and a way to learn which entries its kernels need."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from devices.cache import DiskCache
+
+#: Entries that are kept in memory because the disk would not take them.
+_MOST_UNSTORED = 2048
+
+
+class CarriedCache(DiskCache):
+    """The disk cache, behind the entries that a saved file carries and those it could not store."""
+
+    def __init__(self, directory: Path, limit: int, carried: Mapping[str, bytes]) -> None:
+        super().__init__(directory, limit)
+        self._carried = carried
+        self._unstored: dict[str, bytes] = {}
+
+    def get(self, key: str) -> bytes | None:
+        return self._carried.get(key) or self._unstored.get(key) or super().get(key)
+
+    def put(self, key: str, data: bytes) -> None:
+        super().put(key, data)
+        self._unstored.pop(key, None)
+        if super().get(key) is None:  # Else a kernel would be compiled again to be loaded.
+            if len(self._unstored) >= _MOST_UNSTORED:
+                self._unstored = dict(list(self._unstored.items())[_MOST_UNSTORED // 2 :])
+            self._unstored[key] = data
+
+
+class RecordingCache(DiskCache):
+    """Stands in front of a cache, and collects the entries that pass either way."""
+
+    def __init__(self, inner: DiskCache) -> None:
+        super().__init__(inner.directory, inner.limit)
+        self._inner = inner
+        self.entries: dict[str, bytes] = {}
+
+    def get(self, key: str) -> bytes | None:
+        if (data := self._inner.get(key)) is not None:
+            self.entries[key] = data
+        return data
+
+    def put(self, key: str, data: bytes) -> None:
+        self.entries[key] = data
+        self._inner.put(key, data)
