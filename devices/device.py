@@ -150,6 +150,9 @@ class Backend(ABC):
     def target(self, arch: str | None, precision: str) -> Target:
         """A code generator for a named architecture, with no hardware needed."""
 
-    def adopt(self, array: object) -> AnyTensor | None:
-        """Another library's array as a tensor with no copy, or None if it is not on our devices."""
+    def adopt(self, array: object, may_copy: bool = False) -> AnyTensor | None:
+        """Another library's array as a tensor with no copy, or None if it is not on our devices.
+
+        One that is not dense is a ValueError, unless it will only be read and so `may_copy`.
+        """
         return None

@@ -61,9 +61,9 @@ def get_device(name: str) -> Device:
     raise DeviceError(f"there is no device {name!r}; this machine has {names}")
 
 
-def adopt(array: object) -> AnyTensor | None:
-    """Another library's array as a tensor, with no copy, if it lies on a device that we know."""
+def adopt(array: object, may_copy: bool = False) -> AnyTensor | None:
+    """Another library's array as a tensor, if it lies on a device that we know. See `Backend`."""
     for backend in backends():
-        if (tensor := backend.adopt(array)) is not None:
+        if (tensor := backend.adopt(array, may_copy)) is not None:
             return tensor
     return None

@@ -147,7 +147,7 @@ def _tensor(port: Port, value: Any) -> AnyTensor:
 
 def _from_library(port: Port, value: Any) -> AnyTensor | None:
     try:
-        if (tensor := adopt(value)) is not None:
+        if (tensor := adopt(value, may_copy=True)) is not None:
             return tensor
         if hasattr(value, "__array__"):
             return np.asarray(value)

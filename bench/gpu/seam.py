@@ -160,8 +160,9 @@ def exchange_with_pytorch(device: CudaDevice) -> None:
         ours = _put(device, _NUMBERS)
         view = torch.from_dlpack(ours)
         assert view.data_ptr() == ours.address
-        adopted = adopt(view + 1)
-    assert isinstance(adopted, CudaTensor)
+        adopted, strided = adopt(view + 1), adopt(view[::3], may_copy=True)
+    assert isinstance(adopted, CudaTensor) and isinstance(strided, CudaTensor)
+    np.testing.assert_array_equal(strided.numpy(), _NUMBERS[::3])
     np.testing.assert_array_equal(adopted.numpy(), _NUMBERS + 1)
 
 

@@ -39,7 +39,7 @@ class CudaBackend(Backend):
                 f"{error}. To compile with no GPU, name an architecture, such as sm_90"
             ) from error
 
-    def adopt(self, array: object) -> AnyTensor | None:
+    def adopt(self, array: object, may_copy: bool = False) -> AnyTensor | None:
         if hasattr(array, "__dlpack_device__"):
             if array.__dlpack_device__()[0] not in _DLPACK_CUDA:
                 return None
@@ -47,7 +47,16 @@ class CudaBackend(Backend):
             return None
         from devices.cuda.tensor import adopt
 
-        return adopt(array, [device.queue for device in self._find()])
+        present = self._find()
+        tensor, strides = adopt(array, [device.queue for device in present])
+        if strides is None:
+            return tensor
+        if not may_copy:
+            raise ValueError(
+                f"this GPU array of shape {list(tensor.shape)} must be C-contiguous: "
+                "pass tensor.contiguous() or cupy.ascontiguousarray(array)"
+            )
+        return present[tensor.base.queue.gpu.index].gatherer.dense(tensor, strides)
 
     def _find(self) -> list["CudaDevice"]:
         count = self.libraries.count_devices()

@@ -13,6 +13,7 @@ from devices.cuda.program import CudaProgram
 from devices.cuda.queue import Queue
 from devices.cuda.seam import Gpu, Libraries
 from devices.cuda.session import Session
+from devices.cuda.strided import Gatherer
 from devices.cuda.target import CudaTarget
 from devices.cuda.tensor import CudaTensor
 from devices.device import Context, Device, DeviceError, Program, Target
@@ -26,6 +27,7 @@ class CudaDevice(Device):
     def __init__(self, libraries: Libraries, index: int) -> None:
         self.gpu = gpu = Gpu(libraries, index)
         self.queue = Queue(gpu)
+        self.gatherer = Gatherer(self.queue)
         self.name, self.memory = self.queue.name, self.queue.memory
         self.description = f"{gpu.name} ({gpu.arch}, {gpu.capacity / 2**30:.0f} GiB)"
         self._modules: dict[tuple[str, bool], dict[str, int]] = {}
@@ -125,5 +127,6 @@ class CudaContext(Context):
         self._session.drop_graphs()
         self._queue.reclaim()
         self.allocator.trim()
+        self.device.gatherer.trim()
         self._queue.synchronize()
         self._queue.pinned.trim()

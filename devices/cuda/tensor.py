@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,6 +58,11 @@ class CudaTensor(Tensor):
         self.base.queue.synchronize()
         complete()
         return array
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError(f"{self} cannot be a NumPy array without a copy")
+        return np.asarray(self.numpy(), dtype)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -130,16 +135,23 @@ def _header_of(capsule: object) -> _DLTensor:
     return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
-def adopt(array: Any, queues: Sequence[Queue]) -> CudaTensor:
+class Adopted(NamedTuple):
+    """`strides` count bytes, and are None if the array is C-contiguous, as `tensor` claims."""
+
+    tensor: CudaTensor
+    strides: Sequence[int] | None = None
+
+
+def adopt(array: Any, queues: Sequence[Queue]) -> Adopted:
     """A view of another library's GPU array. Our later work waits for the work that writes it."""
     if isinstance(array, CudaTensor):
-        return array
+        return Adopted(array)
     if hasattr(array, "__dlpack_device__"):
         return _from_dlpack(array, _queue_of(array.__dlpack_device__()[1], queues))
     return _from_interface(array, queues)
 
 
-def _from_dlpack(array: Any, queue: Queue) -> CudaTensor:
+def _from_dlpack(array: Any, queue: Queue) -> Adopted:
     # The capsule is kept and never marked as used, so its own destructor releases the array.
     capsule = array.__dlpack__(stream=queue.stream)
     header = _header_of(capsule)
@@ -157,18 +169,18 @@ def _from_dlpack(array: Any, queue: Queue) -> CudaTensor:
     return _view(Borrowed(queue, capsule), address, dtype, shape, strides)
 
 
-def _from_interface(array: Any, queues: Sequence[Queue]) -> CudaTensor:
+def _from_interface(array: Any, queues: Sequence[Queue]) -> Adopted:
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise ValueError("a masked GPU array cannot be an input")
     address, shape = interface["data"][0], tuple(map(int, interface["shape"]))
     queue = _queue_of(queues[0].gpu.owner(address) if all(shape) else 0, queues)
     dtype = np.dtype(interface["typestr"])
-    tensor = _view(Borrowed(queue, array), address, dtype, shape, interface.get("strides"))
+    view = _view(Borrowed(queue, array), address, dtype, shape, interface.get("strides"))
     # Before version 3 there was no such key, and producers used the default stream.
     if (writer := interface.get("stream", LEGACY_STREAM)) is not None:
         queue.follow(writer)
-    return tensor
+    return view
 
 
 def _queue_of(index: int | None, queues: Sequence[Queue]) -> Queue:
@@ -183,14 +195,12 @@ def _view(
     dtype: DType,
     shape: tuple[int, ...],
     strides: Sequence[int] | None,
-) -> CudaTensor:
+) -> Adopted:
+    if address % dtype.alignment or not dtype.isnative:
+        raise ValueError(f"a GPU array of {dtype} must be aligned and in native byte order")
+    tensor = CudaTensor(base.queue.name, base, address, dtype, shape)
     if strides is not None and all(shape):
         for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
             if size > 1 and stride != math.prod(shape[axis + 1 :]) * dtype.itemsize:
-                raise ValueError(
-                    f"a GPU array must be C-contiguous, and this one of shape {list(shape)} is "
-                    "not: pass tensor.contiguous() or cupy.ascontiguousarray(array)"
-                )
-    if address % dtype.alignment or not dtype.isnative:
-        raise ValueError(f"a GPU array of {dtype} must be aligned and in native byte order")
-    return CudaTensor(base.queue.name, base, address, dtype, shape)
+                return Adopted(tensor, strides)
+    return Adopted(tensor)

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -28,6 +29,12 @@ def open_context(name="cuda:0", allocator="naive", precision="fp32", **limits):
     cache = DiskCache(Path(os.environ["ENGINE_CACHE_DIR"]))
     blocks = create_allocator(allocator, device.memory, **limits)
     return device.open(device.target(precision), blocks, cache, None)
+
+
+def by_interface(tensor, **changes):
+    """The tensor, as if it were another library's."""
+    interface = tensor.__cuda_array_interface__ | changes
+    return SimpleNamespace(__cuda_array_interface__=interface, owner=tensor)
 
 
 def segment_of(launches, inputs, operand_bytes, temps=(), symbols=(), faults=()):

@@ -8,17 +8,12 @@ import pytest
 from devices import get_device
 from devices.dtypes import BF16, BOOL, F16, F32, I64
 from devices.registry import adopt
-from tests.devices.cuda.harness import open_context, random
+from tests.devices.cuda.harness import by_interface, open_context, random
 
 
 def by_dlpack(tensor):
     """The tensor, as if it were another library's."""
     return SimpleNamespace(__dlpack__=tensor.__dlpack__, __dlpack_device__=tensor.__dlpack_device__)
-
-
-def by_interface(tensor, **changes):
-    interface = tensor.__cuda_array_interface__ | changes
-    return SimpleNamespace(__cuda_array_interface__=interface, owner=tensor)
 
 
 @pytest.mark.parametrize("dtype", [F32, F16, BF16, I64, BOOL], ids=str)
@@ -48,6 +43,17 @@ def test_unusable_arrays_are_refused(emulator):
     ]:
         with pytest.raises(ValueError, match=message):
             adopt(by_interface(tensor, **changes))
+
+
+@pytest.mark.parametrize("dtype", [F32, BOOL, I64, np.dtype(np.complex128)], ids=str)
+def test_a_strided_array_that_is_only_read_is_copied(any_gpu, dtype):
+    array = random(4, 6, 50).clip(0).astype(dtype)
+    tensor = open_context().receive(array)
+    for view in (array.T, array[::-1, 1::2, 3], np.broadcast_to(array[2, :, :1], (3, 6, 9))):
+        first = tensor.address + view.ctypes.data - array.ctypes.data
+        theirs = by_interface(tensor, shape=view.shape, strides=view.strides, data=(first, False))
+        np.testing.assert_array_equal(adopt(theirs, may_copy=True).numpy(), view, strict=True)
+    assert adopt(by_interface(tensor), may_copy=True).address == tensor.address
 
 
 def test_we_wait_for_the_producers_stream(emulator):
