@@ -128,7 +128,7 @@ class Builder:
         return OptionalType(*self._types([inner]))
 
     def data(self, name: str, /, **cases: Sequence[Declared]) -> tuple[Constructor, ...]:
-        """Declares a data type, and returns its constructors. Each keyword lists a case's fields."""
+        """Declares a data type, and returns its constructors. A keyword lists a case's fields."""
         self._data.add(name)
         made: list[Constructor] = []
         made += [Constructor(case, n, self, cases[case], made) for n, case in enumerate(cases)]

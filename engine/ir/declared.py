@@ -1,4 +1,4 @@
-"""The types that a Builder's functions declare, in which a size is a number, a name or `ANY_SIZE`."""
+"""The types that a Builder's functions declare. A size is a number, a name or `ANY_SIZE`."""
 
 from collections.abc import Sequence
 
