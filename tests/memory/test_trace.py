@@ -86,3 +86,13 @@ def test_unusable_paths_leave_nothing_behind(tmp_path):
     with pytest.raises(TraceError, match="cannot write"):
         Trace((1,)).save(tmp_path / "folder")
     assert [path.name for path in tmp_path.iterdir()] == ["folder"]
+
+
+@pytest.mark.parametrize("workload", ["fixed", "random", "decode"])
+def test_a_planned_workload_asks_for_one_block_a_run_and_little_more_memory(workload, source):
+    (each,), (planned,) = (
+        compare(WORKLOADS[workload](flag), ["naive"], source, repeats=1) for flag in (False, True)
+    )
+    # Besides its block, a run asks for its output, or for each of its caches.
+    assert planned.allocations == {"fixed": 200, "random": 400, "decode": 12 + 256 * 13}[workload]
+    assert each.peak_live <= planned.peak_live <= 1.3 * each.peak_live
