@@ -1,0 +1,106 @@
+"""The CPU as a device: its tensors are NumPy arrays."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from devices.cache import DiskCache
+from devices.cpu.machine import ARCHITECTURES, host, usable_cores
+from devices.cpu.program import Program
+from devices.cpu.runtime.layout import MOST_THREADS
+from devices.cpu.target import CpuTarget
+from devices.device import Backend, Context, Device, DeviceError, Target
+from devices.dtypes import Array, DType
+from devices.segment import Segment
+from devices.tensor import AnyTensor, Storage
+from memory import Allocator, HostSource
+
+#: Smaller tensors are plain NumPy arrays: a pool's bookkeeping would outlast a small model's run.
+SMALLEST_POOLED = 16 << 10
+
+
+class _HostStorage(Storage):
+    __slots__ = ()
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {"data": (self.address, False), "shape": (self.nbytes,), "typestr": "|u1"}
+
+
+class CpuContext(Context):
+    def __init__(
+        self,
+        device: Device,
+        target: CpuTarget,
+        allocator: Allocator,
+        cache: DiskCache,
+        threads: int,
+    ) -> None:
+        self.device, self.allocator = device, allocator
+        self._target, self._cache, self._threads = target, cache, threads
+
+    def storage(self, nbytes: int) -> Array:
+        return np.asarray(_HostStorage(self.allocator, nbytes))
+
+    def view(self, storage: Array, offset: int, dtype: DType, shape: tuple[int, ...]) -> Array:
+        return np.ndarray(shape, dtype, storage, offset)
+
+    def empty(self, dtype: DType, shape: tuple[int, ...]) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < SMALLEST_POOLED or dtype.hasobject:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, self.storage(nbytes))
+
+    def receive(self, tensor: AnyTensor) -> Array:
+        return np.asarray(tensor, order="C")
+
+    def to_host(self, tensor: AnyTensor) -> Array:
+        return np.asarray(tensor)
+
+    def copy_into(self, target: AnyTensor, source: AnyTensor) -> None:
+        np.copyto(np.asarray(target), np.asarray(source).reshape(target.shape))
+
+    def load(self, segment: Segment, constants: Sequence[AnyTensor]) -> Program:
+        arrays = [self.receive(constant) for constant in constants]
+        return Program(segment, arrays, self._target, self._cache, self.allocator, self._threads)
+
+
+class CpuDevice(Device):
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self.memory = HostSource()
+        self.description = f"{host().cpu}, {usable_cores()} cores, {32 * host().lanes}-bit vectors"
+
+    def target(self, precision: str) -> Target:
+        """Every precision is computed in full."""
+        return CpuTarget(host())
+
+    def open(
+        self, target: Target, allocator: Allocator, cache: DiskCache, threads: int | None
+    ) -> Context:
+        if not isinstance(target, CpuTarget) or not target.machine.features <= host().features:
+            raise DeviceError(f"this processor ({host().cpu}) cannot run code for {target.key}")
+        threads = min(threads or MOST_THREADS, usable_cores(), MOST_THREADS)
+        return CpuContext(self, target, allocator, cache, threads)
+
+
+class CpuBackend(Backend):
+    kind = "cpu"
+    priority = 0
+
+    @cached_property
+    def _device(self) -> CpuDevice:
+        return CpuDevice()
+
+    def devices(self) -> Sequence[Device]:
+        return [self._device]
+
+    def target(self, arch: str | None, precision: str) -> Target:
+        if arch is not None and arch not in ARCHITECTURES:
+            known = ", ".join(ARCHITECTURES)
+            raise DeviceError(f"{arch!r} is not a CPU architecture; they are {known}")
+        return CpuTarget(host() if arch is None else ARCHITECTURES[arch])

@@ -1,0 +1,26 @@
+"""Generates LLVM IR for kernels. Each kind of body has one `Generator`."""
+
+from functools import lru_cache
+
+from devices import kernel as kinds
+from devices.cpu.codegen.attention import AttentionGenerator
+from devices.cpu.codegen.generator import Generator
+from devices.cpu.codegen.loops import LoopsGenerator
+from devices.cpu.codegen.ordered import ScanGenerator, ScatterGenerator, SortGenerator
+from devices.cpu.codegen.products import ProductGenerator
+from devices.cpu.machine import Machine
+
+_GENERATORS: dict[type, type[Generator]] = {
+    kinds.Loops: LoopsGenerator,
+    kinds.MatMul: ProductGenerator,
+    kinds.Conv: ProductGenerator,
+    kinds.Attention: AttentionGenerator,
+    kinds.Scan: ScanGenerator,
+    kinds.Sort: SortGenerator,
+    kinds.Scatter: ScatterGenerator,
+}
+
+
+@lru_cache(maxsize=1024)
+def generator_for(kernel: kinds.Kernel, machine: Machine) -> Generator:
+    return _GENERATORS[type(kernel.body)](kernel, machine)

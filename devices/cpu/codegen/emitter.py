@@ -1,0 +1,318 @@
+"""Generates a kernel's expressions and indexes, for one element or for a vector of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product as combinations
+
+from devices.cpu.codegen import costs, operations
+from devices.cpu.codegen.builder import (
+    BIT,
+    INT,
+    INT32,
+    Function,
+    Int,
+    Value,
+    Variable,
+    depth_of,
+    larger,
+    smaller,
+)
+from devices.cpu.codegen.maths import fma
+from devices.cpu.codegen.memory import Pointer
+from devices.dtypes import BOOL, I64
+from devices.expr import Expr, children, neutral
+from devices.kernel import Store
+from devices.symbolic import Dim, Sym, atoms, estimate, nonnegative, stride_of, terms, vars_of
+
+#: Folds with this many trips at most are written out, so that their indexes can be hoisted.
+_MOST_UNROLLED, _DEEPEST_UNROLLED = 9, 12
+#: Vectors that a long fold keeps under way at once, to hide the latency of its operation.
+STREAMS = 4
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The values `first`, `first + 1`, ... of a counter. `mask` marks those in its range."""
+
+    first: Int
+    count: int
+    mask: Value | None = None
+
+
+@dataclass(frozen=True)
+class Emitter:
+    """A point in generated code: the values of the counters, and the lanes that are active."""
+
+    fn: Function
+    width: int  # lanes in one register
+    buffers: Sequence[Pointer]
+    fault: Pointer
+    values: dict[Sym, Int | Lanes]
+    lane: Sym | None = None
+    mask: Value | None = None
+    result: Value | None = None
+    states: dict[Sym, Value] = field(default_factory=dict)
+    _reads_result: dict[Expr, bool] = field(default_factory=dict)
+
+    def at(self, counters: Sequence[Sym], values: Sequence[Int]) -> Emitter:
+        bound = replace(self, values=self.values | dict(zip(counters, values, strict=True)))
+        return replace(bound, lane=None, mask=None) if self.lane in counters else bound
+
+    def along(self, counter: Sym, lanes: Lanes) -> Emitter:
+        return replace(self, values=self.values | {counter: lanes}, lane=counter, mask=lanes.mask)
+
+    def giving(self, result: Value) -> Emitter:
+        return replace(self, result=result)
+
+    @property
+    def lanes(self) -> Lanes:
+        lanes = Lanes(0, 1) if self.lane is None else self.values[self.lane]
+        assert isinstance(lanes, Lanes)
+        return lanes
+
+    def mask_of(self, remaining: Int, count: int) -> Value:
+        steps = self.fn.sequence(INT32, range(count))
+        return steps < self.fn.integer(larger(smaller(remaining, count), 0)).convert("trunc", INT32)
+
+    def vectors(self, counter: Sym, start: Int, length: Int, streams: int = 1) -> Iterator[Emitter]:
+        """Loops over part of a counter: `streams` whole vectors at a time, then masked ones."""
+        wide = self.width * streams
+        whole = length // wide * wide
+        for done in self.fn.range(0, whole, wide):
+            yield self.along(counter, Lanes(start + done, wide))
+        exact = isinstance(length, int) and length % self.width == 0
+        for done in self.fn.range(whole, length, self.width):
+            mask = None if exact else self.mask_of(length - done, self.width)
+            yield self.along(counter, Lanes(start + done, self.width, mask))
+
+    def loops(self, counters: Sequence[Sym]) -> Iterator[Emitter]:
+        if not counters:
+            yield self
+            return
+        for value in self.fn.range(0, self.dim(counters[0].extent)):
+            yield from self.at(counters[:1], [value]).loops(counters[1:])
+
+    def store(self, stores: Sequence[Store]) -> None:
+        values = [self.vector(store.value) for store in stores]
+        places = [self.place(store.slot, store.offset) for store in stores]
+        for value, place in zip(values, places):
+            place.store(value.convert("zext", place.element), self.mask)
+
+    def place(self, slot: int, offset: Dim) -> Pointer:
+        """Where the active lanes are: one pointer if they are consecutive, else one for each."""
+        if self.lane is None or self.lane not in vars_of(offset):
+            return self.buffers[slot] + self.dim(offset)
+        stride = stride_of(offset, self.lane)
+        if stride is None or any(a.op == "data" and self._varies(a.args[0]) for a in atoms(offset)):
+            return self.buffers[slot] + self.dim(offset)
+        first = self.at([self.lane], [self.lanes.first]).place(slot, offset)
+        if stride == 1:
+            return first
+        return first + self.fn.sequence(INT, range(self.lanes.count)) * self.dim(stride)
+
+    def vector(self, expr: Expr) -> Value:
+        """The value in every lane, even if they are all the same."""
+        return self.expr(expr).splat(self.lanes.count)
+
+    def dim(self, x: Dim) -> Int:
+        if not isinstance(x, Sym):
+            return x
+        if x.op in ("symbol", "var"):
+            value = self.values[x]
+            if isinstance(value, Lanes):
+                return self.fn.sequence(INT, range(value.count)) + value.first
+            return value
+        if x.op == "data":
+            return self.expr(x.args[0])
+        if x.op == "sum":
+            # Outermost first, so that partial sums and products are hoisted.
+            parts = [
+                math.prod(sorted(map(self.dim, monomial), key=depth_of), start=scale)
+                for monomial, scale in terms(x).items()
+            ]
+            return sum(sorted(parts, key=depth_of))
+        return self._atom(x, *map(self.dim, x.args))
+
+    def _atom(self, x: Sym, a: Int, b: Int = 0) -> Int:
+        if x.op in ("min", "max"):
+            return smaller(a, b) if x.op == "min" else larger(a, b)
+        value = self.fn.integer(a)
+        if x.op != "div":
+            return (value >= 0 if x.op == "ge" else value.equals(0)).convert("zext", INT)
+        if isinstance(b, int) and b > 0:
+            sign = value >> 63
+            return value // b if nonnegative(x.args[0]) else (value ^ sign) // b ^ sign
+        divisor = self.fn.integer(b)
+        if not x.signed:
+            return divisor.equals(0).select(0, value // divisor)
+        quotient = operations.apply("div", I64, value, divisor)
+        rest = value - quotient * divisor
+        inexact = ~rest.equals(0) & ((rest ^ divisor) < 0) & ~divisor.equals(0)
+        return quotient - inexact.convert("zext", INT)
+
+    def expr(self, expr: Expr) -> Value:
+        """A scalar if it does not depend on the lane."""
+        key = (expr, frozenset(zip(expr.vars, map(self._binding, expr.vars))), self._result(expr))
+        for scope in self.fn.scopes:
+            if key in scope.known:
+                return scope.known[key]
+        value = self._expr(expr)
+        self.fn.scopes[max(value.depth, self._depth(expr))].known[key] = value
+        return value
+
+    def _binding(self, counter: Sym) -> Hashable:
+        return self.values[counter], self.states.get(counter)
+
+    def _result(self, expr: Expr) -> Value | None:
+        if self.result is None:
+            return None
+        if expr not in self._reads_result:
+            inside = [self._result(child) is not None for child in children(expr)]
+            self._reads_result[expr] = expr.op == "result" or any(inside)
+        return self.result if self._reads_result[expr] else None
+
+    def _depth(self, expr: Expr) -> int:
+        """The outermost scope in which `expr` can be computed, whatever it loads."""
+        depths = [self.fn.scopes[-1].guard]
+        if (result := self._result(expr)) is not None:
+            depths.append(result.depth)
+        for counter in expr.vars:
+            value = self.values[counter]
+            if isinstance(value, Lanes):
+                depths += [depth_of(value.first), 0 if value.mask is None else value.mask.depth]
+            else:
+                depths.append(depth_of(value))
+            if counter in self.states:
+                depths.append(self.states[counter].depth)
+        return max(depths)
+
+    def _varies(self, expr: Expr) -> bool:
+        return self.lane in expr.vars or self._result(expr) is not None or self._has_state(expr)
+
+    def _has_state(self, expr: Expr) -> bool:
+        return any(self.states[c].type.lanes > 1 for c in expr.vars if c in self.states)
+
+    def _expr(self, expr: Expr) -> Value:
+        fn, type = self.fn, operations.type_of(expr.dtype)
+        match expr.op:
+            case "const":
+                return fn.constant(type, expr.attr)
+            case "index":
+                return fn.integer(self.dim(expr.dims[0]))
+            case "load":
+                return self._load(expr)
+            case "result":
+                assert self.result is not None
+                return self.result
+            case "state":
+                return self.states[costs.counters_of(expr)[0]]
+            case "fault":
+                self.fault.store(fn.integer(self.dim(expr.dims[0])))
+                return fn.constant(type, 0)
+            case "when" | "fold" | "iterate":
+                here = self if self._varies(expr) else replace(self, lane=None, mask=None)
+                with fn.outside(self._depth(expr)):
+                    build = {"when": here._when, "fold": here._fold, "iterate": here._iterate}
+                    return build[expr.op](expr)
+        return self._operation(expr, *expr.args)
+
+    def _operation(self, expr: Expr, *args: Expr) -> Value:
+        a, b = args[0], args[-1]
+        if expr.op == "pow" and b.op == "const" and b.attr in range(1, 9):
+            return operations.whole_power(self.expr(a), a.dtype, int(b.attr))
+        if expr.op == "pow" and b.op == "const" and b.attr == 0.5:
+            return operations.apply("sqrt", a.dtype, self.expr(a))
+        if expr.op in ("erf", "tanh") and a.op == "div" and a.args[1].op == "const":
+            # A rounding of the argument is far below the error of the function.
+            scaled = self.expr(a.args[0]) * (1.0 / self.expr(a.args[1]))
+            return operations.apply(expr.op, a.dtype, scaled)
+        if expr.op in ("min", "max") and a.op == "const":
+            args = (b, a)
+        values = [self.expr(arg) for arg in args]
+        if expr.op == "cast":
+            return operations.cast(values[0], a.dtype, expr.dtype)
+        if expr.op == "bitcast":
+            if BOOL in (a.dtype, expr.dtype):
+                return operations.cast(values[0], a.dtype, expr.dtype)
+            return values[0].convert("bitcast", operations.type_of(expr.dtype))
+        if expr.op == "where":
+            return values[0].select(*values[1:])
+        return operations.apply(expr.op, a.dtype, *values)
+
+    def _load(self, expr: Expr) -> Value:
+        place = self.place(expr.attr, expr.dims[0])
+        if self.lane in expr.vars or place.address.type.lanes > 1:
+            value = place.load(self.lanes.count, self.mask)
+        else:
+            value = place.load()
+        return ~value.equals(0) if expr.dtype == BOOL else value
+
+    def _when(self, expr: Expr) -> Value:
+        fn, condition = self.fn, self.expr(expr.args[0])
+        type = operations.type_of(expr.dtype).by(self.lanes.count)
+        chosen = Variable(fn.constant(type, 0))
+        for side, taken in ((expr.args[1], condition), (expr.args[2], ~condition)):
+            if condition.type == BIT:
+                with fn.when(taken):
+                    chosen.set(self.expr(side))
+            elif side.op == "const":
+                chosen.set(taken.select(self.expr(side), chosen.get()))
+            else:
+                mask = taken if self.mask is None else taken & self.mask
+                with fn.when(mask.any()):
+                    chosen.set(mask.select(replace(self, mask=mask).expr(side), chosen.get()))
+        return chosen.get()
+
+    def _fold(self, expr: Expr) -> Value:
+        counters, start = costs.counters_of(expr), self.expr(neutral(expr.attr, expr.dtype))
+        lane = costs.lane_of_fold(expr, self.width) if self.lane is None else None
+        if lane is None:
+            total = Variable(start.splat(self.lanes.count))
+            for here in self._trips(counters, expr):
+                total.set(here._combined(expr, total.get()))
+            return total.get()
+        streams = STREAMS if estimate(lane.extent) >= 2 * STREAMS * self.width else 1
+        totals = {n * self.width: Variable(start.splat(n * self.width)) for n in (1, streams)}
+        for outer in self.loops([counter for counter in counters if counter != lane]):
+            for here in outer.vectors(lane, 0, self.dim(lane.extent), streams):
+                total = totals[here.lanes.count]
+                old = total.get()
+                new = here._combined(expr, old)
+                total.set(new if here.mask is None else here.mask.select(new, old))
+        whole = totals[self.width].get()
+        if streams > 1:
+            wide = totals[streams * self.width].get()
+            for first in range(0, wide.type.lanes, self.width):
+                part = wide.shuffle(wide, range(first, first + self.width))
+                whole = operations.apply(expr.attr, expr.dtype, whole, part)
+        return operations.reduce_lanes(expr.attr, expr.dtype, whole)
+
+    def _trips(self, counters: Sequence[Sym], fold: Expr) -> Iterator[Emitter]:
+        """Loops over the outer counters of a fold, and writes out the short inner ones."""
+        inner: list[int] = []
+        for counter in reversed(counters if fold.depth <= _DEEPEST_UNROLLED else ()):
+            extent = counter.extent
+            if not isinstance(extent, int) or math.prod(inner) * extent > _MOST_UNROLLED:
+                break
+            inner.insert(0, extent)
+        split = len(counters) - len(inner)
+        for here in self.loops(counters[:split]):
+            for values in combinations(*map(range, inner)):
+                yield here.at(counters[split:], values)
+
+    def _combined(self, fold: Expr, total: Value) -> Value:
+        (item,) = fold.args
+        if fold.attr == "add" and item.op == "mul" and fold.dtype.kind == "f":
+            return fma(self.expr(item.args[0]), self.expr(item.args[1]), total)
+        return operations.apply(fold.attr, fold.dtype, total, self.expr(item))
+
+    def _iterate(self, expr: Expr) -> Value:
+        (counter,) = costs.counters_of(expr)
+        state = Variable(self.vector(expr.args[0]))
+        for here in self.loops([counter]):
+            step = replace(here, states=self.states | {counter: state.get()})
+            state.set(step.expr(expr.args[1]))
+        return state.get()

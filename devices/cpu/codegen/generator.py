@@ -1,0 +1,151 @@
+"""The calling convention of kernels, and how a launch is divided into tasks.
+
+A kernel is `void f(ptr arguments, i64 task, i64 tasks, ptr scratch)`, called once for each task, on
+any thread. `arguments` are 64-bit words: the addresses of the fault flag, the helper and the
+launch's workspace; then those of the buffers, the sizes, and the `extras` of the schedule.
+`scratch` is `THREAD_SCRATCH` bytes that belong to the thread.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from devices.cpu.codegen.builder import (
+    BYTE,
+    INT,
+    POINTER,
+    Function,
+    Int,
+    Type,
+    Value,
+    ceil_div,
+    larger,
+    module_text,
+    smaller,
+)
+from devices.cpu.codegen.emitter import Emitter
+from devices.cpu.codegen.memory import Pointer
+from devices.cpu.codegen.operations import stored_type
+from devices.cpu.machine import Machine
+from devices.cpu.runtime.layout import THREAD_SCRATCH
+from devices.device import DeviceError
+from devices.dtypes import Array
+from devices.kernel import Kernel, stored_slots
+from devices.symbolic import Dim, Sym
+
+#: The cycles that a task must take to repay handing it, and its data, to another core.
+TASK_CYCLES = 6000
+#: More tasks than threads let a fast core take over from a slow one.
+TASKS_PER_THREAD = 4
+#: The most numbers that a schedule may pass to its kernel.
+EXTRAS = 2
+
+
+class Schedule(NamedTuple):
+    tasks: int
+    cycles: int  # an estimate, for one core
+    extras: tuple[int, ...] = ()
+
+
+def useful_tasks(threads: int, cycles: int, per_thread: int = TASKS_PER_THREAD) -> int:
+    tasks = min(cycles // TASK_CYCLES, threads * per_thread)
+    return 1 if threads == 1 or tasks < 2 else tasks if tasks < threads else tasks - tasks % threads
+
+
+@dataclass
+class Frame:
+    """What a kernel's code starts with."""
+
+    emitter: Emitter
+    task: Value
+    tasks: Value
+    helper: Value
+    workspace: Pointer
+    extras: Pointer
+    scratch: Pointer
+    scratch_used: int = 0
+
+    def reserve(self, element: Type, count: int) -> Pointer:
+        """An array in the thread's scratch memory."""
+        start = self.scratch_used
+        # An odd count of cache lines, so that arrays do not start in the same set.
+        self.scratch_used += (-(-count * element.bits // 512) | 1) * 64
+        if self.scratch_used > THREAD_SCRATCH:
+            raise DeviceError(f"a kernel needs over {THREAD_SCRATCH} bytes for each thread")
+        return (self.scratch + start).of(element)
+
+    def share(self, count: Int) -> tuple[Int, Int]:
+        """This task's part of `range(count)`."""
+        return self.task * count // self.tasks, (self.task + 1) * count // self.tasks
+
+    def shared_loops(
+        self, counters: Sequence[Sym], pieces: Int = 1
+    ) -> Iterator[tuple[Emitter, Int, Int]]:
+        """Loops over this task's part of the counters, each value of which has `pieces` pieces.
+
+        Gives the range of the pieces that are this task's, too.
+        """
+        units = [pieces]
+        for counter in reversed(counters):
+            units.insert(0, units[0] * self.emitter.dim(counter.extent))
+        yield from _nest(self.emitter, counters, units[1:], *self.share(units[0]))
+
+
+def _nest(
+    outer: Emitter, counters: Sequence[Sym], units: Sequence[Int], start: Int, stop: Int
+) -> Iterator[tuple[Emitter, Int, Int]]:
+    if not counters:
+        yield outer, start, stop
+        return
+    unit = units[0]
+    for value in outer.fn.range(start // unit, ceil_div(stop, unit)):
+        inner = larger(start - value * unit, 0), smaller(stop - value * unit, unit)
+        yield from _nest(outer.at(counters[:1], [value]), counters[1:], units[1:], *inner)
+
+
+class Generator(ABC):
+    """Analyses a kernel, which is quick, and writes its code only when asked."""
+
+    #: The name of the shared routine whose address the kernel is given.
+    helper: str | None = None
+    #: The bytes of the launch's workspace.
+    workspace: Dim = 0
+    #: Kernels with the same text here pack a constant alike.
+    packing = ""
+    #: What `schedule` needs to know, in terms of the kernel's sizes.
+    dims: tuple[Dim, ...]
+
+    def __init__(self, kernel: Kernel, machine: Machine) -> None:
+        self.kernel, self.machine = kernel, machine
+
+    @abstractmethod
+    def schedule(self, threads: int, sizes: Sequence[int]) -> Schedule:
+        """`sizes` are the values of `dims`. With no tasks, the kernel is not called."""
+
+    @abstractmethod
+    def write(self, frame: Frame) -> None:
+        """Writes the code of one task."""
+
+    def pack(self, weights: Array) -> Array:
+        raise TypeError(f"a {self.kernel.kind} kernel has no packed operand")
+
+    def source(self) -> str:
+        kernel = self.kernel
+        fn = Function(kernel.digest, POINTER, INT, INT, POINTER)
+        arguments, task, tasks, scratch = fn.parameters
+        words = Pointer(arguments, POINTER, fixed=True)
+        fault, helper, workspace, *addresses = (
+            (words + n).load() for n in range(3 + len(kernel.buffers))
+        )
+        written = stored_slots(kernel.body)
+        buffers = [
+            Pointer(address, stored_type(dtype), fixed=slot not in written)
+            for slot, (address, dtype) in enumerate(zip(addresses, kernel.buffers))
+        ]
+        numbers = (words + 3 + len(buffers)).of(INT)
+        sizes = {size: (numbers + n).load() for n, size in enumerate(kernel.sizes)}
+        emitter = Emitter(fn, self.machine.lanes, buffers, Pointer(fault, INT), {**sizes})
+        areas = Pointer(workspace, BYTE), numbers + len(sizes), Pointer(scratch, BYTE)
+        self.write(Frame(emitter, task, tasks, helper, *areas))
+        return module_text([fn])

@@ -1,0 +1,178 @@
+"""Register tiles: the inner loops of every product, compiled once and shared by all kernels.
+
+A tile multiplies a few rows of A by a few vectors of columns of B. The rows come as a table of
+pointers, one set for each tap of a window, so a convolution needs no copy of its input. B is
+32-bit words: one float32, or two int16 that are neighbours along k.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from devices.cpu.codegen.builder import (
+    BYTE,
+    FLOAT,
+    INT,
+    INT32,
+    POINTER,
+    Function,
+    Int,
+    Type,
+    Value,
+    Variable,
+    ceil_div,
+    module_text,
+    smaller,
+)
+from devices.cpu.codegen.maths import fma
+from devices.cpu.codegen.memory import Pointer
+from devices.cpu.machine import Machine
+
+INT16 = Type("i16")
+#: Row pointers must stay in general registers.
+_MOST_ROWS = 8
+#: Sums under way at once that hide the latency of two multiply-add units.
+_ENOUGH_SUMS = 8
+
+
+def widest(machine: Machine) -> int:
+    """The most vectors in a row of a tile: 6 x 64 on AVX-512, 6 x 16 on AVX2 and on NEON."""
+    return machine.registers // 8
+
+
+def most_rows(machine: Machine, vectors: int) -> int:
+    return min(_MOST_ROWS, (machine.registers - vectors - 1) // vectors)
+
+
+def vectors_for(machine: Machine, columns: int) -> int:
+    """The width of tile that covers `columns` best. Narrow tiles load more for each product."""
+    needed = max(-(-columns // machine.lanes), 1)
+    slowdown = {0: 0, 1: 1.6, 2: 1.1, 3: 1.03, 4: 1}
+
+    def time(vectors: int) -> float:
+        whole, rest = divmod(needed, vectors)
+        return whole * vectors * slowdown[vectors] + rest * slowdown[rest]
+
+    return min(range(min(widest(machine), needed), 0, -1), key=time)
+
+
+def strips(fn: Function, rows: Int, most: int) -> Iterator[tuple[Int, Int, Int]]:
+    """Loops over rows in strips of even height: the number, first row and height of each."""
+    count = ceil_div(rows, most)
+    least, taller = rows // count, rows % count
+    for strip in fn.range(0, count):
+        extra = smaller(strip, taller)
+        yield strip, strip * least + extra, least + smaller(strip + 1, taller) - extra
+
+
+class Operands(NamedTuple):
+    """The arguments of a tile. Pitches count words, and k counts elements of A."""
+
+    table: Value  # pointers to rows of A
+    table_pitch: Int  # from one tap's pointers to the next's
+    taps: Int
+    k_start: Int
+    k_stop: Int
+    b: Value  # at the first tap and k_start
+    b_pitch: Int
+    c: Value
+    c_pitch: Int
+    accumulate: Int  # whether to add to C
+    ahead: Value  # memory that will be needed next
+    ahead_step: Int  # bytes of it to prefetch with each row of B
+
+
+def call_tile(library: Value, rows: Int, vectors: Int, operands: Operands) -> None:
+    entry = Pointer(library, POINTER, fixed=True) + (vectors - 1) * _MOST_ROWS + (rows - 1)
+    library.fn.call(entry.load(), *operands)
+
+
+def library_source(name: str, machine: Machine) -> str:
+    """The tiles, and a table of them called `name`, which ends in "f32" or "i16"."""
+    functions, entries = [], []
+    for vectors in range(1, widest(machine) + 1):
+        for rows in range(1, _MOST_ROWS + 1):
+            if rows > most_rows(machine, vectors):
+                entries.append("ptr null")
+                continue
+            types = [
+                POINTER if n in ("table", "b", "c", "ahead") else INT for n in Operands._fields
+            ]
+            fn = Function(f"{name}_{rows}x{vectors}", *types)
+            _Tile(fn, machine, rows, vectors, pairs=name.endswith("i16")).write()
+            functions.append(fn)
+            entries.append(f"ptr @{fn.name}")
+    table = f"@{name} = constant [{len(entries)} x ptr] [{', '.join(entries)}]"
+    return module_text(functions, table)
+
+
+class _Tile:
+    def __init__(self, fn: Function, machine: Machine, rows: int, vectors: int, pairs: bool):
+        self.fn, self.machine, self.rows, self.vectors = fn, machine, rows, vectors
+        self.given, self.pairs = Operands(*fn.parameters), pairs
+        self.word = INT32 if pairs else FLOAT
+        self.cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
+        # A small tile sums alternate steps apart.
+        sets = 1 if len(self.cells) >= _ENOUGH_SUMS else 2 if len(self.cells) > 2 else 4
+        zero = fn.constant(self.word.by(machine.lanes), 0)
+        self.sums = [{cell: Variable(zero) for cell in self.cells} for _ in range(sets)]
+        self.b, self.ahead = Variable(self.given.b), Variable(self.given.ahead)
+
+    def write(self) -> None:
+        fn, given, lanes = self.fn, self.given, self.machine.lanes
+        c = Pointer(given.c, self.word)
+        places = {(r, v): c + r * given.c_pitch + v * lanes for r, v in self.cells}
+        with fn.when(fn.integer(given.accumulate) > 0):
+            for cell, place in places.items():
+                self.sums[0][cell].set(place.load(lanes))
+        start, stop = (k >> 1 if self.pairs else k for k in (given.k_start, given.k_stop))
+        unroll = max(2, len(self.sums))
+        whole = stop - (stop - start) % unroll
+        for tap in fn.range(0, given.taps):
+            table = Pointer(given.table, POINTER) + tap * given.table_pitch
+            a = [Pointer((table + row).load(), self.word) for row in range(self.rows)]
+            for k in fn.range(start, whole, unroll):
+                self._prefetch(unroll)
+                for n in range(unroll):
+                    self._step([row + k + n for row in a], self.sums[n % len(self.sums)])
+            for k in fn.range(whole, stop):
+                self._step([row + k for row in a], self.sums[0])
+            if self.pairs:
+                with fn.when(fn.integer(given.k_stop & 1) > 0):
+                    self._step([(row + stop).of(INT16) for row in a], self.sums[0])
+        for cell, place in places.items():
+            total, *others = (sums[cell].get() for sums in self.sums)
+            place.store(sum(others, total))
+
+    def _prefetch(self, steps: int) -> None:
+        lines = max(steps * self.vectors * self.machine.lanes // 32, 1)
+        if self.rows > 1:
+            for _ in range(lines):
+                ahead = Pointer(self.ahead.get(), BYTE)
+                ahead.prefetch(level=2)
+                self.ahead.set((ahead + self.given.ahead_step * steps // lines).address)
+
+    def _step(self, a: list[Pointer], sums: dict[tuple[int, int], Variable]) -> None:
+        lanes, b = self.machine.lanes, Pointer(self.b.get(), self.word)
+        columns = [(b + vector * lanes).load(lanes) for vector in range(self.vectors)]
+        self.b.set((b + self.given.b_pitch).address)
+        for row, place in enumerate(a):
+            item = place.load().convert("zext", self.word).splat(lanes)
+            for vector, column in enumerate(columns):
+                total = sums[row, vector]
+                multiply = self._pair_products if self.pairs else fma
+                total.set(multiply(item, column, total.get()))
+
+    def _pair_products(self, a: Value, b: Value, total: Value) -> Value:
+        fn, lanes, features = self.fn, self.machine.lanes, self.machine.features
+        halves = [x.reinterpret(INT16.by(2 * lanes)) for x in (a, b)]
+        needs, name = {
+            4: ("sse2", "sse2.pmadd.wd"),
+            8: ("avx2", "avx2.pmadd.wd"),
+            16: ("avx512bw", "avx512.pmaddw.d.512"),
+        }[lanes]
+        if needs in features:
+            return total + fn.effect(a.type, fn.call_text(a.type, f"llvm.x86.{name}", *halves))
+        for half in (0, 1):
+            x, y = (h.shuffle(h, range(half, 2 * lanes, 2)).convert("sext", INT32) for h in halves)
+            total += x * y
+        return total

@@ -1,0 +1,66 @@
+"""Turns LLVM IR into object files, and loads object files into this process."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from devices.cpu.machine import Machine, host
+
+LLVM_VERSION = llvm.llvm_version_info
+
+
+def _target_machine(machine: Machine) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = ",".join(f"+{name}" for name in sorted(machine.features))
+    if machine.cpu == host().cpu:  # A virtual machine may hide what the model's name implies.
+        features = llvm.get_host_cpu_features().flatten()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
+        machine.cpu, features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+_compiler = cache(_target_machine)
+
+
+def _optimised(source: str, machine: Machine) -> Any:
+    """The generators hoist, unroll and vectorise for themselves, so a few quick passes do."""
+    compiler = _compiler(machine)
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(compiler.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_strip_dead_prototype_pass()
+    passes.run(module, llvm.create_pass_builder(compiler, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def object_code(source: str, machine: Machine) -> bytes:
+    return bytes(_compiler(machine).emit_object(_optimised(source, machine)))
+
+
+def assembly(source: str, machine: Machine) -> str:
+    return str(_compiler(machine).emit_assembly(_optimised(source, machine)))
+
+
+class Library:
+    """Machine code, which stays loaded for as long as this object lives."""
+
+    def __init__(self, objects: Iterable[bytes]) -> None:
+        empty = llvm.parse_assembly("", llvm.create_context())
+        self._engine = llvm.create_mcjit_compiler(empty, _target_machine(host()))
+        for code in objects:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        return int(self._engine.get_global_value_address(name))

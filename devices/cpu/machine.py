@@ -1,0 +1,71 @@
+"""What code generation needs to know of a processor, and how many cores may be used."""
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Machine:
+    """LLVM legalises any vector width, so any `lanes` and `registers` run on any processor."""
+
+    triple: str
+    cpu: str
+    features: frozenset[str]
+    lanes: int  # float32 elements in a vector register
+    registers: int
+
+    @property
+    def key(self) -> str:
+        features = ",".join(sorted(self.features))
+        return f"{self.triple} {self.cpu} {self.lanes}x{self.registers} {features}"
+
+
+def _machine(triple: str, cpu: str, *features: str) -> Machine:
+    lanes = 16 if "avx512bw" in features else 8 if "avx2" in features else 4
+    registers = 32 if lanes == 16 or "neon" in features else 16
+    return Machine(triple, cpu, frozenset(features), lanes, registers)
+
+
+_X86, _AVX2 = "x86_64-unknown-linux-gnu", ("sse2", "avx2", "fma")
+ARCHITECTURES = {
+    "avx2": _machine(_X86, "x86-64-v3", *_AVX2),
+    "avx512": _machine(_X86, "x86-64-v4", *_AVX2, "avx512f", "avx512bw"),
+    "neon": _machine("aarch64-unknown-linux-gnu", "generic", "neon"),
+}
+
+
+@cache
+def host() -> Machine:
+    triple = llvm.get_process_triple()
+    present = [name for name, has in llvm.get_host_cpu_features().items() if has]
+    neon = ["neon"] if triple.startswith(("aarch64", "arm64")) else []
+    return _machine(triple, llvm.get_host_cpu_name(), *present, *neon)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores of this process's affinity, or fewer if a cgroup's quota pays for fewer."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min([cores or 1, *_quotas(root)]))
+
+
+def _quotas(root: Path) -> list[int]:
+    groups = root / "sys/fs/cgroup"
+    files = [[groups / "cpu.max"], [groups / f"cpu/cpu.cfs_{n}_us" for n in ("quota", "period")]]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            if line.startswith("0::/"):
+                own = Path(line[4:])
+                files += [[groups / folder / "cpu.max"] for folder in (own, *own.parents)]
+    quotas = []
+    for paths in files:
+        with suppress(OSError, ValueError):  # "max" means that there is no quota
+            quota, period = map(int, " ".join(path.read_text() for path in paths).split())
+            if quota > 0:
+                quotas.append(math.ceil(quota / period))
+    return quotas

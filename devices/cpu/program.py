@@ -1,0 +1,98 @@
+"""A loaded segment: for each set of sizes a table of launches, which the native runner goes down."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from devices.cache import DiskCache
+from devices.cpu.runtime import layout
+from devices.cpu.runtime.pool import POOL, untouched
+from devices.cpu.tables import Tables
+from devices.cpu.target import CpuTarget
+from devices.device import KernelFault, Poll
+from devices.dtypes import Array
+from devices.kernel import Kernel
+from devices.segment import PREPARED_CALLS, Segment
+from devices.tensor import AnyTensor
+from memory import Allocator
+
+_METH_FASTCALL = 0x80
+
+
+class _Call(NamedTuple):
+    table: Array
+    workspace: int  # bytes from the allocator, or 0
+    threads: int
+
+
+class Program:
+    def __init__(
+        self,
+        segment: Segment,
+        constants: Sequence[Array],
+        target: CpuTarget,
+        cache: DiskCache,
+        allocator: Allocator,
+        threads: int,
+    ) -> None:
+        self._segment, self._constants = segment, constants
+        self._target, self._cache, self._allocator = target, cache, allocator
+        self._threads = threads
+        self._run = _builtin(target.routine("run", cache))
+        self._libraries = target.load([launch.kernel for launch in segment.launches], cache)
+        self._tables = Tables(segment, constants, target, self._addresses())
+        self._calls: dict[tuple[int, ...], _Call] = {}
+
+    def _addresses(self) -> dict[Kernel, tuple[int, int]]:
+        """Those of each kernel and of its helper."""
+        kernels = {k: lib for k, lib in self._libraries.items() if isinstance(k, Kernel)}
+        names = {kernel: self._target.generator(kernel).helper for kernel in kernels}
+        helpers = {n: self._target.routine(n, self._cache) if n else 0 for n in {*names.values()}}
+        return {k: (lib.address(k.digest), helpers[names[k]]) for k, lib in kernels.items()}
+
+    def __call__(
+        self, sizes: tuple[int, ...], operands: Sequence[AnyTensor], poll: Poll | None
+    ) -> None:
+        table, nbytes, threads = self._calls.get(sizes) or self._prepare(sizes)
+        if threads > POOL.threads:
+            POOL.grow(threads, self._target.routine("work", self._cache))
+        try:
+            state = POOL.states.pop()
+        except IndexError:
+            state = untouched(layout.STATE_BYTES)
+        operands = tuple(operands)
+        workspace = self._allocator.allocate(nbytes) if nbytes else 0
+        try:
+            while (status := self._run(table, state, operands, workspace)) == layout.PAUSED:
+                if poll:
+                    poll()
+        finally:
+            if nbytes:
+                self._allocator.free(workspace)
+        # After an exception the state may be in the middle of a run, so it is dropped.
+        POOL.states.append(state)
+        if status:
+            raise KernelFault(self._segment.faults[status - 1])
+
+    def _prepare(self, sizes: tuple[int, ...]) -> _Call:
+        table, nbytes, threads = self._tables.build(sizes, self._threads)
+        call = _Call(table, nbytes if nbytes > layout.SMALL_WORKSPACE else 0, threads)
+        if len(self._calls) >= PREPARED_CALLS:
+            self._calls = dict(list(self._calls.items())[PREPARED_CALLS // 4 :])
+        self._calls[sizes] = call
+        return call
+
+
+@cache
+def _builtin(address: int) -> Callable[[Array, Array, tuple[AnyTensor, ...], int], int]:
+    """Native code as a built-in function, which takes a tenth of the time of a ctypes call."""
+    name = ctypes.create_string_buffer(b"run")
+    definition = (ctypes.c_void_p * 4)(ctypes.addressof(name), address, _METH_FASTCALL, None)
+    signature = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    )
+    create = signature(("PyCFunction_NewEx", ctypes.pythonapi))
+    # The function holds its second argument, and so the memory of its own definition.
+    made: Callable[..., int] = create(definition, (name, definition), None)
+    return made

@@ -1,0 +1,57 @@
+"""The process's one pool of worker threads, and the state of calls. Neither is ever freed."""
+
+import ctypes
+import mmap
+import os
+import threading
+from contextlib import suppress
+
+import numpy as np
+
+from devices.cpu.runtime import layout
+from devices.dtypes import Array
+
+_LIBC = ctypes.CDLL(None)
+_Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
+
+def untouched(nbytes: int) -> Array:
+    """Zeros that take no memory until they are used."""
+    return np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._memory = untouched(layout.POOL_SEATS + layout.MOST_THREADS * layout.SEAT_BYTES)
+        self.address: int = self._memory.ctypes.data
+        #: Those that can work on a job, the caller included.
+        self.threads = 1
+        #: The states of calls that are not in use.
+        self.states: list[Array] = []
+        self._lock = threading.Lock()
+        os.register_at_fork(after_in_child=self._forget_workers)
+
+    def grow(self, threads: int, routine: int) -> None:
+        """A job is done even with no workers, so a thread that cannot be started is no error."""
+        with self._lock:
+            while self.threads < threads:
+                number, self.threads = self.threads, self.threads + 1
+                seat = self.address + layout.POOL_SEATS + number * layout.SEAT_BYTES
+                _LIBC.pthread_mutex_init(ctypes.c_void_p(seat + layout.SEAT_MUTEX), None)
+                _LIBC.pthread_cond_init(ctypes.c_void_p(seat + layout.SEAT_CONDITION), None)
+                worker = threading.Thread(
+                    target=self._work, args=(routine, number), name=f"engine-{number}", daemon=True
+                )
+                with suppress(RuntimeError):
+                    worker.start()
+
+    def _work(self, routine: int, number: int) -> None:
+        scratch = untouched(layout.THREAD_SCRATCH)
+        _Worker(routine)(self.address, number, scratch.ctypes.data)
+
+    def _forget_workers(self) -> None:
+        self._memory.fill(0)
+        self.threads, self._lock = 1, threading.Lock()
+
+
+POOL = Pool()

@@ -1,0 +1,110 @@
+"""Compiles kernels for one kind of processor, through the disk cache, and loads them."""
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from devices.cache import DiskCache, source_digest
+from devices.cpu import jit
+from devices.cpu.codegen import Generator, generator_for
+from devices.cpu.codegen.tiles import library_source
+from devices.cpu.machine import Machine
+from devices.device import Progress, Target, counters
+from devices.dtypes import Array
+from devices.kernel import Kernel
+from devices.symbolic import Dim, digest_of
+
+#: Code is a kernel, or the name of a routine or of a library of tiles.
+Code = Kernel | str
+
+_loaded: WeakValueDictionary[tuple[Machine, Code], jit.Library] = WeakValueDictionary()
+# numba and LLVM compile one thing at a time anyway; this keeps threads from repeating the work.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+class CpuTarget(Target):
+    is_host = native_control = True
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.key = f"cpu-{machine.cpu}-{digest_of(machine.key) >> 72:012x}"
+
+    def generator(self, kernel: Kernel) -> Generator:
+        return generator_for(kernel, self.machine)
+
+    def pack(self, kernel: Kernel, weights: Array) -> Array:
+        return self.generator(kernel).pack(weights)
+
+    def packing(self, kernel: Kernel) -> str:
+        return self.generator(kernel).packing
+
+    def scratch(self, kernel: Kernel) -> Dim:
+        return self.generator(kernel).workspace
+
+    def source(self, kernel: Kernel) -> str:
+        return self.generator(kernel).source()
+
+    def compile(
+        self, kernels: Sequence[Kernel], cache: DiskCache, progress: Progress | None = None
+    ) -> None:
+        helpers = {self.generator(kernel).helper: None for kernel in kernels}
+        with _lock:
+            self._objects([*filter(None, helpers), *dict.fromkeys(kernels)], cache, progress)
+
+    def load(self, codes: Sequence[Code], cache: DiskCache) -> dict[Code, jit.Library]:
+        """The library that holds each. Programs share what is already in the process."""
+        with _lock:
+            found = {code: _loaded.get((self.machine, code)) for code in codes}
+            missing = [code for code, library in found.items() if library is None]
+            new = jit.Library(self._objects(missing, cache, None)) if missing else None
+            libraries = {code: held for code, old in found.items() if (held := old or new)}
+            _loaded.update({(self.machine, code): libraries[code] for code in missing})
+        return libraries
+
+    def routine(self, name: str, cache: DiskCache) -> int:
+        """The address of shared code, which stays loaded: workers are in it until the exit."""
+        library = self.load([name], cache)[name]
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+        return library.address(name)
+
+    def _objects(
+        self, codes: Sequence[Code], cache: DiskCache, progress: Progress | None
+    ) -> list[bytes]:
+        objects = {code: cache.get(self._cache_key(code)) or b"" for code in codes}
+        missing = [code for code, made in objects.items() if not made]
+        counters["cache_hits"] += len(codes) - len(missing)
+        for done, code in enumerate(missing):
+            if progress:
+                progress(done, len(missing))
+            objects[code] = jit.object_code(self._source_of(code), self.machine)
+            cache.put(self._cache_key(code), objects[code])
+            counters["compiles"] += 1
+        if progress and missing:
+            progress(len(missing), len(missing))
+        return list(objects.values())
+
+    def _source_of(self, code: Code) -> str:
+        if isinstance(code, Kernel):
+            return self.source(code)
+        if code.startswith("tiles"):
+            return library_source(code, self.machine)
+        from devices.cpu.runtime.export import routine_source
+
+        return routine_source(code)
+
+    def _cache_key(self, code: Code) -> str:
+        here = Path(__file__).parent
+        if isinstance(code, Kernel):
+            version = f"{code.digest} {source_digest(here.parent)}"
+        elif code.startswith("tiles"):
+            version = f"{code} {source_digest(here / 'codegen')}"
+        else:  # These know the layout of Python's objects.
+            version = f"{code} {source_digest(here / 'runtime')} {sys.version}"
+        return f"object {version} {self.machine.key} {jit.LLVM_VERSION}"
