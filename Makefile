@@ -10,7 +10,7 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *12\.
 # The tests put generated kernels through NVRTC, which needs no GPU but has no build for macOS.
 TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
 
-.PHONY: run test lint bench clean
+.PHONY: run test lint test-install bench clean
 
 run: $(VENV)/.run
 	$(BIN)/python examples/embed.py
@@ -23,6 +23,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-install: $(VENV)/.dev
+	.ci/install $(BIN)/python
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m pytest bench

@@ -1,0 +1,95 @@
+"""`engine bench`, `bench allocators` and `profile`. Times are only checked for making sense."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from memory import NaiveAllocator, Trace
+
+ROWS = ["naive", "exact", "pooled", "planned"]
+
+
+class Padded(NaiveAllocator):
+    def take(self, size):
+        return self.reserve(size + (1 << 20))
+
+
+PADDED = "tests.engine.cli.test_measuring:Padded"
+
+
+def test_bench_has_a_row_for_each_choice_and_the_peer(cli):
+    rows = cli.json("bench dense.onnx --allocator naive,pooled --against onnxruntime --seconds 0")
+    assert [row["allocator"] for row in rows] == ["naive", "pooled", None]
+    assert [row["runtime"] for row in rows] == ["engine", "engine", "onnxruntime"]
+    for row in rows:
+        assert 0 < row["p50_seconds"] <= row["p90_seconds"] <= row["p99_seconds"]
+        assert row["calls"] >= 5 and row["calls_per_second"] > 0 and row["start_seconds"] > 0
+        assert row["peak_resident_bytes"] > 10 << 20
+    assert rows[0]["cold_start_seconds"] > 0
+
+
+def test_bench_prints_a_table_or_the_error_of_the_process_that_it_started(cli):
+    heading, row, *_ = cli("bench dense.onnx --threads 1 --seconds 0").out.splitlines()
+    assert "p99" in heading and row.split()[:4] == ["engine", "cpu", "pooled", "1"]
+    assert "unknown allocator 'poled'" in cli.error("bench dense.onnx --allocator poled")
+
+
+def test_allocators_on_a_workload_with_a_plug_in_and_a_plot(cli):
+    rows = cli.json(f"bench allocators spike --allocator {PADDED} --plot plot.png")
+    assert [row["allocator"] for row in rows] == [*ROWS[:3], PADDED, "planned"]
+    naive, _, pooled, padded, planned = rows
+    assert naive["raw_calls"] == 2 * naive["allocations"] and naive["hit_rate"] == 0
+    assert pooled["raw_calls"] < 50 and planned["allocations"] == 2 * 101
+    assert padded["peak_reserved"] > naive["peak_reserved"] + (1 << 20)
+    assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_with_no_argument_every_workload_runs(cli, monkeypatch):
+    from memory import WORKLOADS
+
+    for name in WORKLOADS:
+        monkeypatch.setitem(WORKLOADS, name, lambda planned: (Trace((100, -1)),))
+    lines = cli("bench allocators").out.splitlines()
+    assert [line.split()[:2] for line in lines[1:]] == [[w, a] for w in WORKLOADS for a in ROWS]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_models_trace_is_recorded_and_replays_anywhere(cli, device):
+    shape = "2x256" if device == "cpu" else "1x4"
+    words = f"encoder.onnx --shape ids={shape} --runs 2 --record trace.json --device {device}"
+    rows = {row["allocator"]: row for row in cli.json(f"bench allocators {words}")}
+    assert set(ROWS) <= set(rows)
+    assert 0 < rows["planned"]["allocations"] < rows["pooled"]["allocations"]
+    assert all(row["latency_seconds"] > 0 for row in rows.values())
+    for row in cli.json("bench allocators trace.json"):
+        for count in ("allocations", "peak_live"):
+            assert row[count] == rows[row["allocator"]][count]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("absent.json", "cannot read trace absent.json"),
+        ("twice.json", "frees allocation 1, which is not live"),
+        ("huge.json", "out of memory"),
+        ("spike --allocator poled", "unknown allocator 'poled'"),
+        ("spike --plot plot.bmp", ".png, .svg, .pdf"),
+        ("spike --record trace.json", "need a model"),
+    ],
+)
+def test_bad_input_to_bench_allocators(cli, words, cause):
+    for name, events in (("twice", [8, -1, -1]), ("huge", [1 << 60])):
+        document = {"format": "tensor-engine-trace", "version": 1, "events": events}
+        Path(f"{name}.json").write_text(json.dumps(document))
+    assert cause in cli.error(f"bench allocators {words}")
+
+
+def test_profile(cli):
+    report = cli.json("profile dense.onnx --shape N=10 --runs 3 --trace trace.json")
+    (operation,) = report["operations"]
+    assert (operation["nodes"], operation["calls"]) == (["p", "s", "y"], 3)
+    assert (report["totals"]["calls"], report["totals"]["compiles"]) == (3, 0)
+    assert len(json.loads(Path("trace.json").read_text())) == 6
+    out = cli("profile encoder.onnx --top 2").out
+    assert "GFLOP/s" in out and "--top 0 prints them all" in out and "attention" in out

@@ -1,0 +1,81 @@
+"""Run by test_ray.py: starts a local Ray, runs each job, and leaves the results in a folder."""
+
+import os
+import runpy
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import ray
+
+from engine.ray import Predictor
+
+
+class Watched(Predictor):
+    """Reports where each batch ran. With `victim`, one worker is killed at its second batch."""
+
+    def __init__(self, model, notes, victim):
+        super().__init__(model)
+        self.notes, self.victim, self.batches = Path(notes), victim, 0
+        with (self.notes / "loads").open("a") as loads:
+            loads.write(f"{os.getpid()}\n")
+
+    def __call__(self, batch):
+        # Each worker waits for the other's first batch, so that both are sure to take part.
+        (self.notes / f"worker{os.getpid()}").touch()
+        deadline = time.monotonic() + 120
+        while len(list(self.notes.glob("worker*"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self.batches += 1
+        if self.victim and self.batches == 2:
+            try:
+                (self.notes / "killed").touch(exist_ok=False)
+                os.kill(os.getpid(), signal.SIGKILL)
+            except FileExistsError:
+                pass
+        seen = {"pid": os.getpid(), "threads": self.model.config.threads}
+        rows = len(batch["row"])
+        return super().__call__(batch) | {key: np.full(rows, value) for key, value in seen.items()}
+
+
+def embed(folder, name, victim):
+    (folder / name).mkdir()
+    with np.load(folder / "table.npz") as file:
+        table = dict(file)
+    blocks = [{k: column[n : n + 4] for k, column in table.items()} for n in range(0, 48, 4)]
+    rows = [{k: column[n] for k, column in block.items()} for block in blocks for n in range(4)]
+    results = ray.data.from_items(rows, override_num_blocks=len(blocks)).map_batches(
+        Watched,
+        fn_constructor_args=[str(folder / "repo/onnx/model.onnx"), str(folder / name), victim],
+        compute=ray.data.ActorPoolStrategy(size=2, max_tasks_in_flight_per_actor=1),
+        batch_size=4,
+        num_cpus=1,
+    )
+    np.savez(folder / f"{name}.npz", **results.take_batch(1000))
+
+
+def main(folder, example, ray_folder):
+    context = ray.init(
+        address="local",
+        num_cpus=3,
+        num_gpus=0,
+        object_store_memory=200 << 20,
+        include_dashboard=False,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=ray_folder,
+    )
+    try:
+        assert context.address_info["node_ip_address"] == "127.0.0.1"
+        embed(folder, "calm", victim=False)
+        embed(folder, "killed", victim=True)
+        source, target, repo = (str(folder / name) for name in ("texts.parquet", "vectors", "repo"))
+        sys.argv = [example, source, target, "--model", repo]
+        runpy.run_path(example, run_name="__main__")
+    finally:
+        ray.shutdown()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *sys.argv[2:])
