@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 from devices.cache import DiskCache
@@ -91,6 +92,10 @@ class Context(ABC):
     @abstractmethod
     def empty(self, dtype: DType, shape: tuple[int, ...]) -> AnyTensor:
         """A tensor with storage of its own."""
+
+    def maker(self, dtype: DType, shape: tuple[int, ...]) -> Callable[[], AnyTensor]:
+        """`empty`, with whatever depends on its arguments alone worked out beforehand."""
+        return partial(self.empty, dtype, shape)
 
     @abstractmethod
     def receive(self, tensor: AnyTensor) -> AnyTensor:

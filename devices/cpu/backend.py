@@ -1,8 +1,8 @@
 """The CPU as a device: its tensors are NumPy arrays."""
 
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -49,10 +49,13 @@ class CpuContext(Context):
         return np.ndarray(shape, dtype, storage, offset)
 
     def empty(self, dtype: DType, shape: tuple[int, ...]) -> Array:
+        return self.maker(dtype, shape)()
+
+    def maker(self, dtype: DType, shape: tuple[int, ...]) -> Callable[[], Array]:
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes < SMALLEST_POOLED or dtype.hasobject:
-            return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, self.storage(nbytes))
+            return partial(np.empty, shape, dtype)
+        return lambda: np.ndarray(shape, dtype, self.storage(nbytes))
 
     def receive(self, tensor: AnyTensor) -> Array:
         return np.asarray(tensor, order="C")
