@@ -1,5 +1,6 @@
 """Turns LLVM IR into object files, and loads object files into this process."""
 
+import ctypes
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from devices.cpu.machine import Machine, host
+from devices.device import DeviceError
 
 LLVM_VERSION = llvm.llvm_version_info
+_PROCESS = ctypes.CDLL(None)
 
 
 def _target_machine(machine: Machine) -> Any:
@@ -41,6 +44,11 @@ def _optimised(source: str, machine: Machine) -> Any:
     passes.add_simplify_cfg_pass()
     passes.add_strip_dead_prototype_pass()
     passes.run(module, llvm.create_pass_builder(compiler, llvm.create_pipeline_tuning_options()))
+    for function in module.functions:
+        # The loader would leave every address unresolved, and say nothing.
+        outside = function.is_declaration and not function.name.startswith("llvm.")
+        if outside and not hasattr(_PROCESS, function.name):
+            raise DeviceError(f"generated code needs {function.name}, which this process lacks")
     return module
 
 

@@ -2,25 +2,42 @@
 
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 import llvmlite.binding as llvm
-from numba import cfunc, types
+from numba import types
 
+from devices.cpu.runtime.intrinsics import native
 from devices.cpu.runtime.runner import run
 from devices.cpu.runtime.sort import sort
 from devices.cpu.runtime.workers import work
 
 _ROUTINES: dict[str, Callable[..., int]] = {"run": run, "work": work, "sort": sort}
 
+# numba's own wrappers report exceptions through its run-time library. These routines raise none.
+_ENTRY = """
+declare i32 @routine(ptr, ptr, {words})
+define i64 @{name}({words}) {{
+  %result = alloca i64
+  %exception = alloca ptr
+  call i32 @routine(ptr %result, ptr %exception, {words})
+  %value = load i64, ptr %result
+  ret i64 %value
+}}
+"""
+
 
 def routine_source(name: str) -> str:
-    routine = _ROUTINES[name]
-    signature = types.int64(*[types.int64] * len(inspect.signature(routine).parameters))
-    compiled = cfunc(signature, error_model="numpy", _nrt=False)(routine)
-    module = llvm.parse_assembly(compiled.inspect_llvm(), llvm.create_context())
+    count = len(inspect.signature(_ROUTINES[name]).parameters)
+    dispatcher: Any = native(_ROUTINES[name])
+    dispatcher.compile((types.int64,) * count)
+    (compiled,) = dispatcher.overloads.values()
+    context = llvm.create_context()
+    module = llvm.parse_assembly(compiled.library.get_llvm_str(), context)
+    module.get_function(compiled.fndesc.mangled_name).name = "routine"
+    words = ", ".join(f"i64 %word{n}" for n in range(count))
+    module.link_in(llvm.parse_assembly(_ENTRY.format(name=name, words=words), context))
     for defined in (*module.functions, *module.global_variables):
-        if defined.name == compiled.native_name:
-            defined.name = name
-        elif not defined.is_declaration:
+        if not defined.is_declaration and defined.name != name:
             defined.linkage = "internal"
     return str(module)

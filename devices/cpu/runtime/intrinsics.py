@@ -18,7 +18,8 @@ Routine = Callable[..., int]
 
 
 def native(function: Callable[..., Any]) -> Routine:
-    return cast(Routine, njit(error_model="numpy", no_cpython_wrapper=True, _nrt=False)(function))
+    bare = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return cast(Routine, njit(error_model="numpy", **bare)(function))
 
 
 def _primitive(emit: Callable[..., Any]) -> Routine:
