@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +19,7 @@ from devices.dtypes import I64, STRING
 from devices.symbolic import symbol
 from engine.config import device_name
 from engine.errors import InputError, ModelError, UnsupportedError
+from engine.inputs import convert, port_of
 from engine.ir import branches, control, declared, graph
 from engine.ir.collecting import collect
 from engine.ir.declared import as_value
@@ -28,7 +29,7 @@ from engine.ir.sizes import constant, invalid
 from engine.ir.tracer import NeedsInputs, Samples, Tracer, tracer
 from engine.ir.types import ObjectType, OptionalType, SequenceType, TensorType, Type
 from engine.ir.value import Value
-from engine.vm.values import Closure, Tagged, type_keys
+from engine.vm.values import TENSORS, Closure, Tagged, type_keys
 
 __all__ = ["Builder", "Constructor", "Function"]
 
@@ -78,8 +79,12 @@ class Constructor:
     _fields: Sequence[Declared]
     _cases: list[Constructor] = field(repr=False)
 
+    @cached_property
+    def _types(self) -> list[Type]:
+        return self._builder._types(self._fields)
+
     def __call__(self, *fields: Any) -> Any:
-        types = self._builder._types(self._fields)
+        types = self._types
         if len(fields) != len(types):
             raise InputError(f"{self.name} has {len(types)} fields, and was given {len(fields)}")
         if not self._builder._open:
@@ -93,7 +98,7 @@ class Constructor:
         names = declared.Names()
         fields = [
             tracer().emit(control.GetField(n), [value], [declared.instantiated(t, names)])[0]
-            for n, t in enumerate(self._builder._types(self._fields))
+            for n, t in enumerate(self._types)
         ]
         return _values(arm(*fields))
 
@@ -334,6 +339,9 @@ def _unpacked(values: Sequence[Value]) -> Results:
 
 
 def _as_argument(given: Any, wanted: Type) -> Any:
-    if not isinstance(wanted, TensorType) or hasattr(given, "__dlpack_device__"):
+    """Python's own numbers and lists take the declared dtype."""
+    if type(wanted) is not TensorType or isinstance(given, TENSORS):
         return given
-    return np.asarray(given, None if hasattr(given, "dtype") else wanted.dtype)
+    if isinstance(given, (int, float, str, list, tuple)) and not isinstance(given, np.generic):
+        return np.array(given, wanted.dtype)
+    return convert(port_of("a field", wanted), given)

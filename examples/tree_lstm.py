@@ -3,7 +3,7 @@
 The tree is an argument, so one compiled module serves them all. The weights here are random.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -46,38 +46,43 @@ class TreeLSTM:
         # A forest is a list of trees, each of which is a word and a forest of children.
         self.end, self.tree = b.data("Forest", End=[], Tree=[word, "Forest", "Forest"])
 
-        def cell(word: ir.Value, children: ir.Value) -> tuple[ir.Value, ir.Value]:
-            *gates, forget = ir.split(
-                ir.matmul(ir.take(embedding, word, 0), w) + bias, 0, [hidden] * 4
-            )
+        def gates(x: ir.Value) -> list[ir.Value]:
+            return ir.split(x, 0, [hidden] * (x.size // hidden))
 
-            def finish(sums: Sequence[ir.Value], kept: Any) -> tuple[ir.Value, ir.Value]:
-                memory = ir.sigmoid(sums[0]) * ir.tanh(sums[2]) + kept
-                return ir.sigmoid(sums[1]) * ir.tanh(memory), memory
+        def finish(sums: Sequence[ir.Value], kept: Any) -> tuple[ir.Value, ir.Value]:
+            memory = ir.sigmoid(sums[0]) * ir.tanh(sums[2]) + kept
+            return ir.sigmoid(sums[1]) * ir.tanh(memory), memory
 
-            def parent() -> tuple[ir.Value, ir.Value]:
-                zero = b.constant(np.zeros(hidden, np.float32))
-                total, kept = siblings(children, forget, zero, zero)
-                from_children = ir.split(ir.matmul(total, u), 0, [hidden] * 3)
-                return finish([x + y for x, y in zip(gates, from_children)], kept)
+        def cell(word: ir.Value, children: ir.Value, then: Callable[..., Any]) -> Any:
+            """Gives the node's output and memory to `then`, which each branch fuses with its own."""
 
-            h, c = b.match(children, {self.end: lambda: finish(gates, 0)}, otherwise=parent)
-            return h, c
+            def own() -> ir.Value:
+                return ir.matmul(ir.take(embedding, word, 0), w) + bias
+
+            def parent() -> Any:
+                projected, zero = own(), b.constant(np.zeros(hidden, np.float32))
+                total, kept = siblings(children, gates(projected)[3], zero, zero)
+                sums = [x + y for x, y in zip(gates(projected), gates(ir.matmul(total, u)))]
+                return then(*finish(sums, kept))
+
+            return b.match(children, {self.end: lambda: then(*finish(gates(own()), 0))}, parent)
 
         @b.function("Forest", state, state, state, returns=[state, state])
         def siblings(forest: ir.Value, forget: ir.Value, total: ir.Value, kept: ir.Value) -> Any:
             """Adds up the trees' outputs, and what their parent keeps of their memories."""
 
             def add(word: ir.Value, children: ir.Value, rest: ir.Value) -> Any:
-                h, c = cell(word, children)
-                keep = ir.sigmoid(forget + ir.matmul(h, u_forget))
-                return siblings(rest, forget, total + h, kept + keep * c)  # a tail call
+                def go_on(h: ir.Value, c: ir.Value) -> Any:
+                    keep = ir.sigmoid(forget + ir.matmul(h, u_forget))
+                    return siblings(rest, forget, total + h, kept + keep * c)  # a tail call
+
+                return cell(word, children, go_on)
 
             return b.match(forest, {self.end: lambda: (total, kept), self.tree: add})
 
         @b.function(word, "Forest")
-        def main(word: ir.Value, children: ir.Value) -> ir.Value:
-            return cell(word, children)[0]
+        def main(word: ir.Value, children: ir.Value) -> Any:
+            return cell(word, children, lambda h, c: h)
 
         self.vm = engine.VirtualMachine(engine.compile(b.module(), **settings))
 

@@ -73,10 +73,17 @@ class Assembler:
     def home(self, value: Value) -> int | None:
         return None if value.known else self._places[value][1]
 
+    def device_of(self, value: Value, wanted: int | None = None) -> int | None:
+        """Like `home`, but for a constant too, which is put where it is `wanted` if it can be."""
+        if not value.known:
+            return self.home(value)
+        return self.pools.host if on_host_only(value.dtype) else wanted or 0
+
     def fetch(self, value: Value, device: int | None = None, reason: str = "") -> int:
         """The register of a value: on `device`, or with None wherever it is."""
         if value.known:
-            device = self.pools.host if on_host_only(value.dtype) else device or 0
+            device = self.device_of(value, device)
+            assert device is not None
         elif device is None or device == self.home(value):
             return self._places[value][0]
         if (value, device) not in self._copies:

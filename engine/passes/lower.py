@@ -11,6 +11,7 @@ from engine.ir.graph import Block, Function, Module, Node, Site
 from engine.ir.types import TensorType
 from engine.ir.value import Value
 from engine.passes.assembler import Assembler, Pools
+from engine.passes.calls import CHECKED_ON_USE, Calls
 from engine.passes.place import Placement
 from engine.passes.release import release
 from engine.passes.segments import lower_run, nbytes_of
@@ -21,10 +22,9 @@ from engine.vm.code import Code, FunctionCode, Parameter, PlacedSegment
 def lower(module: Module, placement: Placement, targets: Sequence[Target], split: bool) -> Code:
     """With `split`, each kernel is a segment of its own, and the VM runs every loop."""
     pools = Pools(placement.devices, placement.host)
-    nodes = (node for function in module.functions for node in function.body.walk())
-    has_calls = any(isinstance(node.op, control.Call) for node in nodes)
+    calls = Calls(module, placement)
     functions = tuple(
-        _Lowering(function, pools, targets, split, has_calls).run(placement.params[function.name])
+        _Lowering(function, pools, targets, split, calls).run(placement.params[function.name])
         for function in module.functions
     )
     parts = tuple(pools.constants), tuple(pools.segments), tuple(pools.transfers)
@@ -38,11 +38,11 @@ class _Lowering:
         pools: Pools,
         targets: Sequence[Target],
         split: bool,
-        repeats: bool,
+        calls: Calls,
     ) -> None:
         self.function, self.pools, self.targets, self.split = function, pools, targets, split
         #: Whether the current code may run many times in one call, so that copies add up.
-        self.repeats = repeats
+        self.repeats, self.calls = calls.exist, calls
         self.out = Assembler(function.name, pools)
         #: For values in memory that this function allocates: the register that first holds it.
         self.allocations: dict[Value, int] = {}
@@ -88,7 +88,9 @@ class _Lowering:
         self.block(Block((), block.nodes[:-1], tuple(last.uses())))
         if isinstance(last.op, control.Call):
             args = self.out.fetch_all(last.inputs)
-            self.out.emit(ins.TailCall((), args, last.op.function, last.site))
+            self.out.emit(
+                ins.TailCall((), args, last.op.function, last.site, self.is_checked(last))
+            )
         else:
             self.cases(last, self.tail)
 
@@ -205,11 +207,21 @@ class _Lowering:
             out.emit(ins.ReadSizes(outs, args, outer, op.symbols))
             return None
         outs = out.define(node.outputs, host if control.gives_host_tensors(op) else None)
-        instruction, is_trusted = _instruction(node, outs, args)
-        out.emit(instruction)
-        if not is_trusted and node.outputs:
+        if isinstance(op, control.Call):
+            out.emit(ins.Call(outs, args, op.function, site, self.is_checked(node)))
+            is_trusted = self.calls.is_trusted(op.function)
+        else:
+            instruction, is_trusted = _instruction(node, outs, args)
+            out.emit(instruction)
+        if is_trusted:
+            self.bind(node.outputs, site)
+        elif any(value.type not in CHECKED_ON_USE for value in node.outputs):
             out.check(node.outputs, [site] * len(outs))
         return None
+
+    def is_checked(self, call: Node) -> bool:
+        homes = [self.out.device_of(value) for value in call.inputs]
+        return self.calls.arguments_fit(call, homes)
 
     def condition(self, value: Value, site: Site) -> int:
         return self.out.fetch(value, self.pools.host, f"{site} needs it on the host as a condition")
@@ -299,8 +311,6 @@ def _instruction(
             return ins.CallHost(outs, args, name, attributes, site), False
         case control.Cast():
             return ins.Move(outs, args), False
-        case control.Call(function):
-            return ins.Call(outs, args, function, site), False
         case control.Builtin(name):
             return ins.Builtin(outs, args, name, site), name != "at"
         case control.MakeClosure(function):

@@ -9,7 +9,7 @@ from typing import Any
 from engine.vm import instructions as ins
 from engine.vm.code import FunctionCode
 from engine.vm.hooks import Event
-from engine.vm.sizes import Formula
+from engine.vm.sizes import Formula, Sizes
 from engine.vm.steps import Frame, Loaded, Step, reader, translate
 
 _ENDINGS = (ins.Jump, ins.Branch, ins.Switch, ins.Call, ins.Final)
@@ -27,12 +27,16 @@ class BasicBlock:
 
 @dataclass(frozen=True, slots=True)
 class Routine:
-    """A function that is ready to run. `spare` fills its registers after the arguments."""
+    """A function that is ready to run. `spare` fills its registers after the arguments.
+
+    `inner_entry` is for arguments that were checked already.
+    """
 
     code: FunctionCode
     entry: BasicBlock
+    inner_entry: BasicBlock
     arity: int
-    spare: tuple[None, ...]
+    spare: tuple[Sizes | None, ...]
     borrowed: tuple[int, ...]  # the results that are not fresh
 
 
@@ -55,7 +59,11 @@ def prepare(function: FunctionCode, loaded: Loaded, hooked: bool) -> Routine:
         block.successors = tuple(blocks[target] for target in following[start])
     arity = len(function.params)
     borrowed = tuple(n for n, fresh in enumerate(function.fresh) if not fresh)
-    return Routine(function, blocks[0], arity, (None,) * (function.registers - arity), borrowed)
+    # The first instruction gives the table of sizes, which is empty where it may be skipped.
+    first = instructions[0].outs
+    spare = tuple(Sizes({}) if r in first else None for r in range(arity, function.registers))
+    inner_entry = replace(blocks[0], steps=blocks[0].steps[1:])
+    return Routine(function, blocks[0], inner_entry, arity, spare, borrowed)
 
 
 def _with_hooks(step: Step, instruction: ins.Instruction, loaded: Loaded) -> Step:

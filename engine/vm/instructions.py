@@ -240,10 +240,15 @@ class Switch(Instruction):
 
 @dataclass(frozen=True)
 class Call(Instruction):
-    """Calls a function, or with no name the closure or host function that comes first."""
+    """Calls a function, or with no name the closure or host function that comes first.
+
+    If the compiler has `checked` the arguments, and the callee has no sizes to read from them, the
+    callee's first instruction is skipped.
+    """
 
     function: str | None
     site: Site
+    checked: bool = False
     dying: Registers = ()
 
 
@@ -253,6 +258,7 @@ class TailCall(Final):
 
     function: str | None
     site: Site
+    checked: bool = False
 
 
 @dataclass(frozen=True)

@@ -156,7 +156,8 @@ class Machine:
                         routine = routines.get(name)
                         if routine is None or len(values) != routine.arity:
                             raise RunError(f"{end.site}: {_bad_call(routines, name, len(values))}")
-                        block, frame = routine.entry, [*values, *routine.spare, run]
+                        block = routine.inner_entry if end.checked else routine.entry
+                        frame = [*values, *routine.spare, run]
                         values = None  # or nothing that was passed could have one owner
                         continue
                 if not callers:

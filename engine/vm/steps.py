@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import singledispatch
-from operator import attrgetter, itemgetter
+from functools import lru_cache, singledispatch
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from devices.device import Poll, Program
+from devices.dtypes import Array
 from devices.tensor import AnyTensor
 from engine.errors import RunError
 from engine.interpreter.primitives import compute
@@ -22,7 +23,15 @@ from engine.vm.builtins import BUILTINS, CHANGING
 from engine.vm.code import Code
 from engine.vm.hooks import Hooks
 from engine.vm.residence import Residence
-from engine.vm.sizes import Sizes, guard_query, match_types, remember, segment_query, shapes_query
+from engine.vm.sizes import (
+    Known,
+    Sizes,
+    guard_query,
+    match_types,
+    remember,
+    segment_query,
+    shapes_query,
+)
 from engine.vm.values import Closure, Tagged, is_sole_owner, wrong_kind
 
 #: A frame is a list of registers, followed by its call's `Run`.
@@ -73,12 +82,17 @@ def translate(instruction: ins.Instruction, loaded: Loaded) -> Step:
 @translate.register
 def _move(instruction: ins.Move, loaded: Loaded) -> Step:
     outs, read = instruction.outs, reader(instruction.args)
+    pairs = list(zip(outs, instruction.args))
 
-    def step(frame: Frame) -> None:
+    def at_once(frame: Frame) -> None:
         for out, value in zip(outs, read(frame)):
             frame[out] = value
 
-    return step
+    def in_turn(frame: Frame) -> None:
+        for out, source in pairs:
+            frame[out] = frame[source]
+
+    return in_turn if set(outs).isdisjoint(instruction.args) else at_once
 
 
 @translate.register
@@ -106,41 +120,37 @@ def _kill(instruction: ins.Kill, loaded: Loaded) -> Step:
 def _shape_of(instruction: ins.ShapeOf, loaded: Loaded) -> Step:
     (out,), outer, read = instruction.outs, instruction.sizes, reader(instruction.args)
     residence, tables = loaded.residence, dict[Any, Sizes]()
-    is_tensor = [isinstance(declared, TensorType) for declared in instruction.types]
-    tensors = [n for n, tensor in enumerate(is_tensor) if tensor]
-    moves = [(instruction.args[n], instruction.devices[n]) for n in tensors]
-    moves = [(register, device) for register, device in moves if device is not None]
-    # For host arrays the strides are in the key too, so a hit also proves that nothing must move.
-    on_host = all(device == residence.host for _, device in moves) and len(moves) == len(tensors)
-    describe = attrgetter("__class__", "dtype", "shape", *["strides"] * on_host)
-    read_tensors = reader(tuple(instruction.args[n] for n in tensors))
-    read_others = reader(tuple(r for r, tensor in zip(instruction.args, is_tensor) if not tensor))
-    has_others = not all(is_tensor)
+    checked = list(zip(instruction.args, instruction.types, instruction.devices))
+    tensors = {r: device for r, declared, device in checked if isinstance(declared, TensorType)}
+    others = [register for register in instruction.args if register not in tensors]
+    moves = [(register, device) for register, device in tensors.items() if device is not None]
+    # For host arrays the layout is in the key too, so a hit also proves that nothing must move.
+    on_host = all(device == residence.host for device in tensors.values())
 
     def step(frame: Frame) -> None:
         parent = None if outer is None else frame[outer]
+        key: Any = parent
         try:
-            key = (parent, *map(describe, read_tensors(frame)))
-            if has_others:
-                key += tuple(map(type, read_others(frame)))
+            for register in tensors:
+                x = frame[register]
+                key = (key, type(x), x.dtype, x.shape, on_host and x.flags.c_contiguous)
+            for register in others:
+                key = (key, type(frame[register]))
             frame[out] = tables[key]
         except (AttributeError, KeyError, TypeError):
-            pass
+            frame[out] = first_time(frame, parent, key)
         else:
-            if not on_host:
-                place(frame)
-            return
-        known = match_types(instruction, read(frame), {} if parent is None else parent.known)
-        if on_host:
-            place(frame)
-        key = (parent, *map(describe, read_tensors(frame)), *map(type, read_others(frame)))
-        frame[out] = tables.get(key) if key in tables else remember(tables, key, known)
-        if not on_host:
-            place(frame)
-
-    def place(frame: Frame) -> None:
+            if on_host:
+                return
         for register, device in moves:
-            frame[register] = residence.move(frame[register], device)  # type: ignore[arg-type]
+            frame[register] = residence.move(frame[register], device)
+
+    def first_time(frame: Frame, parent: Sizes | None, key: Any) -> Sizes:
+        known = match_types(instruction, read(frame), {} if parent is None else parent.known)
+        arrays = (frame[register] for register in tensors)
+        if on_host and not all(type(x) is np.ndarray and x.flags.c_contiguous for x in arrays):
+            key = (parent, *known.values())  # It must be moved again next time, and so must miss.
+        return tables[key] if key in tables else remember(tables, key, known)
 
     return step
 
@@ -210,27 +220,32 @@ def _view(instruction: ins.View, loaded: Loaded) -> Step:
 @translate.register
 def _alloc_tensors(instruction: ins.AllocTensors, loaded: Loaded) -> Step:
     outs, sizes, residence = instruction.outs, _sizes(instruction), loaded.residence
-    empty = residence.contexts[instruction.device].empty
+    maker = residence.contexts[instruction.device].maker
     shapes = shapes_query([tensor.shape for tensor in instruction.types], instruction.site)
-    dtypes = [tensor.dtype for tensor in instruction.types]
+    dtypes, may_be_given = (
+        [tensor.dtype for tensor in instruction.types],
+        any(result is not None for result in instruction.results),
+    )
 
-    def query(known: Any) -> list[Any]:
-        return list(zip(outs, dtypes, shapes(known)))
+    def makers(known: Known) -> list[tuple[int, Callable[[], AnyTensor]]]:
+        return list(zip(outs, map(maker, dtypes, shapes(known))))
 
     def step(frame: Frame) -> None:
-        if frame[-1].buffers is not None and instruction.results:
+        if may_be_given and frame[-1].buffers is not None:
             return into_buffers(frame)
-        for out, dtype, shape in frame[sizes][query]:
-            frame[out] = empty(dtype, shape)
+        for out, make in frame[sizes][makers]:
+            frame[out] = make()
 
     def into_buffers(frame: Frame) -> None:
-        for (out, dtype, shape), result in zip(frame[sizes][query], instruction.results):
+        for out, dtype, shape, result in zip(
+            outs, dtypes, frame[sizes][shapes], instruction.results
+        ):
             name, buffer = ("", None) if result is None else frame[-1].buffers[result]
             if buffer is not None and residence.is_on(buffer, instruction.device):
                 check_buffer(name, buffer, TensorType(dtype, shape))
                 frame[out] = buffer
             else:
-                frame[out] = empty(dtype, shape)
+                frame[out] = maker(dtype, shape)()
 
     return step
 
@@ -342,13 +357,17 @@ def _make_tuple(instruction: ins.MakeTuple, loaded: Loaded) -> Step:
 
 @translate.register
 def _get_field(instruction: ins.GetField, loaded: Loaded) -> Step:
-    (out,), (source,), index = instruction.outs, instruction.args, instruction.index
+    (out,), (source,) = instruction.outs, instruction.args
+    index, site = instruction.index, instruction.site
 
     def step(frame: Frame) -> None:
-        fields = _tagged(frame[source], instruction.site).fields
-        if not 0 <= index < len(fields):
-            raise RunError(f"{instruction.site}: a tuple of {len(fields)} has no field {index}")
-        frame[out] = fields[index]
+        value = frame[source]
+        if not isinstance(value, Tagged):
+            raise RunError(f"{site}: {wrong_kind('tuple', value)}")
+        try:
+            frame[out] = value.fields[index]
+        except IndexError:
+            raise RunError(f"{site}: a tuple of {len(value.fields)} has no field {index}") from None
 
     return step
 
@@ -358,7 +377,10 @@ def _get_tag(instruction: ins.GetTag, loaded: Loaded) -> Step:
     (out,), (source,) = instruction.outs, instruction.args
 
     def step(frame: Frame) -> None:
-        frame[out] = np.array(_tagged(frame[source], instruction.site).tag, np.int64)
+        value = frame[source]
+        if not isinstance(value, Tagged):
+            raise RunError(f"{instruction.site}: {wrong_kind('tuple', value)}")
+        frame[out] = _scalar(value.tag)
 
     return step
 
@@ -384,7 +406,6 @@ def _sizes(instruction: ins.Sized) -> int:
     return instruction.sizes
 
 
-def _tagged(value: Any, site: Site) -> Tagged:
-    if not isinstance(value, Tagged):
-        raise RunError(f"{site}: {wrong_kind('tuple', value)}")
-    return value
+@lru_cache(maxsize=256)
+def _scalar(tag: int) -> Array:
+    return np.array(tag, np.int64)

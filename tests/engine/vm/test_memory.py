@@ -48,7 +48,7 @@ def test_a_million_native_trips_take_constant_memory():
 
 
 def test_a_million_tail_calls_take_constant_memory():
-    """The last call counts Python's blocks, while any frames that were kept would still be there."""
+    """The last call counts Python's blocks, while any frames that were kept still exist."""
     vm, blocks = machine(counting(), max_call_depth=2), []
 
     def at_the_end(x):
