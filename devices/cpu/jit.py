@@ -64,7 +64,8 @@ class Library:
     """Machine code, which stays loaded for as long as this object lives."""
 
     def __init__(self, objects: Iterable[bytes]) -> None:
-        empty = llvm.parse_assembly("", llvm.create_context())
+        # In the global context: the collector could dispose of a private one before the engine.
+        empty = llvm.parse_assembly("")
         self._engine = llvm.create_mcjit_compiler(empty, _target_machine(host()))
         for code in objects:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
