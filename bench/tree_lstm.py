@@ -5,10 +5,11 @@ status is 1 if the answers differ, or if the engine is not `--at-least` times as
 """
 
 import argparse
-import statistics
 import sys
 import time
+import timeit
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import torch
 
 from examples.tree_lstm import Tree, TreeLSTM, Weights, random_tree, random_weights
 
-TREES, NODES, ROUNDS = 20, 40, 9
+TREES, NODES, ROUNDS = 20, 40, 15
 
 
 def in_pytorch(weights: Weights) -> Callable[[Tree], Any]:
@@ -40,13 +41,9 @@ def in_pytorch(weights: Weights) -> Callable[[Tree], Any]:
 
 
 def microseconds_a_node(model: Callable[[Tree], Any], trees: Sequence[Tree]) -> float:
-    times = []
-    for _ in range(ROUNDS):
-        start = time.perf_counter()
-        for tree in trees:
-            model(tree)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) / (TREES * NODES) * 1e6
+    """From each tree's best time."""
+    best = (min(timeit.repeat(partial(model, tree), number=1, repeat=ROUNDS)) for tree in trees)
+    return sum(best) / (TREES * NODES) * 1e6
 
 
 def main() -> int:
@@ -65,7 +62,7 @@ def main() -> int:
         time.sleep(0.5)  # The peer's idle threads spin for a while.
         ours[threads] = microseconds_a_node(model, trees)
         print(
-            f"{threads} threads: engine {ours[threads]:.1f}, PyTorch {theirs[threads]:.1f} µs a node"
+            f"threads={threads}: engine {ours[threads]:.1f}, PyTorch {theirs[threads]:.1f} µs/node"
         )
     ratio = min(theirs.values()) / min(ours.values())
     print(f"the engine is {ratio:.2f} times as fast")

@@ -54,7 +54,7 @@ class TreeLSTM:
             return ir.sigmoid(sums[1]) * ir.tanh(memory), memory
 
         def cell(word: ir.Value, children: ir.Value, then: Callable[..., Any]) -> Any:
-            """Gives the node's output and memory to `then`, which each branch fuses with its own."""
+            """Passes the node's output and memory to `then`, whose kernels join each branch's."""
 
             def own() -> ir.Value:
                 return ir.matmul(ir.take(embedding, word, 0), w) + bias
