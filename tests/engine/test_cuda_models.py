@@ -1,4 +1,4 @@
-"""Whole models on the GPU: a small BERT encoder and a small ResNet, against the CPU."""
+"""Whole models on the GPU, against the CPU: BERT encoders, one of MiniLM's size, and a ResNet."""
 
 from functools import cache
 
@@ -7,13 +7,17 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import engine
-from devices import DeviceError, get_device
-from devices.registry import adopt
+from devices import DeviceError, counters, get_device
+from devices.registry import adopt, survey
 from tests import cuda_emulator
 from tests.cuda_emulator import real_compiler
-from tests.devices.cuda.harness import open_context, random
+from tests.devices.cuda.harness import by_interface, open_context, random
 
-HIDDEN, HEADS, VOCABULARY = 32, 2, 50
+VOCABULARY, POSITIONS = 50, 16
+
+
+def gains(width):
+    return 1 + 0.1 * random(width)
 
 
 class Graph:
@@ -33,15 +37,31 @@ class Graph:
         return name
 
     def weight(self, *shape):
-        return self.constant(0.2 * random(*shape, seed=len(self.weights)))
+        scale = min(0.2, shape[0] ** -0.5)
+        return self.constant(scale * random(*shape, seed=len(self.weights)))
+
+    def number(self, value):
+        return self.constant(np.float32(value))
 
     def linear(self, x, inputs, outputs):
         return self.op(
             "Add", self.op("MatMul", x, self.weight(inputs, outputs)), self.weight(outputs)
         )
 
-    def norm(self, x):
-        return self.op("LayerNormalization", x, self.weight(HIDDEN), self.weight(HIDDEN))
+    def norm(self, x, width):
+        """Spelled out, like `gelu`, as in MiniLM's export."""
+        last = self.constant([-1])
+        centred = self.op("Sub", x, self.op("ReduceMean", x, last))
+        variance = self.op("ReduceMean", self.op("Pow", centred, self.number(2)), last)
+        deviation = self.op("Sqrt", self.op("Add", variance, self.number(1e-12)))
+        scaled = self.op("Mul", self.op("Div", centred, deviation), self.constant(gains(width)))
+        return self.op("Add", scaled, self.weight(width))
+
+    def gelu(self, x):
+        gate = self.op(
+            "Add", self.op("Erf", self.op("Div", x, self.number(2**0.5))), self.number(1)
+        )
+        return self.op("Mul", self.op("Mul", x, gate), self.number(0.5))
 
     def conv(self, x, inputs, outputs, window, stride=1):
         weights = self.weight(outputs, inputs, window, window), self.weight(outputs)
@@ -57,27 +77,35 @@ class Graph:
 
 
 @cache
-def encoder(layers=2):
+def encoder(layers=2, width=32, heads=2):
     g = Graph()
     g.scope = "first"
-    x = g.norm(g.op("Gather", g.weight(VOCABULARY, HIDDEN), "ids"))
+    length = g.op("Shape", "ids", start=1)
+    positions = g.op("Slice", g.constant(np.arange(POSITIONS)), g.constant([0]), length)
+    x = g.op("Gather", g.weight(VOCABULARY, width), "ids")
+    x = g.norm(g.op("Add", x, g.op("Gather", g.weight(POSITIONS, width), positions)), width)
+    g.scope = "mask"
     mask = g.op("Cast", g.op("Unsqueeze", "mask", g.constant([1, 2])), to=TensorProto.FLOAT)
-    hidden = g.op("Mul", g.op("Sub", g.constant(np.float32(1)), mask), g.constant(np.float32(-1e4)))
+    hidden = g.op("Mul", g.op("Sub", g.number(1), mask), g.number(-1e4))
     for layer in range(layers):
         g.scope = f"layer{layer}"
-        split = g.constant([0, 0, HEADS, HIDDEN // HEADS])
+        split = g.constant([0, 0, heads, width // heads])
         q, k, v = (
-            g.op("Transpose", g.op("Reshape", g.linear(x, HIDDEN, HIDDEN), split), perm=order)
+            g.op("Transpose", g.op("Reshape", g.linear(x, width, width), split), perm=order)
             for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
         )
-        scores = g.op("Add", g.op("Div", g.op("MatMul", q, k), g.constant(np.float32(4))), hidden)
+        scores = g.op("Add", g.op("Div", g.op("MatMul", q, k), g.number(4)), hidden)
         mixed = g.op("Transpose", g.op("MatMul", g.op("Softmax", scores), v), perm=[0, 2, 1, 3])
-        mixed = g.op("Reshape", mixed, g.constant([0, 0, HIDDEN]))
-        x = g.norm(g.op("Add", g.linear(mixed, HIDDEN, HIDDEN), x))
-        wide = g.op("Gelu", g.linear(x, HIDDEN, 4 * HIDDEN))
-        x = g.norm(g.op("Add", g.linear(wide, 4 * HIDDEN, HIDDEN), x))
+        mixed = g.op("Reshape", mixed, g.constant([0, 0, width]))
+        x = g.norm(g.op("Add", g.linear(mixed, width, width), x), width)
+        wide = g.gelu(g.linear(x, width, 4 * width))
+        x = g.norm(g.op("Add", g.linear(wide, 4 * width, width), x), width)
     inputs = [(name, TensorProto.INT64, ["batch", "length"]) for name in ("ids", "mask")]
-    return g.model(inputs, x, ["batch", "length", HIDDEN])
+    return g.model(inputs, x, ["batch", "length", width])
+
+
+def minilm():
+    return encoder(layers=6, width=384, heads=12)
 
 
 @cache
@@ -104,13 +132,18 @@ def images(batch):
     return {"image": random(batch, 3, 20, 20)}
 
 
-FEEDS = {encoder: tokens, resnet: images}
+FEEDS = {encoder: tokens, minilm: tokens, resnet: images}
 PLACEMENTS = {"one GPU": {}, "CPU and GPU": {"first.*": "cpu"}, "two GPUs": {"layer1.*": "cuda:1"}}
 
 
 @cache
 def on_cpu(build, batch):
     return engine.load(build(), device="cpu")(FEEDS[build](batch))["y"]
+
+
+def devices_at_work(model):
+    code = model.executable.code
+    return {code.devices[placed.device] for placed in code.segments}
 
 
 def check(model, build, tolerance=1e-4):
@@ -129,7 +162,7 @@ def emulator():
 @pytest.mark.parametrize("order", ["forward", "backward"])
 @pytest.mark.parametrize("allocator", ["naive", "pooled"])
 @pytest.mark.parametrize("placement", PLACEMENTS)
-@pytest.mark.parametrize("build", FEEDS)
+@pytest.mark.parametrize("build", [encoder, resnet])
 def test_the_emulated_gpu_agrees_with_the_cpu(emulator, build, placement, allocator, order):
     emulator.warp_order = order
     pins = PLACEMENTS[placement]
@@ -138,17 +171,28 @@ def test_the_emulated_gpu_agrees_with_the_cpu(emulator, build, placement, alloca
     stats = model.memory_stats()
     assert all(stats[name].peak_live for name in ("cuda:0", *pins.values()) if name != "cpu")
     assert (emulator.counts["graph_launches"] > 0) == (allocator == "pooled")
+    assert {*pins.values(), "cuda:0"} == devices_at_work(model)
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_a_model_of_minilms_size(gpu, placement):
+    pins = PLACEMENTS[placement]
+    if not {device.name for device in survey()[0]}.issuperset(pins.values()):
+        pytest.skip("only one GPU")
+    model = engine.load(minilm(), device=gpu, placement=pins)
+    np.testing.assert_allclose(model(tokens(2))["y"], on_cpu(minilm, 2), rtol=1e-4, atol=1e-4)
+    assert {*pins.values(), gpu} == devices_at_work(model)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
-@pytest.mark.parametrize("build", FEEDS)
+@pytest.mark.parametrize("build", [encoder, resnet])
 def test_each_precision(gpu, build, precision):
     model = engine.load(build(), device=gpu, precision=precision)
     check(model, build, 1e-4 if precision == "fp32" else 5e-2)
 
 
-def test_six_layers_need_at_most_60_launches_and_then_one_graph(emulator):
-    model, counts = engine.load(encoder(layers=6), device="cuda:0"), emulator.counts
+def test_minilm_needs_at_most_60_launches_and_then_one_graph(emulator):
+    model, counts = engine.load(minilm(), device="cuda:0"), emulator.counts
     model(tokens(1))
     assert 0 < counts["launches"] + counts["gemms"] <= 60
     for _ in range(2):
@@ -164,14 +208,34 @@ def test_gpu_inputs_give_gpu_outputs(gpu):
     context, model = open_context(), engine.load(encoder(), device=gpu)
     y = model({name: context.receive(array) for name, array in tokens(2).items()})["y"]
     assert y.device == gpu and adopt(y).address == y.address
-    np.testing.assert_allclose(y.numpy(), on_cpu(encoder, 2), atol=1e-4)
+    np.testing.assert_allclose(np.asarray(y), on_cpu(encoder, 2), atol=1e-4)
+
+
+def test_a_strided_gpu_input(gpu):
+    image = images(2)["image"]
+    stored = open_context().receive(image.transpose(0, 2, 3, 1))
+    strides = np.empty(stored.shape, stored.dtype).transpose(0, 3, 1, 2).strides
+    view = by_interface(stored, shape=image.shape, strides=strides)
+    y = engine.load(resnet(), device=gpu)(image=view)["y"]
+    np.testing.assert_allclose(y.numpy(), on_cpu(resnet, 2), atol=1e-4)
+
+
+@pytest.mark.skipif(not real_compiler.architectures(), reason="NVRTC is not installed")
+@pytest.mark.parametrize("build", [encoder, resnet])
+def test_compiling_for_an_absent_gpu_fills_the_cache(build, tmp_path):
+    compiled = []
+    for _ in range(2):
+        before = counters["compiles"]
+        engine.compile(build(), device="cuda", arch="sm_90", cache_dir=tmp_path)
+        compiled.append(counters["compiles"] - before)
+    assert compiled[0] > 0 == compiled[1]
 
 
 def test_a_bad_index_names_its_node_and_the_model_still_works(gpu):
     model, feed = engine.load(encoder(), device=gpu), tokens(2)
     feed["ids"][1, 3] = 1 << 40
     for _ in range(3):
-        with pytest.raises(engine.RunError, match=r"first\.0"):
+        with pytest.raises(engine.RunError, match=r"first\.2"):
             model(feed)
     check(model, encoder)
 

@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 import engine
+from devices import DeviceError
 from engine.errors import ConfigError
 from engine.passes.place.cuts import Link, worth_moving
 from tests import cuda_emulator
 from tests.engine.onnx.harness import assert_same, f32, i64, model_of, normal, oracle
+from tests.engine.random_graphs import random_case
+from tests.engine.random_graphs.graph import TOLERANCE
 
 # A node with no name goes by that of its output.
 LAYERS = """g (int64[N] ids) => (y) {
@@ -204,8 +207,21 @@ def test_a_pin_may_name_a_node_that_compiles_to_nothing():
 
 
 def test_a_pin_to_a_missing_device_names_those_present():
-    with pytest.raises(Exception, match="no device 'cuda:5'; this machine has cuda:0, cuda:1"):
+    with pytest.raises(DeviceError, match="no device 'cuda:5'; this machine has cuda:0, cuda:1"):
         Placed({"ids": "cuda:5"})
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_pins_change_no_answer(seed):
+    proto, runs = random_case(seed)
+    rng = random.Random(seed)
+    names = [node.name or node.output[0] for node in proto.graph.node]
+    names += [tensor.name for tensor in (*proto.graph.input, *proto.graph.initializer)]
+    devices = ["cpu", "cuda:0", "cuda:1"]
+    pins = {name: rng.choice(devices) for name in rng.sample(names, len(names) // 3 + 1)}
+    model = engine.load(proto, device=rng.choice(devices), placement=pins)
+    for feed, want in runs:
+        assert_same(model.run(feed), want, TOLERANCE, TOLERANCE)
 
 
 @pytest.mark.parametrize("seed", range(200))
