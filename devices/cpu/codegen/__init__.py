@@ -8,6 +8,7 @@ from devices.cpu.codegen.generator import Generator
 from devices.cpu.codegen.loops import LoopsGenerator
 from devices.cpu.codegen.ordered import ScanGenerator, ScatterGenerator, SortGenerator
 from devices.cpu.codegen.products import ProductGenerator
+from devices.cpu.codegen.winograd import WinogradGenerator, scheme_for
 from devices.cpu.machine import Machine
 
 _GENERATORS: dict[type, type[Generator]] = {
@@ -23,4 +24,6 @@ _GENERATORS: dict[type, type[Generator]] = {
 
 @lru_cache(maxsize=1024)
 def generator_for(kernel: kinds.Kernel, machine: Machine) -> Generator:
+    if scheme_for(kernel, machine):
+        return WinogradGenerator(kernel, machine)
     return _GENERATORS[type(kernel.body)](kernel, machine)

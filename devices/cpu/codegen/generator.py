@@ -75,6 +75,13 @@ class Frame:
             raise DeviceError(f"a kernel needs over {THREAD_SCRATCH} bytes for each thread")
         return (self.scratch + start).of(element)
 
+    def zeros(self, element: Type, count: int) -> Pointer:
+        fn, lanes = self.emitter.fn, self.emitter.width
+        array = self.reserve(element, count + lanes)
+        for done in fn.range(0, count, lanes):
+            (array + done).store(fn.constant(element.by(lanes), 0))
+        return array
+
     def share(self, count: Int) -> tuple[Int, Int]:
         """This task's part of `range(count)`."""
         return self.task * count // self.tasks, (self.task + 1) * count // self.tasks

@@ -126,9 +126,7 @@ class ProductGenerator(Generator):
         form, pitch = self._form, self._most_rows
         table = frame.reserve(POINTER, self._taps * pitch)
         if form.inside != 1:
-            zeros = frame.reserve(INT32, estimate(self._words) + outer.width)
-            for done in outer.fn.range(0, estimate(self._words), outer.width):
-                (zeros + done).store(outer.fn.constant(INT32.by(outer.width), 0))
+            zeros = frame.zeros(INT32, estimate(self._words))
         for lanes in outer.vectors(form.row, first, rows):
             for here in lanes.loops([form.tap]):
                 start = (here.buffers[form.a.slot] + here.dim(form.a.offset)).address
@@ -168,20 +166,19 @@ class ProductGenerator(Generator):
         fn, width, (first_row, rows) = outer.fn, self._width, span
         words, k = outer.dim(self._words), outer.dim(self._form.k.extent)
         sums = frame.reserve(self._type, self._most_rows * width)
-        count = ceil_div(rows, self._tile_rows)
+        count, packed = ceil_div(rows, self._tile_rows), self._form.group is not None
         for slab in self._slabs(outer):
             b = self._slab_of_b(frame, outer, slab, panel, columns)
             size = slab.taps * slab.words
             begun = slab.tap + slab.word
             left = self._taps - slab.tap - slab.taps + words - slab.word - slab.words
-            step = 0 if self._form.group is None else ceil_div(4 * width, larger(count, 2))
             for tile, start, height in tiles.strips(fn, rows, self._tile_rows):
                 c = sums if isinstance(begun, int) else sums + start * width
                 operands = tiles.Operands(
                     (table + slab.tap * self._most_rows + start).address, self._most_rows, slab.taps,
                     slab.word * self._depth, smaller((slab.word + slab.words) * self._depth, k),
                     b.address, width, c.address, width, begun,
-                    (b + size * width + tile * (size * step // 4)).address, step,
+                    *(tiles.next_slab(b, size, width, tile, count) if packed else (b.address, 0)),
                 )  # fmt: skip
                 tile_rows, tile_columns = (first_row + start, height), (panel * width, columns)
                 if os.environ.get("PF", "1") == "1":
@@ -231,7 +228,7 @@ class ProductGenerator(Generator):
     def _epilogue(
         self, outer: Emitter, sums: Pointer, rows: tuple[Int, Int], columns: tuple[Int, Int]
     ) -> None:
-        streams = self._vectors if self._vectors != 3 else 1
+        streams = tiles.streams_for(self._vectors)
         for lanes in outer.vectors(self._form.n, *columns, streams):
             for row in outer.fn.range(0, rows[1]):
                 place = sums + (lanes.lanes.first - columns[0]) + row * self._width

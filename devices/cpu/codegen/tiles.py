@@ -20,6 +20,7 @@ from devices.cpu.codegen.builder import (
     Value,
     Variable,
     ceil_div,
+    larger,
     module_text,
     smaller,
 )
@@ -62,6 +63,17 @@ def strips(fn: Function, rows: Int, most: int) -> Iterator[tuple[Int, Int, Int]]
     for strip in fn.range(0, count):
         extra = smaller(strip, taller)
         yield strip, strip * least + extra, least + smaller(strip + 1, taller) - extra
+
+
+def next_slab(b: Pointer, length: Int, width: int, strip: Int, strips: Int) -> tuple[Value, Int]:
+    """`ahead` and `ahead_step` for a strip to prefetch its share of what follows a slab of B."""
+    step = ceil_div(width, larger(strips, 2))
+    return (b + length * width + strip * length * step).address, 4 * step
+
+
+def streams_for(vectors: int) -> int:
+    """The vectors that an epilogue takes at once; LLVM splits only powers of two well."""
+    return vectors if vectors != 3 else 1
 
 
 class Operands(NamedTuple):

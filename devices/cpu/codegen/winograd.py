@@ -1,0 +1,254 @@
+"""3x3 convolutions by Winograd's minimal filtering, which needs up to four times fewer products.
+
+The image is cut into square patches of output. A task transforms the inputs of a block of
+patches, multiplies each position of the transform by its own matrix of weights, and transforms the
+results back. The weights grow by as much as the products shrink, so where a layer has few pixels
+and its time goes on reading weights, a smaller patch or the direct form is chosen.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from devices.cpu.codegen import costs, tiles
+from devices.cpu.codegen.builder import FLOAT, POINTER, Int, Value, ceil_div, smaller
+from devices.cpu.codegen.emitter import Emitter
+from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tasks
+from devices.cpu.codegen.maths import fma
+from devices.cpu.codegen.memory import Pointer
+from devices.cpu.codegen.packing import pack_panels
+from devices.cpu.machine import Machine
+from devices.dtypes import F32, Array
+from devices.kernel import Conv, Kernel
+from devices.symbolic import estimate, product
+
+Transform = Callable[[Sequence[Value]], list[Value]]
+
+
+@dataclass(frozen=True)
+class _Scheme:
+    size: int  # the side of a patch of output
+    inputs: Transform
+    weights: tuple[tuple[float, float, float], ...]
+    outputs: Transform
+
+    @property
+    def side(self) -> int:
+        return self.size + 2
+
+
+def _inputs_of_four(d: Sequence[Value]) -> list[Value]:
+    even, odd = fma(d[2], -4, d[4]), fma(d[1], -4, d[3])
+    far_even, far_odd = d[4] - d[2], d[3] - d[1]
+    first, last = (fma(d[n], 4, fma(d[n + 2], -5, d[n + 4])) for n in (0, 1))
+    far = fma(far_odd, 2, far_even), fma(far_odd, -2, far_even)
+    return [first, even + odd, even - odd, *far, last]
+
+
+def _outputs_of_four(m: Sequence[Value]) -> list[Value]:
+    even, odd, far_even, far_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    last = fma(far_odd, 8, odd) + m[5]
+    return [m[0] + even + far_even, fma(far_odd, 2, odd), fma(far_even, 4, even), last]
+
+
+_SCHEMES = (
+    _Scheme(  # at the points 0, 1, -1 and infinity
+        2,
+        lambda d: [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]],
+        ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)),
+        lambda m: [m[0] + m[1] + m[2], m[1] - m[2] - m[3]],
+    ),
+    _Scheme(  # at 2 and -2 as well
+        4,
+        _inputs_of_four,
+        (
+            (1 / 4, 0, 0),
+            *((-1 / 6, -x / 6, -x * x / 6) for x in (1, -1)),
+            *((1 / 24, x / 24, x * x / 24) for x in (2, -2)),
+            (0, 0, 1),
+        ),
+        _outputs_of_four,
+    ),
+)
+_FEWEST_CHANNELS, _MOST_CHANNELS = 32, 1024
+#: Bytes that a core reads from memory in a cycle, and cycles to transform one vector.
+_BANDWIDTH, _TRANSFORM_CYCLES = float(os.environ.get("BW", 4)), 4
+#: What a block's transforms should fit in, and the weights above which they are read only once.
+_CACHE_BYTES = int(os.environ.get("WC", 512)) << 10
+#: Where the size of the image is not fixed, larger layers are taken to have few pixels.
+_TYPICAL_VALUES = 1 << 16
+
+
+def scheme_for(kernel: Kernel, machine: Machine) -> _Scheme | None:
+    """The quickest by a rough model, if one is clearly quicker than the direct form."""
+    body = kernel.body
+    if not isinstance(body, Conv) or not body.packed or kernel.buffers[body.x] != F32:
+        return None
+    if (body.window, body.strides, body.dilations, body.group.extent) != ((3, 3), (1, 1), (1, 1), 1):
+        return None
+    k, n = estimate(body.k.extent), estimate(body.n.extent)
+    if min(k, n) < _FEWEST_CHANNELS or max(k, n) > _MOST_CHANNELS:
+        return None
+    typical = max(int((_TYPICAL_VALUES / max(k, n)) ** 0.5), 7)
+    sides = [c.extent if isinstance(c.extent, int) else typical for c in body.pixel]
+    images = body.image.extent if isinstance(body.image.extent, int) else 1
+
+    def cycles(size: int, positions: int, overhead: float) -> float:
+        patches = images * -(-sides[0] // size) * -(-sides[1] // size)
+        products, reading = patches * k * n / machine.lanes / 2, 4 * k * n / _BANDWIDTH
+        return positions * (max(products, reading) + patches * overhead)
+
+    transforms = (k + n) / machine.lanes * _TRANSFORM_CYCLES
+    options: dict[_Scheme | None, float] = {None: 0.9 * cycles(1, 9, 0)}
+    options |= {scheme: cycles(scheme.size, scheme.side**2, transforms) for scheme in _SCHEMES}
+    return min(options, key=options.__getitem__)
+
+
+class WinogradGenerator(Generator):
+    helper = "tiles_f32"
+
+    def __init__(self, kernel: Kernel, machine: Machine) -> None:
+        super().__init__(kernel, machine)
+        scheme = scheme_for(kernel, machine)
+        assert isinstance(kernel.body, Conv) and scheme is not None
+        body = self._body = kernel.body
+        self._scheme, self._positions = scheme, scheme.side**2
+        self._k, self._n = estimate(body.k.extent), estimate(body.n.extent)
+        vectors = tiles.vectors_for(machine, self._n)
+        self._width, self._tile_rows = vectors * machine.lanes, tiles.most_rows(machine, vectors)
+        self._pitch = -(-self._k // machine.lanes) * machine.lanes
+        self._is_heavy = 4 * self._positions * self._k * self._n > 2 * _CACHE_BYTES
+        fitting = _CACHE_BYTES // (4 * self._positions * (self._k + self._width))
+        most = 54 if self._is_heavy and self._k <= 512 else min(max(fitting, 18), 48)
+        self._most = -(-most // self._tile_rows) * self._tile_rows
+        self._grid = [(c.extent + scheme.size - 1) // scheme.size for c in body.pixel]
+        self.packing = f"winograd {scheme.size} {self._width}"
+        counters = (body.image, *body.pixel, body.n)
+        epilogue = costs.work_of([s.value for s in body.stores], counters, body.n, machine.lanes)
+        self.dims = (body.image.extent * product(self._grid), epilogue)
+
+    def pack(self, weights: Array) -> Array:
+        g = np.array(self._scheme.weights)
+        both = np.kron(g, g).astype(F32)
+        transformed = np.einsum("pt,tw->pw", both, weights.reshape(9, -1))
+        return pack_panels(transformed.reshape(1, -1, self._k, self._n), self._width)
+
+    def schedule(self, threads: int, sizes: Sequence[int]) -> Schedule:
+        patches, epilogue = sizes
+        if patches == 0:
+            return Schedule(0, 0)
+        vectors = self._positions * self._k * self._n // self.machine.lanes
+        cycles = vectors * (patches + 3) // 2 + epilogue // 16
+        threads = useful_tasks(threads, cycles, 1)
+        blocks, panels = -(-patches // self._most), -(-self._n // self._width)
+        # Each group of panels transforms the inputs again, so groups are the last resort.
+        groups = min(panels, -(-threads // blocks)) if blocks < threads else 1
+        while (blocks * groups) % threads:
+            blocks += 1
+        blocks = min(blocks, -(-patches // self._tile_rows))
+        return Schedule(blocks * groups, cycles, (blocks, groups))
+
+    def write(self, frame: Frame) -> None:
+        body, fn, width = self._body, frame.emitter.fn, self._width
+        outer = frame.emitter.at([body.group], [0])
+        blocks, groups = ((frame.extras + n).load() for n in range(2))
+        patches, panels = outer.dim(self.dims[0]), -(-self._n // width)
+        group, block = frame.task % groups, frame.task // groups
+        strips = ceil_div(patches, self._tile_rows)
+        first, end = (n * strips // blocks * self._tile_rows for n in (block, block + 1))
+        count = smaller(end, patches) - first
+        inputs, sums = (_Planes(frame, self._positions, self._most, n) for n in (self._pitch, width))
+        zeros, table = frame.zeros(FLOAT, self._pitch), frame.reserve(POINTER, self._most)
+        results = frame.reserve(FLOAT, self._scheme.size**2 * width)
+        for patch in fn.range(0, count):
+            self._transform_inputs(outer, first + patch, inputs, patch, zeros)
+            (table + patch).store(inputs.at(0, patch).address)
+        for panel in fn.range(group * panels // groups, (group + 1) * panels // groups):
+            columns = width if self._n % width == 0 else smaller(self._n - panel * width, width)
+            for position in fn.range(0, self._positions):
+                b = outer.buffers[body.w] + (panel * self._positions + position) * (self._k * width)
+                start = position * inputs.plane
+                for strip, row, rows in tiles.strips(fn, count, self._tile_rows):
+                    ahead = tiles.next_slab(b, self._k, width, strip, ceil_div(count, self._tile_rows))
+                    operands = tiles.Operands(
+                        (table + row).address, 0, 1, start, start + self._k, b.address, width,
+                        sums.at(position, row).address, width, 0, *ahead,
+                    )  # fmt: skip
+                    tiles.call_tile(frame.helper, rows, ceil_div(columns, outer.width), operands)
+            for patch in fn.range(0, count):
+                self._transform_outputs(fn.range(0, columns, outer.width), sums, patch, results)
+                self._store(outer, first + patch, results, panel * width, columns)
+
+    def _corner(self, outer: Emitter, patch: Int) -> tuple[Int, Int, Int]:
+        """The image, row and column of a patch's first output."""
+        down, across = map(outer.dim, self._grid)
+        line, size = patch // across, self._scheme.size
+        return line // down, line % down * size, patch % across * size
+
+    def _transform_inputs(
+        self, outer: Emitter, patch: Int, planes: "_Planes", row: Int, zeros: Pointer
+    ) -> None:
+        body, fn, side = self._body, outer.fn, self._scheme.side
+        image, *corner = self._corner(outer, patch)
+        height, width = map(outer.dim, body.sizes)
+        ys, xs = (
+            [fn.integer(start - outer.dim(pad) + n) for n in range(side)]
+            for start, pad in zip(corner, body.pads)
+        )
+
+        def pixel(y: Value, x: Value) -> Pointer:
+            inside = fn.compare("ult", y, height) & fn.compare("ult", x, width)
+            place = outer.buffers[body.x] + (image * height + y) * width * self._k + x * self._k
+            return Pointer(inside.select(place.address, zeros.address), FLOAT)
+
+        for here in outer.vectors(body.k, 0, self._k):
+            k = here.lanes.first
+            columns = [
+                self._scheme.inputs([(pixel(y, x) + k).load(outer.width, here.mask) for y in ys])
+                for x in xs
+            ]
+            for y, line in enumerate(zip(*columns)):
+                for x, value in enumerate(self._scheme.inputs(line)):
+                    (planes.at(0, row) + k + (y * side + x) * planes.plane).store(value)
+
+    def _transform_outputs(
+        self, vectors: Iterator[Int], planes: "_Planes", row: Int, results: Pointer
+    ) -> None:
+        side, size, lanes = self._scheme.side, self._scheme.size, self.machine.lanes
+        for n in vectors:
+            first = planes.at(0, row) + n
+            columns = [
+                self._scheme.outputs(
+                    [(first + (y * side + x) * planes.plane).load(lanes) for y in range(side)]
+                )
+                for x in range(side)
+            ]
+            for y, line in enumerate(zip(*columns)):
+                for x, value in enumerate(self._scheme.outputs(line)):
+                    (results + n + (y * size + x) * self._width).store(value)
+
+    def _store(self, outer: Emitter, patch: Int, results: Pointer, first: Int, count: Int) -> None:
+        body, fn, size = self._body, outer.fn, self._scheme.size
+        image, top, left = self._corner(outer, patch)
+        height, width = (outer.dim(counter.extent) for counter in body.pixel)
+        streams = tiles.streams_for(self._width // outer.width)
+        for lanes in outer.vectors(body.n, first, count, streams):
+            for y in fn.range(0, smaller(height - top, size)):
+                for x in fn.range(0, smaller(width - left, size)):
+                    place = results + (lanes.lanes.first - first) + (y * size + x) * self._width
+                    here = lanes.at([body.image, *body.pixel], [image, top + y, left + x])
+                    here.giving(place.load(lanes.lanes.count)).store(body.stores)
+
+
+class _Planes:
+    """A matrix for each position of the transform, with a row for each patch."""
+
+    def __init__(self, frame: Frame, positions: int, rows: int, pitch: int) -> None:
+        # An odd count of cache lines apart, so that a patch's positions are in different sets.
+        self._pitch, self.plane = pitch, (-(-rows * pitch // 16) | 1) * 16
+        self._start = frame.reserve(FLOAT, positions * self.plane)
+
+    def at(self, position: Int, row: Int) -> Pointer:
+        return self._start + position * self.plane + row * self._pitch
