@@ -11,7 +11,7 @@ from devices import DeviceError, counters, get_device
 from devices.registry import adopt, survey
 from tests import cuda_emulator
 from tests.cuda_emulator import real_compiler
-from tests.devices.cuda.harness import by_interface, open_context, random
+from tests.devices.harness import by_interface, open_context, random
 
 VOCABULARY, POSITIONS = 50, 16
 

@@ -17,7 +17,7 @@ from devices.registry import get_backend
 from devices.symbolic import var
 from tests import cuda_emulator
 from tests.cuda_emulator import Violation, bindings, blas
-from tests.devices.cuda.harness import open_context
+from tests.devices.harness import open_context
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from devices import get_device
 from devices.dtypes import BF16, BOOL, F16, F32, I64
 from devices.registry import adopt
-from tests.devices.cuda.harness import by_interface, open_context, random
+from tests.devices.harness import by_interface, open_context, random
 
 
 def by_dlpack(tensor):

@@ -22,7 +22,7 @@ from devices.symbolic import var
 from memory import OutOfMemoryError
 from tests import cuda_emulator
 from tests.cuda_emulator import real_compiler
-from tests.devices.cuda.harness import S0, open_context, random, segment_of
+from tests.devices.harness import S0, open_context, random, segment_of
 
 AT = var("at", S0)
 X = load(0, F32, AT)

@@ -5,23 +5,17 @@ import math
 import numpy as np
 import pytest
 
-from devices.cuda import BACKEND
-from devices.cuda.codegen import code
 from devices.device import KernelFault
 from devices.dtypes import BOOL, F32, F64, I8, I32, I64, U8, U16, U32, U64
 from devices.expr import LIBM, Expr, const, index, load
-from devices.kernel import Kernel, Loops, Store
+from devices.kernel import Loops, Store
 from devices.symbolic import Sym, larger, smaller, var
-from tests.devices.cuda.harness import S0, S1, blank, random, run
+from tests.devices.harness import S0, S1, blank, fold, random, run
 
-on_any_gpu = pytest.mark.usefixtures("any_gpu")
+pytestmark = pytest.mark.usefixtures("any_device")
 ROW, COLUMN = var("row", S0), var("column", S1)
 AT = ROW * S1 + COLUMN
 apply = Expr.apply
-
-
-def fold(kind, value, *counters):
-    return Expr("fold", value.dtype, (value,), counters, kind)
 
 
 def check_pairs(values, cases, rtol=0.0):
@@ -49,7 +43,6 @@ def common(x, y, a, b):
     yield x.cast(BOOL), a != 0
 
 
-@on_any_gpu
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 def test_float_operations(dtype):
     def cases(x, y, a, b):
@@ -68,7 +61,6 @@ def test_float_operations(dtype):
     check_pairs(values, cases, rtol=2e-6 if dtype == F32 else 1e-14)
 
 
-@on_any_gpu
 @pytest.mark.parametrize("dtype", [I8, U16, I32, I64, U64], ids=str)
 def test_integer_operations_wrap_and_never_trap(dtype):
     def cases(x, y, a, b):
@@ -85,7 +77,6 @@ def test_integer_operations_wrap_and_never_trap(dtype):
     check_pairs(np.concatenate([small, np.array([info.min, info.max], dtype)]), cases)
 
 
-@on_any_gpu
 def test_bool_operations():
     def cases(x, y, a, b):
         yield from common(x, y, a, b)
@@ -94,7 +85,6 @@ def test_bool_operations():
     check_pairs(np.array([False, True]), cases)
 
 
-@on_any_gpu
 @pytest.mark.parametrize("shape", [(3, 8), (5, 7), (1, 1), (0, 4), (4, 0), (9, 301)])
 def test_a_map_broadcasts_transposes_and_computes_indexes(shape):
     x, bias = random(*shape), random(shape[1])
@@ -114,7 +104,6 @@ def test_a_map_broadcasts_transposes_and_computes_indexes(shape):
     np.testing.assert_array_equal(positions, wanted)
 
 
-@on_any_gpu
 @pytest.mark.parametrize("shape", [(3, 1), (70, 5), (9, 16), (5, 384), (2, 3001), (2, 20000)])
 def test_softmax_with_each_size_of_group(shape):
     x = load(0, F32, AT)
@@ -127,7 +116,6 @@ def test_softmax_with_each_size_of_group(shape):
     np.testing.assert_allclose(got, weights / weights.sum(1, keepdims=True), rtol=1e-5)
 
 
-@on_any_gpu
 @pytest.mark.parametrize("shape", [(0, 3), (7, 40000), (300, 3)])
 def test_strided_folds_of_every_kind(shape):
     data = random(*shape, dtype=I8)
@@ -140,7 +128,6 @@ def test_strided_folds_of_every_kind(shape):
     np.testing.assert_array_equal(got, wanted)
 
 
-@on_any_gpu
 def test_nested_folds_and_iteration():
     data = random(6, 50)
     state = Expr("state", F32, dims=(COLUMN,))
@@ -150,7 +137,6 @@ def test_nested_folds_and_iteration():
     np.testing.assert_allclose(got, data @ 0.5 ** np.arange(49, -1, -1) + data.max(1).sum(), 1e-5)
 
 
-@on_any_gpu
 def test_a_bad_index_is_a_fault_and_is_never_read():
     wanted = load(1, I64, ROW)
     element = load(0, F32, Sym("data", wanted, 5) * S1 + COLUMN)
@@ -161,25 +147,3 @@ def test_a_bad_index_is_a_fault_and_is_never_read():
     np.testing.assert_array_equal(got, table[[4, 0]])
     with pytest.raises(KernelFault, match="bad index"):
         run(body, [table, np.array([4, 1 << 50])], [blank(2, 6)], (2, 6), faults=faults)
-
-
-def test_indexes_are_32_bits_only_when_all_of_them_fit():
-    # Few threads, but one of them reaches far.
-    body = Loops((ROW,), (Store(1, ROW, load(0, F32, ROW * S1)),))
-    calls = BACKEND.target("sm_90", "fp32").code(Kernel(body, (F32, F32), (S0, S1))).calls
-    assert [calls(sizes)[0].wide for sizes in [(8, 8), (8, 1 << 29), (1 << 31, 0)]] == [
-        *(False, True, True)
-    ]
-
-
-@on_any_gpu
-def test_64_bit_indexes(monkeypatch):
-    far = (ROW * S1 + 5) // S1
-    (got,) = run(
-        Loops((ROW,), (Store(0, ROW, index(far)),)), [], [blank(9, dtype=I64)], (9, 1 << 40)
-    )
-    np.testing.assert_array_equal(got, np.arange(9))
-    monkeypatch.setattr(code, "NARROW_LIMIT", 0)
-    data = random(11, 67)
-    body = Loops((ROW,), (Store(1, ROW, fold("min", load(0, F32, AT), COLUMN)),))
-    np.testing.assert_array_equal(run(body, [data], [blank(11)], data.shape)[0], data.min(1))

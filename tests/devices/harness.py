@@ -1,5 +1,7 @@
 """Builds kernels and segments by hand, and runs them on a device."""
 
+import ctypes
+import mmap
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,12 +10,15 @@ import numpy as np
 
 from devices import get_device
 from devices.cache import DiskCache
-from devices.kernel import Kernel
+from devices.expr import Expr
+from devices.kernel import Conv, Kernel
 from devices.segment import Launch, Ref, Segment
-from devices.symbolic import symbol
+from devices.symbolic import flatten, symbol
 from memory import Lifetime, create_allocator, plan
 
 S0, S1, S2, S3 = SIZES = tuple(symbol(f"s{n}") for n in range(4))
+#: Where `run` runs. The `any_device` fixture changes it; no target means the device's own.
+CHOSEN = {"name": "cuda:0", "target": None}
 
 
 def random(*shape, dtype=np.float32, seed=0):
@@ -23,12 +28,12 @@ def random(*shape, dtype=np.float32, seed=0):
     return rng.integers(-100, 100, shape).astype(dtype)
 
 
-def open_context(name="cuda:0", allocator="naive", precision="fp32", **limits):
+def open_context(name="cuda:0", allocator="naive", precision="fp32", target=None, **limits):
     """The naive allocator gives every tensor its own guard bytes on the emulator."""
     device = get_device(name)
     cache = DiskCache(Path(os.environ["ENGINE_CACHE_DIR"]))
     blocks = create_allocator(allocator, device.memory, **limits)
-    return device.open(device.target(precision), blocks, cache, None)
+    return device.open(target or device.target(precision), blocks, cache, None)
 
 
 def by_interface(tensor, **changes):
@@ -54,10 +59,17 @@ def segment_of(launches, inputs, operand_bytes, temps=(), symbols=(), faults=())
 
 def run(body, inputs, outputs, sizes=(), precision="fp32", faults=()):
     """Runs one kernel whose slots are `inputs` and then `outputs`, and gives the new outputs."""
-    context = open_context(precision=precision)
+    context = open_context(precision=precision, **CHOSEN)
+    target = CHOSEN["target"] or context.device.target(precision)
     arrays, symbols = [*inputs, *outputs], SIZES[: len(sizes)]
     kernel = Kernel(body, tuple(array.dtype for array in arrays), symbols)
-    scratch = context.device.target(precision).scratch(kernel)
+    if getattr(body, "packed", False):
+        slot = body.w if isinstance(body, Conv) else body.b.slot
+        weights = arrays[slot] if arrays[slot].ndim > 2 else arrays[slot][None]
+        arrays[slot] = target.pack(kernel, weights)
+    if target.is_host:
+        arrays = list(map(fenced, arrays))
+    scratch = target.scratch(kernel)
     refs = tuple(Ref("operand", n) for n in range(len(arrays)))
     launch = Launch(kernel, refs, symbols, Ref("temp", 0) if scratch != 0 else None)
     temps = [scratch] if scratch != 0 else []
@@ -69,3 +81,26 @@ def run(body, inputs, outputs, sizes=(), precision="fp32", faults=()):
 
 def blank(*shape, dtype=np.float32):
     return np.full(shape, 77, dtype)
+
+
+def fenced(array):
+    """A copy that ends at a page which cannot be touched, so that an overrun is a crash."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    block = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    fence = ctypes.c_void_p(block.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = np.ndarray(array.shape, array.dtype, block, size - array.nbytes)
+    copy[...] = array
+    return copy
+
+
+def fold(kind, value, *counters):
+    return Expr("fold", value.dtype, (value,), counters, kind)
+
+
+def dense(*counters):
+    return flatten(counters, [counter.extent for counter in counters])
+
+
+def close(got, wanted, tolerance=1e-4):
+    np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)

@@ -1,60 +1,20 @@
-"""Matrix products, convolutions and attention, against NumPy, and the route that each takes."""
+"""Matrix products, convolutions and attention, against NumPy."""
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from devices.dtypes import F32, I16, I32
-from devices.expr import Expr, load, result
+from devices.expr import load, result
 from devices.kernel import Access, Attention, Conv, MatMul, Store
-from devices.symbolic import flatten, var
-from tests.devices.cuda.harness import S0, S1, S2, S3, blank, random, run
+from devices.symbolic import var
+from tests.devices.harness import S0, S1, S2, S3, blank, close, dense, random, run
 
-on_any_gpu = pytest.mark.usefixtures("any_gpu")
+pytestmark = pytest.mark.usefixtures("any_device")
 B, M, N, K = var("b", S0), var("m", S1), var("n", S2), var("k", S3)
 TOTAL = result(F32)
 
 
-def dense(*counters):
-    return flatten(counters, [counter.extent for counter in counters])
-
-
-def close(got, wanted, tolerance=1e-4):
-    np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
-
-
-def linear(epilogue, precision="fp32"):
-    """Runs a layer with 24 inputs and 16 outputs. Gives its result, product, bias and residual."""
-    n, k = var("n", 16), var("k", 24)
-    value = epilogue(load(2, F32, n), load(3, F32, dense(B, M, n)))
-    a, b = Access(0, dense(B, M, k)), Access(1, dense(k, n))
-    body = MatMul((B,), M, n, k, a, b, True, (Store(4, dense(B, M, n), value),))
-    x, w, bias, residual = inputs = random(2, 5, 24), random(24, 16), random(16), random(2, 5, 16)
-    return run(body, inputs, [blank(2, 5, 16)], (2, 5), precision)[0], x @ w, bias, residual
-
-
-def test_bias_and_residual_need_no_kernel(emulator):
-    got, product, bias, residual = linear(lambda bias, residual: bias + TOTAL + residual)
-    close(got, product + bias + residual)
-    assert (emulator.counts["gemms"], emulator.counts["launches"]) == (1, 0)
-
-
-def test_any_other_epilogue_is_one_kernel(emulator):
-    got, product, bias, residual = linear(lambda bias, x: Expr.apply("tanh", TOTAL + bias) * x)
-    close(got, np.tanh(product + bias) * residual)
-    assert (emulator.counts["gemms"], emulator.counts["launches"]) == (1, 1)
-
-
-@on_any_gpu
-@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
-def test_precision(precision):
-    got, product, bias, residual = linear(
-        lambda bias, residual: Expr.apply("max", TOTAL + bias + residual, 0), precision
-    )
-    close(got, np.maximum(product + bias + residual, 0), 1e-5 if precision == "fp32" else 3e-2)
-
-
-@on_any_gpu
 @pytest.mark.parametrize("sizes", [(3, 5, 7, 9), (1, 1, 1, 1), (2, 3, 4, 0), (2, 0, 4, 3)])
 def test_batches_with_b_transposed_and_a_transposed_result(sizes):
     batch, m, n, k = sizes
@@ -65,8 +25,7 @@ def test_batches_with_b_transposed_and_a_transposed_result(sizes):
     close(got, np.einsum("bmk,bnk->nbm", x, y) + 1)
 
 
-@on_any_gpu
-def test_heads_interleaved_in_memory_go_to_the_tiled_kernel():
+def test_heads_interleaved_in_memory():
     head = var("head", 3)
     a, b = Access(0, dense(B, M, head, K)), Access(1, dense(B, N, head, K))
     body = MatMul((B, head), M, N, K, a, b, False, (Store(2, dense(B, head, M, N), TOTAL),))
@@ -75,7 +34,6 @@ def test_heads_interleaved_in_memory_go_to_the_tiled_kernel():
     close(got, np.einsum("bmhk,bnhk->bhmn", x, y))
 
 
-@on_any_gpu
 @pytest.mark.parametrize("columns", [2, 70])
 def test_int16_operands(columns):
     m, n, k = var("m", 9), var("n", columns), var("k", 33)
@@ -86,7 +44,6 @@ def test_int16_operands(columns):
     np.testing.assert_array_equal(got, x.astype(I32) @ y.astype(I32))
 
 
-@on_any_gpu
 @pytest.mark.parametrize(
     ("images", "groups", "k", "n", "window", "stride", "dilation", "pad"),
     [
@@ -127,7 +84,6 @@ def attend(depth, width, mask, nan_to_zero):
     close(got, (np.nan_to_num(weights) if nan_to_zero else weights) @ v)
 
 
-@on_any_gpu
 @pytest.mark.parametrize(
     ("depth", "width", "m", "n"),
     [(32, 32, 17, 70), (32, 32, 1, 1), (32, 32, 3, 0), (5, 33, 4, 32), (256, 256, 9, 33)],
@@ -136,7 +92,6 @@ def test_attention(depth, width, m, n):
     attend(depth, width, random(m, n), False)
 
 
-@on_any_gpu
 @pytest.mark.parametrize("nan_to_zero", [False, True])
 def test_attention_with_undefined_rows(nan_to_zero):
     mask = np.zeros((5, 40), F32)

@@ -7,9 +7,9 @@ from devices.dtypes import F32, I64
 from devices.expr import load, result
 from devices.kernel import Scan, Scatter, Sort, Store
 from devices.symbolic import var
-from tests.devices.cuda.harness import S0, S1, blank, random, run
+from tests.devices.harness import S0, S1, blank, random, run
 
-pytestmark = pytest.mark.usefixtures("any_gpu")
+pytestmark = pytest.mark.usefixtures("any_device")
 ROW, COLUMN = var("row", S0), var("column", S1)
 AT = ROW * S1 + COLUMN
 

@@ -1,0 +1,58 @@
+"""Fixtures for the back ends. All the CUDA code that a test ran is also compiled by NVRTC."""
+
+from dataclasses import replace
+
+import pytest
+
+from devices import DeviceError, get_device
+from devices.cpu.machine import ARCHITECTURES, host
+from devices.cpu.target import CpuTarget
+from tests import cuda_emulator
+from tests.cuda_emulator import real_compiler
+from tests.devices.harness import CHOSEN
+
+
+@pytest.fixture
+def emulator():
+    with cuda_emulator.install(devices=2) as installed:
+        yield installed
+    real_compiler.check(installed.sources)
+
+
+GPUS = ["forward", "backward", "hardware"]
+
+
+def _use_gpu(request):
+    if request.param != "hardware":
+        request.getfixturevalue("emulator").warp_order = request.param
+        return
+    try:
+        get_device("cuda:0")
+    except DeviceError:
+        pytest.skip("no GPU")
+
+
+def _use_cpu(request):
+    shape = ARCHITECTURES[request.param]
+    machine = replace(host(), lanes=shape.lanes, registers=shape.registers)
+    monkeypatch = request.getfixturevalue("monkeypatch")
+    monkeypatch.setitem(CHOSEN, "name", "cpu")
+    monkeypatch.setitem(CHOSEN, "target", CpuTarget(machine))
+    return machine
+
+
+@pytest.fixture(params=GPUS)
+def any_gpu(request):
+    """The emulator in each warp order, and a real GPU."""
+    _use_gpu(request)
+
+
+@pytest.fixture(params=list(ARCHITECTURES))
+def any_cpu(request):
+    """This processor, with the vector width and the tiles of each architecture."""
+    return _use_cpu(request)
+
+
+@pytest.fixture(params=[*ARCHITECTURES, *GPUS])
+def any_device(request):
+    (_use_gpu if request.param in GPUS else _use_cpu)(request)

@@ -1,0 +1,129 @@
+"""Products at the sizes where the CPU's blocks, slabs and tiles end, for each architecture."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+from devices.cpu import jit
+from devices.cpu.codegen import generator_for
+from devices.cpu.codegen.tiles import library_source
+from devices.cpu.codegen.winograd import scheme_for
+from devices.cpu.machine import ARCHITECTURES, host
+from devices.dtypes import F32, I16, I32
+from devices.expr import load, result
+from devices.kernel import Access, Conv, Kernel, MatMul, Store
+from devices.symbolic import var
+from tests.devices.harness import S0, S1, S2, SIZES, blank, close, dense, random, run
+from tests.devices.test_products import attend
+
+M = var("m", S0)
+
+
+def linear(k, n, dtype=F32, packed=True):
+    k, n, total = var("k", k), var("n", n), result(I32 if dtype == I16 else F32)
+    value = total + load(2, total.dtype, dense(M, n))
+    stores = (Store(3, dense(M, n), value),)
+    return MatMul((), M, n, k, Access(0, dense(M, k)), Access(1, dense(k, n)), packed, stores)
+
+
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize(("k", "n"), [(1, 2), (7, 48), (64, 64), (300, 100), (2100, 130)])
+def test_matmul(any_cpu, k, n, packed):
+    w = random(k, n)
+    for m in (1, 2, 3, 4, 5, 6, 7, 8, 17, 265, 601):
+        x, added = random(m, k), random(m, n, seed=1)
+        (got,) = run(linear(k, n, packed=packed), [x, w, added], [blank(m, n)], [m])
+        close(got, x.astype(float) @ w + added, 5e-4)
+
+
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("k", [1, 2, 255, 2101])
+def test_integer_products_are_exact_at_the_extremes(any_cpu, k, packed):
+    rng = np.random.default_rng(k)
+    for values in ([255], [-255, 255], [-32768, 32767, 1], range(-255, 256)):
+        x, w = (rng.choice(values, shape).astype(I16) for shape in ((19, k), (k, 70)))
+        zeros = np.zeros((19, 70), I32)
+        (got,) = run(linear(k, 70, I16, packed), [x, w, zeros], [zeros + 77], [19])
+        np.testing.assert_array_equal(got, (x.astype(np.int64) @ w).astype(I32))
+
+
+def convolution(sizes, pixels, k, n, window, stride, pad, dtype=F32, packed=True):
+    image, group, k, n = var("i", S0), var("g", 1), var("k", k), var("n", n)
+    pixel = tuple(var(f"p{axis}", size) for axis, size in enumerate(pixels))
+    store = Store(2, dense(image, *pixel, group, n), result(I32 if dtype == I16 else F32))
+    geometry = (sizes, (window,) * 2, (stride,) * 2, (1, 1), (pad,) * 2)
+    return Conv(image, pixel, group, n, k, 0, 1, *geometry, packed, (store,))
+
+
+def convolved(x, w, stride, pad):
+    padded = np.pad(x.astype(float), [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    patches = sliding_window_view(padded, w.shape[1:3], (1, 2))[:, ::stride, ::stride]
+    return np.einsum("iyxkab,abkn->iyxn", patches, w[0], optimize=True)
+
+
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("dtype", [F32, I16], ids=str)
+@pytest.mark.parametrize(
+    ("k", "window", "stride", "pad"), [(3, 7, 2, 0), (3, 3, 1, 1), (70, 5, 2, 2), (1100, 2, 1, 1)]
+)
+def test_conv(any_cpu, k, window, stride, pad, dtype, packed):
+    x, w = random(2, 19, 17, k, dtype=dtype), random(1, window, window, k, 20, dtype=dtype)
+    wanted = convolved(x, w, stride, pad)
+    body = convolution((19, 17), wanted.shape[1:3], k, 20, window, stride, pad, dtype, packed)
+    (got,) = run(body, [x, w], [blank(*wanted.shape, dtype=body.stores[0].value.dtype)], [2])
+    close(got, wanted, 1e-3 if dtype == F32 else 0)
+
+
+@pytest.mark.parametrize(
+    ("k", "n", "side", "pad", "patch"),
+    [(40, 72, 30, 1, 4), (64, 64, 31, 0, 4), (256, 256, 5, 1, 2)],
+)
+def test_winograd(any_cpu, k, n, side, pad, patch):
+    x, w = random(2, side, side + 3, k), random(1, 3, 3, k, n) / math.sqrt(9 * k)
+    wanted = convolved(x, w, 1, pad)
+    body = convolution(x.shape[1:3], wanted.shape[1:3], k, n, 3, 1, pad)
+    if any_cpu.lanes == 8:
+        assert scheme_for(Kernel(body, (F32,) * 3, (S0,)), any_cpu).size == patch
+    close(run(body, [x, w], [blank(*wanted.shape)], [2])[0], wanted)
+
+
+def test_winograd_at_any_size_of_image(any_cpu):
+    body, w = convolution((S1, S2), (S1, S2), 32, 48, 3, 1, 1), random(1, 3, 3, 32, 48) / 17
+    assert scheme_for(Kernel(body, (F32,) * 3, SIZES[:3]), any_cpu)
+    for shape in [(1, 1, 1), (3, 2, 9), (1, 45, 38)]:
+        x = random(*shape, 32)
+        close(run(body, [x, w], [blank(*shape, 48)], shape)[0], convolved(x, w, 1, 1))
+
+
+@pytest.mark.parametrize(("m", "n"), [(1, 700), (300, 257), (530, 40)])
+def test_attention_over_several_blocks(any_cpu, m, n):
+    mask = random(m, n) * 20
+    mask[::2, : n - 1] = -np.inf
+    attend(64, 40, mask, False)
+
+
+def test_no_task_has_more_rows_than_its_tables_hold():
+    generator = generator_for(Kernel(linear(64, 200), (F32,) * 4, (S0,)), host())
+    for threads, rows in itertools.product((1, 2, 3, 16, 96), (1, 7, 263, 265, 529, 100_001)):
+        tasks, _, (blocks, groups) = generator.schedule(threads, (1, rows, 200, 64, 0))
+        assert tasks == blocks * groups
+        assert -(-rows // generator._most_rows) <= blocks <= rows
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_largest_tiles_keep_their_sums_in_registers(name):
+    machine = ARCHITECTURES[name]
+    listing = jit.assembly(library_source("tiles_f32", machine), machine)
+    largest = listing.split(f"tiles_f32_6x{machine.registers // 8}:")[1].split(".Lfunc_end")[0]
+    loops = [block for block in largest.split(".LBB") if "fmadd" in block or "fmla" in block]
+    assert loops
+    vector_spills = [
+        line
+        for block in loops
+        for line in block.splitlines()
+        if ("(%rsp)" in line and "mm" in line) or ("[sp" in line and "\tq" in line)
+    ]
+    assert not vector_spills

@@ -1,0 +1,43 @@
+"""The vector forms of exp, log, erf, tanh, sin and cos, over the whole range of float32."""
+
+import math
+
+import numpy as np
+import pytest
+
+from devices.dtypes import F32
+from devices.expr import Expr, load
+from devices.kernel import Loops, Store
+from devices.symbolic import var
+from tests.devices.harness import S0, blank, run
+
+TINY = np.finfo(F32).tiny
+
+
+def evaluate(name, x):
+    i = var("i", S0)
+    body = Loops((i,), (Store(1, i, Expr.apply(name, load(0, F32, i))),))
+    return run(body, [x], [blank(x.size)], [x.size])[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "ulps"), [("exp", 2), ("log", 2), ("erf", 6), ("tanh", 6), ("sin", 2), ("cos", 2)]
+)
+def test_accuracy(any_cpu, name, ulps):
+    every_size = np.arange(0, 1 << 32, 40009).astype(np.uint32).view(F32)
+    special = [0, np.inf, -np.inf, np.nan, 1, 88.72, 88.73, -87.3, *(np.arange(999) * np.pi / 2)]
+    x = np.concatenate([every_size, np.linspace(-12, 12, 50001), special], dtype=F32)
+    x = x[~((abs(x) < TINY) & (x != 0))]  # denormals count as zero
+    with np.errstate(all="ignore"):
+        exact = (np.vectorize(math.erf) if name == "erf" else getattr(np, name))(x.astype(float))
+        rounded = exact.astype(F32)
+    got, finite = evaluate(name, x), np.isfinite(rounded)
+    np.testing.assert_array_equal(got[~finite], rounded[~finite])
+    allowed = ulps * np.spacing(abs(rounded[finite]).clip(0, 3e38)) + TINY
+    assert (abs(got[finite] - exact[finite]) <= allowed).all()
+
+
+@pytest.mark.parametrize("name", ["erf", "tanh"])
+def test_saturation_is_exact(any_cpu, name):
+    x = np.array([10, 50, 1e30, np.inf], F32)
+    np.testing.assert_array_equal(evaluate(name, np.concatenate([x, -x])), [1] * 4 + [-1] * 4)
