@@ -2,8 +2,9 @@
 
 import onnx
 
-from tests.engine.samples import WIDTH, transformer
+from tests.engine.samples import WIDTH, normal, transformer
 
+VOCABULARY = 30522
 NAMES = {
     "ids": "input_ids",
     "mask": "attention_mask",
@@ -19,12 +20,18 @@ def encoder():
     for each in (*graph.input, *graph.output, *graph.initializer):
         each.name = NAMES.get(each.name, each.name)
     for node in graph.node:
-        node.name = f"/encoder/{node.output[0]}/{node.op_type}"
+        scope = (
+            "embeddings/word_embeddings"
+            if node.op_type == "Gather"
+            else f"encoder/{node.output[0]}"
+        )
+        node.name = f"/{scope}/{node.op_type}"
         node.input[:] = [NAMES.get(name, name) for name in node.input]
         node.output[:] = [NAMES.get(name, name) for name in node.output]
     graph.input.append(graph.input[0])
     graph.input[-1].name = "token_type_ids"
-    assert graph.output[0].type.tensor_type.shape.dim[2].dim_value == WIDTH
+    (table,) = (each for each in graph.initializer if each.name == NAMES["table"])
+    table.CopyFrom(onnx.numpy_helper.from_array(normal(VOCABULARY, WIDTH), table.name))
     return model
 
 

@@ -12,7 +12,7 @@ from engine.errors import ConfigError
 from engine.saving.container import replacing
 from memory.compare import Measurement
 
-_POINTS = 250
+_POINTS = 100
 _LIVE, _RESERVED = "#9ecae1", "#d94801"
 
 
@@ -55,5 +55,6 @@ def draw(path: Path, results: Mapping[str, Sequence[Measurement]]) -> None:
 def _peaks(timeline: Sequence[tuple[int, int]]) -> np.ndarray:
     """The most that was live and reserved in each stretch, so that no spike is lost."""
     points = np.array(timeline or [(0, 0)], np.float64)
-    parts = np.array_split(points, min(_POINTS, len(points)))
-    return np.array([part.max(axis=0) for part in (*parts, parts[-1])])
+    starts = np.arange(_POINTS) * len(points) // _POINTS
+    peaks = np.maximum.reduceat(points, starts)
+    return np.concatenate([peaks, peaks[-1:]])

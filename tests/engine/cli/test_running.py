@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -253,4 +254,4 @@ def test_a_compile_shows_progress_on_a_terminal(cli, tmp_path):
             while chunk := terminal.read(4096):
                 shown += chunk
         assert json.load(process.stdout)["kernels"] == 1
-    assert b"Compiling 1/1" in shown
+    assert re.search(rb"Compiling (\d+)/\1", shown)

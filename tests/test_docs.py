@@ -1,0 +1,75 @@
+"""The README's and the docs' examples work, with a tiny stand-in for MiniLM."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests import stand_in
+from tests.engine.samples import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python beside a model.onnx, with the stand-in in an offline cache of the hub."""
+    repo, commit = tmp_path / "hub/models--Xenova--all-MiniLM-L6-v2", "0" * 40
+    files = stand_in.write_repo(repo / "snapshots" / commit)
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(commit)
+    shutil.copy(files / "onnx/model.onnx", tmp_path)
+    settings = {"HF_HUB_CACHE": str(repo.parent), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
+    settings["ENGINE_DEVICE"] = "cpu"
+
+    def run(*arguments):
+        return subprocess.run(
+            [sys.executable, *arguments],
+            cwd=tmp_path,
+            env=os.environ | settings,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=600,
+        )
+
+    return run
+
+
+@each_page
+def test_the_examples_run(python, page):
+    done = python("-m", "tests.docs_runner", page)
+    assert done.returncode == 0, done.stdout[-3000:]
+
+
+@pytest.mark.parametrize(
+    "block",
+    ["python\nimport engine.nothing", "sh\nengine run absent.onnx", "sh\nmake it", "toml\na = 1"],
+)
+def test_a_broken_example_is_noticed(python, tmp_path, block):
+    (tmp_path / "page.md").write_text(f"Text\n\n```{block}\n```\n")
+    assert python("-m", "tests.docs_runner", "page.md").returncode == 1
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], link
+
+
+def test_the_example_of_make_run(python):
+    done = python(ROOT / "examples/embed.py")
+    assert done.returncode == 0, done.stdout
+    rows = re.findall(r"^((?: ?-?\d\.\d\d ){4})", done.stdout, re.MULTILINE)
+    assert [row.split()[n] for n, row in enumerate(rows)] == ["1.00"] * 4
+    assert "ms on cpu" in done.stdout
