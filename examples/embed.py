@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer
 
 import engine
 
@@ -18,9 +18,8 @@ SENTENCES = [
 
 
 def tokenize(sentences: list[str]) -> dict[str, np.ndarray]:
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPO, "tokenizer.json"))
-    tokenizer.enable_padding()
-    encodings = tokenizer.encode_batch(sentences)
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPO, "tokenizer.json")).compile()
+    encodings = tokenizer.encode_batch(sentences, padding=Padding())
     return {
         "input_ids": np.array([each.ids for each in encodings], np.int64),
         "attention_mask": np.array([each.attention_mask for each in encodings], np.int64),

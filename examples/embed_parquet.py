@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import ray
 from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 from engine.ray import Predictor
 
@@ -20,12 +20,12 @@ class Embedder(Predictor):
         is_local = Path(model).is_dir()
         folder = model if is_local else snapshot_download(model, allow_patterns=[TOKENIZER, MODEL])
         super().__init__(Path(folder, MODEL), outputs=["last_hidden_state"])
-        self.tokenizer = Tokenizer.from_file(str(Path(folder, TOKENIZER)))
-        self.tokenizer.enable_padding()
-        self.tokenizer.enable_truncation(256)
+        self.tokenizer = Tokenizer.from_file(str(Path(folder, TOKENIZER))).compile()
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        encodings = self.tokenizer.encode_batch([text or "" for text in batch["text"]])
+        texts = [text if isinstance(text, str) else "" for text in batch["text"]]
+        options = {"padding": Padding(), "truncation": Truncation(256)}
+        encodings = self.tokenizer.encode_batch(texts, **options)
         tokens = {
             "input_ids": np.array([each.ids for each in encodings]),
             "attention_mask": np.array([each.attention_mask for each in encodings]),
