@@ -137,6 +137,8 @@ class _Preparer:
     ) -> None:
         self._session, self._segment, self._constants = session, segment, constants
         self._codes, self._functions = codes, functions
+        # Each copy round a replay costs the host nearly as much as a launch.
+        self._copies = len(_operands_read(segment)) + segment.outputs
         launch_sizes = [size for launch in segment.launches for size in launch.sizes]
         self._sizer = Sizer(segment, [*segment.operand_bytes, *launch_sizes])
 
@@ -170,7 +172,7 @@ class _Preparer:
         workspace = flag + _ALIGNMENT if self._segment.temps or self._segment.faults else 0
         suits_graph = (
             self._session.allocator.caches
-            and len(calls) > 1
+            and len(calls) >= max(self._copies, 2)
             and sum(operand_bytes) <= len(calls) * _BYTES_WORTH_A_LAUNCH
             and _graph_bytes(workspace, operand_bytes) <= self._session.graph_budget
         )

@@ -70,6 +70,15 @@ def test_a_hot_run_is_one_graph_launch(emulator):
     }
 
 
+def test_no_graph_where_its_copies_would_outnumber_the_launches(emulator):
+    context, other = open_context(allocator="pooled"), Ref("operand", 2)
+    launches = [Launch(mapping(X + 1), (IN, out), (8,)) for out in (OUT, other)]
+    program = context.load(segment_of(launches, 1, [32] * 3), [])
+    for _ in range(3):
+        program((), [context.receive(random(8)) for _ in range(3)], None)
+    assert (emulator.counts["launches"], emulator.counts["captures"]) == (6, 0)
+
+
 def test_the_naive_allocator_runs_without_graphs_and_keeps_nothing(emulator):
     doubler = Doubler("naive")
     for _ in range(3):

@@ -189,6 +189,22 @@ def test_a_pin_on_a_loop_covers_its_body():
     assert placed.segments == ["cpu"] and not placed.copies
 
 
+def test_a_builders_pins_and_a_recursions_counter():
+    b = engine.Builder()
+    vector = b.tensor("float32", 100)
+
+    @b.function(b.tensor("int64"), vector, returns=vector, devices={"x": "cuda:1"})
+    def main(n, x):
+        return b.if_(n > 0, lambda: main(n - 1, x * 2), lambda: x)
+
+    model = engine.load(b.module(), device="cuda:0")
+    assert_same(model.run({"n": 3, "x": normal(100)}), [8 * normal(100)])
+    code = model.executable.code
+    assert [code.devices[param.device] for param in code.functions[0].params] == ["cpu", "cuda:1"]
+    assert {code.devices[placed.device] for placed in code.segments} == {"cpu", "cuda:1"}
+    assert not code.transfers
+
+
 def test_strings_stay_on_the_host():
     text = "g (string[N] a, float[N] x) => (y) { same = Equal(a, a)  y = Where(same, x, x) }"
     feed = {"a": np.array(["p", "q"], object), "x": normal(2)}
