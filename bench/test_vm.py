@@ -32,7 +32,7 @@ def appends(n, x):
     def step(_, total, items):
         return total + 1, b.op("SequenceInsert", items, total)
 
-    return b.loop(step, [x, b.op("SequenceEmpty")], trips=n)
+    return b.loop(step, [x, b.op("SequenceConstruct", x)], trips=n)
 
 
 @b.function(number, vector, returns=vector)

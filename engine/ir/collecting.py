@@ -2,21 +2,35 @@
 
 Each trip scatters its row into a carried buffer, which the compiler updates in place. If the count
 of trips is not known beforehand, an outer loop doubles the buffers whenever the inner one has
-filled them. Rows whose size only the body knows go into a sequence instead.
+filled them. Rows whose size only the body knows go into a sequence instead. The other way
+round, a sequence that each trip only appends to is collected as a buffer.
 """
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from devices.dtypes import BOOL, I64, on_host_only
 from devices.symbolic import Dim, Shape, larger, product, substitute
 from engine.ir.branches import if_else
+from engine.ir.control import Builtin, EmptySequenceType
 from engine.ir.functions import minimum, where
-from engine.ir.loops import Body, TracedBody, Trip, emit_loop, is_true, proceeds, repeat, trace_body
+from engine.ir.loops import (
+    Body,
+    TracedBody,
+    Trip,
+    emit_loop,
+    hoist_guards,
+    is_true,
+    proceeds,
+    repeat,
+    trace_body,
+)
 from engine.ir.maps import from_dims, tabulate
 from engine.ir.movement import concat, narrow, padded, reshape, unsqueeze
 from engine.ir.reductions import scatter
-from engine.ir.sequences import blank, concatenated, inserted, sequence_of
+from engine.ir.sequences import blank, concatenated, inserted, rows_of, sequence_of
 from engine.ir.sizes import constant, dims, static
 from engine.ir.types import SequenceType, TensorType, Type
 from engine.ir.value import Value
@@ -48,6 +62,9 @@ def _collect(
         if not static(proceeds(zero, limit, go)):
             return list(initial), [column.nothing() for column in columns]
         return _after_one_trip(body, initial, limit, peeled)
+    traced, appended = _without_appends(traced, initial)
+    columns += appended.values()
+    hoist_guards(traced)
     starts = [zero, *(initial[n] for n in traced.varying)]
     rows: Dim | None = None
     if all(column.row is None for column in columns):
@@ -59,7 +76,30 @@ def _collect(
         state = _run_growing(traced, columns, [*starts, *(c.start(0) for c in columns)], limit, go)
     stores = state[len(starts) :]
     stacked = [column.stacked(store, state[0], rows) for column, store in zip(columns, stores)]
-    return traced.finals(initial, state[1 : len(starts)]), stacked
+    finals, count = traced.finals(initial, state[1 : len(starts)]), len(traced.trip.collected)
+    for n, stack in zip(appended, stacked[count:]):
+        finals[n] = rows_of(stack)
+    return finals, stacked[:count]
+
+
+def _without_appends(
+    traced: TracedBody, initial: Sequence[Value]
+) -> tuple[TracedBody, dict[int, "_Column"]]:
+    """Takes out each carried sequence that starts empty, gains one row a trip and is not read."""
+    scope, trip, appended = traced.scope, traced.trip, {}
+    uses = Counter([*trip.carried, *trip.collected, *(v for n in scope.nodes for v in n.uses())])
+    appends = {node.output: node for node in scope.nodes if node.op == Builtin("insert")}
+    for n, param in zip(traced.varying, scope.params[1:]):
+        node = appends.get(trip.carried[n])
+        if node is None or len(node.inputs) != 2 or node.inputs[0] is not param:
+            continue
+        column = _Column(node.inputs[1], traced)
+        starts_empty = isinstance(initial[n].type, EmptySequenceType)
+        if starts_empty and uses[param] == uses[node.output] == 1 and column.row is not None:
+            appended[n] = column
+            scope.nodes.remove(node)
+            scope.params.remove(param)
+    return replace(traced, varying=[n for n in traced.varying if n not in appended]), appended
 
 
 def _after_one_trip(

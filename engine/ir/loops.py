@@ -57,6 +57,7 @@ def repeat(
     traced = trace_body(body, initial)
     if traced.mismatch:
         raise traced.mismatch
+    hoist_guards(traced)
     starts = [constant(0, I64), *(initial[n] for n in traced.varying)]
     _, *changed = emit_loop(traced, starts, limit, go)
     return traced.finals(initial, changed)
@@ -85,7 +86,6 @@ def trace_body(body: Body, initial: Sequence[Value]) -> TracedBody:
         except RanksDiffer as mismatch:
             return replace(traced, mismatch=mismatch)
         if list(map(border.erased, joined.values())) == list(map(border.erased, types.values())):
-            _hoist_guards(scope, border)
             return traced
         types, attempt = joined, attempt + 1
     raise unsupported(f"the types in nested loops do not settle in {MOST_TRACINGS} tracings")
@@ -128,11 +128,12 @@ def is_true(go: Value | None) -> bool:
     return go is None or (go.known and bool(go.array()))
 
 
-def _hoist_guards(scope: Scope, border: Border) -> None:
+def hoist_guards(traced: TracedBody) -> None:
     """Assumes before the loop what its body checks, if that leaves only kernels and branches.
 
     A device can then run the whole loop. Should a guard fail, the next variant keeps it inside.
     """
+    scope, border = traced.scope, traced.border
     nodes = list(scope.close([]).walk())
     checks = [node.op for node in nodes if isinstance(node.op, Check)]
     if not all(node.op.computes or isinstance(node.op, Check | If | Loop) for node in nodes):

@@ -1,4 +1,8 @@
-"""Sequences and optionals. Where a sequence's elements are known while tracing, none is built."""
+"""Sequences and optionals.
+
+A sequence's `recipe` tells of elements that are known while tracing: a list of tensors, or the rows
+of one. Operations then use those directly, and the sequence is built only if something needs it.
+"""
 
 from collections.abc import Sequence
 
@@ -8,18 +12,20 @@ from devices.symbolic import Dim, product
 from engine.errors import ShapeError
 from engine.ir.branches import integer
 from engine.ir.control import Builtin, Cast, EmptySequenceType
+from engine.ir.graph import Node
 from engine.ir.joins import Arrival, Border
 from engine.ir.loops import Trip, repeat
-from engine.ir.maps import from_dims, tabulate
-from engine.ir.movement import concat, full, move_axis, replaced, reshape, unsqueeze
+from engine.ir.maps import from_dims, in_range, tabulate
+from engine.ir.movement import concat, full, move_axis, replaced, reshape, take, unsqueeze
 from engine.ir.reductions import scatter
-from engine.ir.sizes import axis_of, constant, dims, invalid, require_same, static
+from engine.ir.sizes import axis_of, constant, dims, invalid, require, require_same, static
 from engine.ir.tracer import tracer
 from engine.ir.types import OptionalType, SequenceType, TensorType, Type
 from engine.ir.value import Value
 
 #: A longer sequence is not followed element by element.
 MOST_TRACKED = 128
+_ROWS = Builtin("rows")  # only ever a recipe
 
 
 def sequence_of(tensors: Sequence[Value], dtype: DType | None = None) -> Value:
@@ -32,7 +38,25 @@ def sequence_of(tensors: Sequence[Value], dtype: DType | None = None) -> Value:
     return sequence
 
 
+def rows_of(x: Value) -> Value:
+    """The sequence of a tensor's slices along its first axis."""
+    (sequence,) = repeat(
+        lambda number, carried: Trip([inserted(carried[0], row(x, number))]),
+        [sequence_of([], x.dtype)],
+        from_dims(x.shape[:1], shape=()),
+    )
+    sequence.recipe = Node(_ROWS, (x,), (sequence,))
+    return sequence
+
+
+def row(x: Value, number: Value) -> Value:
+    """`x[number]`, for a number that is known to be in range."""
+    return tabulate(x.shape[1:], lambda i: x[(in_range(number[()], x.shape[0]), *i)])
+
+
 def length(sequence: Value) -> Value:
+    if (stack := _stack_of(sequence)) is not None:
+        return from_dims(stack.shape[:1], shape=())
     sequence, _, items = _opened(sequence)
     if items is not None:
         return constant(len(items), I64)
@@ -42,6 +66,8 @@ def length(sequence: Value) -> Value:
 def item_at(sequence: Value, position: Value) -> Value:
     """If the type does not give its rank, there is a variant for each."""
     (sequence, declared, items), position = _opened(sequence), integer(position)
+    if (stack := _stack_of(sequence)) is not None:
+        return take(stack, position, 0)
     if isinstance(declared, EmptySequenceType):
         raise ShapeError(tracer().site.explain("the sequence is empty"))
     if items is not None and (n := _fixed(position, len(items))) is not None:
@@ -74,6 +100,14 @@ def erased(sequence: Value, position: Value | None = None) -> Value:
 
 def concatenated(sequence: Value, axis: int, new_axis: bool = False) -> Value:
     """The elements joined along an axis, or stacked along a new one. There must be some."""
+    if (stack := _stack_of(sequence)) is not None:
+        require(stack.shape[0] > 0, "the sequence is empty")
+        along = axis_of(axis, stack.rank - (not new_axis))
+        moved = move_axis(stack, 0, along)
+        if new_axis:
+            return moved
+        shape = stack.shape[1:]
+        return reshape(moved, replaced(shape, along, stack.shape[0] * shape[along]))
     sequence, _, items = _opened(sequence)
 
     def part(tensor: Value) -> Value:
@@ -85,17 +119,17 @@ def concatenated(sequence: Value, axis: int, new_axis: bool = False) -> Value:
     along = axis_of(axis, first.rank)
     others = replaced(first.shape, along)
 
-    def rows_of(trip: Value) -> Value:
+    def as_rows(trip: Value) -> Value:
         tensor = part(item_at(sequence, trip))
         for a, b in zip(replaced(tensor.shape, along), others, strict=True):
             require_same(a, b, "the sizes of the elements")
         return reshape(move_axis(tensor, along, 0), [tensor.shape[along], product(others)])
 
     def measure(trip: Value, carried: list[Value]) -> Trip:
-        return Trip([carried[0] + from_dims(rows_of(trip).shape[:1], shape=())])
+        return Trip([carried[0] + from_dims(as_rows(trip).shape[:1], shape=())])
 
     def place(trip: Value, carried: list[Value]) -> Trip:
-        (whole, start), rows = carried, rows_of(trip)
+        (whole, start), rows = carried, as_rows(trip)
         places = tabulate(rows.shape[:1], lambda i: start[()] + index(i[0]))
         return Trip([scatter(whole, places, rows), start + from_dims(rows.shape[:1], shape=())])
 
@@ -143,7 +177,13 @@ def _opened(value: Value) -> tuple[Value, SequenceType, tuple[Value, ...] | None
     sequence = present(value)
     if not isinstance(sequence.type, SequenceType):
         raise invalid(f"expected a sequence, got {sequence.type}")
-    return sequence, sequence.type, sequence.recipe.inputs if sequence.recipe else None
+    recipe = sequence.recipe
+    return sequence, sequence.type, recipe.inputs if recipe and recipe.op != _ROWS else None
+
+
+def _stack_of(sequence: Value) -> Value | None:
+    """The tensor whose rows it is, if that is known."""
+    return sequence.recipe.inputs[0] if sequence.recipe and sequence.recipe.op == _ROWS else None
 
 
 def _fixed(position: Value, count: int, spare: int = 0) -> int | None:

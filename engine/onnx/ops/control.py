@@ -14,7 +14,7 @@ from engine.ir.branches import fail, if_else, integer, truth
 from engine.ir.collecting import collect
 from engine.ir.joins import RanksDiffer
 from engine.ir.loops import Trip, proceeds
-from engine.ir.sequences import blank, present
+from engine.ir.sequences import blank, present, row
 from engine.ir.tracer import Respecialise, tracer
 from engine.onnx.protos import dtype_of
 from engine.onnx.registry import operator
@@ -149,11 +149,6 @@ def scan_batches(
         return Trip([], None, [*finals, *padded])
 
     return collect(one, [], ir.from_dims([batch], shape=()))[1]
-
-
-def row(x: Value, number: Value) -> Value:
-    """`x[number]`, for a number that is known to be in range."""
-    return ir.tabulate(x.shape[1:], lambda i: x[(ir.in_range(number[()], x.shape[0]), *i)])
 
 
 def reversed_rows(x: Value) -> Value:

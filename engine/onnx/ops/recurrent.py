@@ -9,8 +9,9 @@ from engine import ir
 from engine.ir import Dim, Value
 from engine.ir.collecting import collect
 from engine.ir.loops import Trip
+from engine.ir.sequences import row
 from engine.onnx.ops import activations
-from engine.onnx.ops.control import reversed_rows, row
+from engine.onnx.ops.control import reversed_rows
 from engine.onnx.registry import operator
 
 Activation = Callable[[Value], Value]

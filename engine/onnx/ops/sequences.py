@@ -61,13 +61,14 @@ def split_to_sequence(
     axis = ir.axis_of(axis, x.rank)
     if split is not None and split.rank:
         return _split_by_sizes(x, axis, split)
-    whole, (most,) = x.shape[axis], [1] if split is None else ir.dims(split)
+    if split is None:
+        rows = ir.move_axis(x, axis, 0)
+        return sequences.rows_of(ir.unsqueeze(rows, [axis + 1]) if keepdims else rows)
+    whole, (most,) = x.shape[axis], ir.dims(split)
     ir.require(most > 0, "the size of a part is ", most)
     count = ir.ceil_div(whole, most)
 
     def part(number: Value) -> Value:
-        if split is None:
-            return ir.take(x, ir.reshape(number, [1] * bool(keepdims)), axis)
         start = ir.dims(number)[0] * most
         return ir.narrow(x, axis, start, ir.smaller(most, whole - start))
 

@@ -109,3 +109,20 @@ def test_an_empty_optional_has_no_element(settings, inner):
     model = load(f"g (optional({inner}) x) => (y) {{ y = OptionalGetElement(x) }}", **settings)
     with pytest.raises(engine.RunError, match=r"OptionalGetElement.*expected a (tensor|sequence)"):
         model()
+
+
+@pytest.mark.parametrize(("axis", "new_axis"), [(0, 0), (-1, 0), (1, 1), (-1, 1)])
+def test_a_loop_over_slices_that_only_appends_is_native(axis, new_axis):
+    text = f"""g (float[2,T,3] x) => (y, n, z) <int64 last = {{-1}}> {{
+        parts = SplitToSequence <axis = 1, keepdims = 0> (x)  count = SequenceLength(parts)
+        empty = SequenceEmpty()
+        s = Loop(count, "", empty) <body = b (int64 i, bool on, seq(float[2,3]) t)
+                => (bool again, u) {{
+            again = Identity(on)  p = SequenceAt(parts, i)  q = Neg(p)  u = SequenceInsert(t, q) }}>
+        y = ConcatFromSequence <axis = {axis}, new_axis = {new_axis}> (s)
+        n = SequenceLength(s)  z = SequenceAt(s, last) }}"""
+    check(text, [{"x": normal(2, steps, 3)} for steps in (4, 1)])
+    check(text.replace("(y, n, z)", "(s, y)"), [{"x": normal(2, 4, 3)}])
+    assert {"Builtin", "Branch"}.isdisjoint(instructions(load(text).executable.code))
+    with pytest.raises(engine.ShapeError, match="the sequence is empty"):
+        load(text)(x=normal(2, 0, 3))
