@@ -7,6 +7,7 @@ from typing import Any
 import engine
 from devices.kernel import stored_slots
 from devices.segment import Launch, Ref
+from engine.cli.node_names import node_list, separated
 from engine.cli.options import Settings
 from engine.cli.terminal import counted, escaped, progress, show, show_json, show_table, size_text
 from engine.errors import ConfigError, UnsupportedError
@@ -55,10 +56,12 @@ def _sources(executable: engine.Executable, code: Code, wanted: str) -> list[dic
     found = {
         (device, launch.kernel): None
         for device, launch in launches
-        if wanted in (*launch.nodes, launch.kernel.digest, _name(launch))
+        if wanted in (*launch.nodes, *separated(launch.nodes), launch.kernel.digest, _name(launch))
     }
     if not found:
-        names = {name: None for _, each in launches for name in (_name(each), *each.nodes)}
+        names = {
+            name: None for _, each in launches for name in (_name(each), *separated(each.nodes))
+        }
         ports = [Port(name, "kernel") for name in names]
         hint = unknown_name("kernel or node", wanted, ports).partition("; the ")[0]
         raise ConfigError(f"{hint}\nWithout --kernel, the fused graph lists them.")
@@ -162,7 +165,7 @@ def _show_report(report: dict[str, Any]) -> None:
             call = f"{step['kind']} {step['kernel']}({', '.join(step['reads'])})"
             show(f"{position:5}  {', '.join(step['writes'])} = {call}")
             if step["nodes"]:
-                show(f"{'':9}{escaped(', '.join(step['nodes']))}")
+                show(f"{'':9}{escaped(node_list(step['nodes']))}")
 
 
 def _name(launch: Launch) -> str:

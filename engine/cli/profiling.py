@@ -10,6 +10,7 @@ from pathlib import Path
 from devices import counters
 from engine.cli.files import check_destination
 from engine.cli.loading import feeding, load
+from engine.cli.node_names import node_list
 from engine.cli.options import Inputs, Settings
 from engine.cli.terminal import counted, progress, show, show_json, show_table, size_text, time_text
 from engine.profiler import Operation, Profiler
@@ -53,7 +54,13 @@ def profile_model(
     whole = sum(operation.seconds for operation in operations)
     headings = (">time", ">share", ">calls", ">GFLOP/s", ">bytes", ">GB/s")
     rows = [
-        (*_figures([each], runs, whole), each.device, each.kind, each.kernel, _nodes(each))
+        (
+            *_figures([each], runs, whole),
+            each.device,
+            each.kind,
+            each.kernel,
+            node_list(each.nodes, _MOST_NODES),
+        )
         for each in operations[: top or None]
     ]
     show_table((*headings, "device", "kind", "kernel", "nodes"), rows)
@@ -89,8 +96,3 @@ def _figures(operations: list[Operation], runs: int, whole: float) -> tuple[str,
         size_text(nbytes / runs) if nbytes else "",
         f"{nbytes / seconds / 1e9:.1f}" if nbytes and seconds else "",
     )
-
-
-def _nodes(operation: Operation) -> str:
-    more = len(operation.nodes) - _MOST_NODES
-    return ", ".join(operation.nodes[:_MOST_NODES]) + (f" and {more} more" if more > 0 else "")

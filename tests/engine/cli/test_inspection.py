@@ -2,6 +2,7 @@
 
 import onnx
 
+from engine.cli.node_names import node_list
 from tests.engine.samples import counter
 
 
@@ -54,3 +55,10 @@ def test_a_model_with_no_code_before_its_first_call(cli, write_model):
     assert "only after a call" in cli("inspect model.onnx").out
     assert "only after a call" in cli.error("inspect model.onnx --format bytecode")
     assert cli.json("compile model.onnx")["complete"] is False
+
+
+def test_merged_nodes_are_found_by_their_own_names(cli):
+    sources = [cli.json(f"inspect encoder.onnx --kernel {node}") for node in ("q1", "v1")]
+    assert sources[0] == sources[1]
+    assert node_list(["/a/b/q + /a/b/k", "/a/bc"]) == "/a/{b/q, b/k, bc}"
+    assert node_list(["/a/x", "/b", "c"], most=2) == "/a/x, /b and 1 more"
