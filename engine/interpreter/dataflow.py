@@ -73,7 +73,10 @@ class Frame:
             self.observe(node, results)
 
     def prepare(self, node: Node) -> list[Any]:
-        return [np.empty(tuple(map(self.size, v.tensor.shape)), v.dtype) for v in node.outputs]
+        try:
+            return [np.empty(tuple(map(self.size, v.tensor.shape)), v.dtype) for v in node.outputs]
+        except ValueError as error:
+            raise RunError(f"{node.site}: its result is too large for any memory") from error
 
 
 def run_block(block: Block, arguments: Sequence[Any], outer: Frame) -> list[Any]:

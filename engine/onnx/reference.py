@@ -7,18 +7,23 @@ from typing import Any
 
 import onnx
 
-import engine.onnx.ops  # noqa: F401
+from engine.ir.maps import MAX_RANK
+from engine.ir.sizes import MOST_SIZES
+from engine.ir.tracer import FOLD_FREELY
+from engine.onnx.forest import MAX_DEPTH
+from engine.onnx.ops.detection import MOST_SAMPLES
+from engine.onnx.ops.signal import MAX_LENGTH
 from engine.onnx.registry import OPERATORS, Operator
 
 #: The oldest opset of the standard domain that the list covers.
 OLDEST_OPSET = 7
 
-_INTRODUCTION = """\
+_INTRODUCTION = f"""\
 # Operators
 
-Generated from the registry, for onnx {version} (opsets {oldest} to {newest}), by
-`python -m engine.onnx.reference > docs/operators.md`. To add an operator, register it with
-`engine.operator`.
+Generated from the registry, for opsets {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}, by
+`python -m engine.onnx.reference > docs/operators.md`. You can
+[add an operator](extending.md#an-operator) from Python.
 
 | Kind | Meaning |
 |---|---|
@@ -28,6 +33,38 @@ Generated from the registry, for onnx {version} (opsets {oldest} to {newest}), b
 | Missing | Refused when a model is loaded. |
 
 A number after a name is the first opset that is served, where ONNX defines earlier ones.
+"""  # noqa: E501
+_NOTES = f"""\
+## What ONNX leaves open
+
+- Max, Min, their reductions and MaxPool keep NaN. TopK and Unique sort it last; ArgMax and ArgMin
+  pick it.
+- An index out of range and an integer divisor of zero are errors that name the node. Integers wrap.
+- Scatters apply their updates in order, so the last of several writes to one element stays.
+- float16, bfloat16 and the narrower floats are computed in float32, and rounded after each node.
+- A random operator with a `seed` gives the same draws on every run and every device.
+- A constant of more than {FOLD_FREELY:,} elements is folded only if it is at most four times the
+  size of its operands.
+
+## Limits
+
+Those on a model as a whole are in [the API's page](api.md#limits-on-a-model).
+
+| What | Limit |
+|---|---|
+| Axes of a tensor | {MAX_RANK} |
+| Elements of a tensor that is read as sizes | {MOST_SIZES:,} |
+| Points of a DFT or an STFT | {MAX_LENGTH:,} |
+| Samples along one side of a bin of RoiAlign | {MOST_SAMPLES:,} |
+| Depth of a decision tree | {MAX_DEPTH:,} |
+
+## How they are checked
+
+| Check | Command |
+|---|---|
+| ONNX's own tests, less those in `tests/engine/onnx/known_failures.toml` | `pytest tests/engine/onnx/test_conformance.py` |
+| Random graphs against ONNX's reference evaluator and ONNX Runtime | `python -m tests.engine.random_graphs 5000` |
+| Compile time of long chains | `python -m bench.chains` |
 """  # noqa: E501
 
 
@@ -73,9 +110,7 @@ def operators_page() -> str:
     entries = defaultdict(list)
     for domain, name in sorted(schemas):
         entries[domain].append(_entry(domain, name, schemas[domain, name]))
-    newest = onnx.defs.onnx_opset_version()
-    head = _INTRODUCTION.format(version=onnx.__version__, oldest=OLDEST_OPSET, newest=newest)
-    return "\n".join([head, *(_section(*item) for item in entries.items())])
+    return "\n".join([_INTRODUCTION, *(_section(*item) for item in entries.items()), _NOTES])
 
 
 if __name__ == "__main__":

@@ -139,6 +139,28 @@ def _phase_filters(w: Value, window: Window, groups: int) -> tuple[Value, list[i
     return filters, [d // spelled for d, spelled in zip(window.dilations, spread)]
 
 
+@operator("CausalConvWithState", since=27)
+def causal_conv_with_state(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    past: Value | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> list[Value]:
+    if (x.rank, w.rank) != (3, 3) or activation not in ("none", "silu", "swish"):
+        raise ir.invalid("it needs inputs of 3 axes, and an activation of none, silu or swish")
+    images, channels, length = x.shape
+    history = (ir.static_size(w.shape[2]) - 1) * dilation
+    past = ir.full([images, channels, history], 0, x.dtype) if past is None else past
+    ir.require_same(past.shape[-1], history, "the lengths of the state and the kernel's reach")
+    samples = ir.concat([past, x], 2)
+    y = conv(ir.widened(samples), w, bias, group=ir.static_size(channels), dilations=[dilation])
+    y = y if activation == "none" else y * ir.sigmoid(y)
+    return [y.cast(x.dtype), ir.narrow(samples, 2, length, history)]
+
+
 @operator("DeformConv", since=19)
 def deform_conv(
     x: Value,

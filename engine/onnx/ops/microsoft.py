@@ -1,14 +1,35 @@
 """The fused norms, activations and products of com.microsoft."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from devices.dtypes import I32, U8, is_float
 from engine import ir
 from engine.ir import Dim, Value
+from engine.onnx.ops import activations
 from engine.onnx.ops.attention import broadcast_to, require_shape, rows_at
+from engine.onnx.ops.convolution import conv
+from engine.onnx.ops.products import gemm
 from engine.onnx.registry import operator
 
 DOMAIN = "com.microsoft"
+
+#: What a fused product may end with, and the names of its parameters.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], Sequence[str]]] = {
+    "": (lambda x: x, ()),
+    "Relu": (activations.relu, ()),
+    "Tanh": (ir.tanh, ()),
+    "Sigmoid": (activations.sigmoid, ()),
+    "Softplus": (activations.softplus, ()),
+    "Softsign": (activations.softsign, ()),
+    "HardSwish": (activations.hard_swish, ()),
+    "Elu": (activations.elu, ["alpha"]),
+    "LeakyRelu": (activations.leaky_relu, ["alpha"]),
+    "ThresholdedRelu": (activations.thresholded_relu, ["alpha"]),
+    "HardSigmoid": (activations.hard_sigmoid, ["alpha", "beta"]),
+    "Selu": (activations.selu, ["alpha", "gamma"]),
+}
 
 
 def _inverse_rms(x: Value, axes: list[int], epsilon: float) -> Value:
@@ -156,14 +177,44 @@ def fused_matmul(
     return (y if alpha == 1 else y * alpha).cast(a.dtype)
 
 
-def _unpacked(packed: Value, bits: int, rows: int, count: Dim) -> Value:
+def _activated(x: Value, name: str, *listed: float, **named: float) -> Value:
+    if name == "Clip":
+        return ir.clip(x, *listed)
+    if name not in _ACTIVATIONS:
+        raise ir.unsupported(f"the activation {name!r} is not implemented")
+    function, keywords = _ACTIVATIONS[name]
+    return function(x, **dict(zip(keywords, listed)), **named)
+
+
+@operator("FusedConv", domain=DOMAIN)
+def fused_conv(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **attributes: Any,
+) -> Value:
+    y = conv(x, w, bias, **attributes)
+    return _activated(y if residual is None else y + residual, activation, *activation_params)
+
+
+@operator("FusedGemm", domain=DOMAIN)
+def fused_gemm(*operands: Value, activation: str = "", **attributes: Any) -> Value:
+    keys = [key for key in ("alpha", "beta", "gamma") if f"activation_{key}" in attributes]
+    parameters = {key: attributes.pop(f"activation_{key}") for key in keys}
+    return _activated(gemm(*operands, **attributes, opset=13), activation, **parameters)
+
+
+def unpacked_fields(packed: Value, bits: int, count: Dim) -> Value:
     """The first `count` fields of each row of bytes, in which the low bits come first."""
-    per_byte = 8 // bits
-    width = packed.size // rows
-    ir.require(width * per_byte >= count, "a packed row has fewer than ", count, " elements")
+    *rows, width = packed.shape
+    ir.require(width * (8 // bits) >= count, "a packed row has fewer than ", count, " elements")
     shifts = ir.constant(range(0, 8, bits), U8)
-    fields = (ir.reshape(packed, [rows, width, 1]) >> shifts) & (2**bits - 1)
-    return ir.narrow(ir.reshape(fields, [rows, width * per_byte]), 1, 0, count)
+    fields = (ir.reshape(packed, [*rows, width, 1]) >> shifts) & (2**bits - 1)
+    return ir.narrow(ir.reshape(fields, [*rows, width * (8 // bits)]), -1, 0, count)
 
 
 @operator("MatMulNBits", domain=DOMAIN)
@@ -188,6 +239,9 @@ def matmul_n_bits(
         raise ir.invalid("K, N and block_size must be positive")
     wide, blocks = ir.widened(a), ir.ceil_div(K, block_size)
 
+    def unpacked(packed: Value, count: Dim) -> Value:
+        return unpacked_fields(ir.reshape(packed, [N, packed.size // N]), bits, count)
+
     def by_element(by_block: Value) -> Value:
         table = ir.reshape(by_block, [N, blocks]).cast(wide.dtype)
         if groups is None:
@@ -196,7 +250,7 @@ def matmul_n_bits(
         return ir.tabulate([N, K], lambda i: table[i[0], groups[i[1]]])
 
     if zero_points is not None and not is_float(zero_points.dtype):
-        zero_points = _unpacked(zero_points, bits, N, blocks)
+        zero_points = unpacked(zero_points, blocks)
     zero = 2 ** (bits - 1) if zero_points is None else by_element(zero_points)
-    weights = (_unpacked(b, bits, N, K).cast(wide.dtype) - zero) * by_element(scales)
+    weights = (unpacked(b, K).cast(wide.dtype) - zero) * by_element(scales)
     return _biased(ir.matmul(wide, ir.transpose(weights, [1, 0])), bias).cast(a.dtype)

@@ -12,12 +12,13 @@ import numpy as np
 import onnx
 from onnx import numpy_helper, parser
 
+import engine
 from engine.interpreter.dataflow import Frame, run_block
 from engine.ir.tracer import NeedsInputs, Samples
 from engine.onnx.importer import OnnxGraph
 from engine.variants import Variants
 
-EXECUTORS = ("interpreter",)
+EXECUTORS = ("interpreter", "vm")
 OTHER_DOMAINS = {"com.microsoft": 1, "ai.onnx.ml": 3}
 
 
@@ -76,8 +77,7 @@ class Interpreted:
 
 def load(text, opset=21, weights=None, executor="interpreter"):
     """A function from a feed to the list of outputs."""
-    assert executor in EXECUTORS
-    return Interpreted(text, opset, weights)
+    return engine.load(model_of(text, opset, weights), device="cpu", executor=executor).run
 
 
 def run(text, feed, opset=21, weights=None, executor="interpreter"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from engine.errors import ModelError, RunError, ShapeError
-from tests.engine.onnx.harness import check, i64, load, normal, run
+from tests.engine.onnx.harness import Interpreted, check, i64, normal, run
 
 CACHED = """g (float[B,S,16] q, float[B,S,8] k, float[B,S,8] v, bool[B,1,S,T] mask,
                float[B,2,P,4] past_k, float[B,2,P,4] past_v) => (y, all_k, all_v) {
@@ -23,7 +23,7 @@ def cached(batch, new, past, keys=None):
 def test_one_variant_serves_a_prompt_and_every_step():
     feeds = [cached(2, 3, 4), cached(1, 1, 7), cached(1, 1, 1)]
     check(CACHED, feeds, 24)
-    model = load(CACHED, 24)
+    model = Interpreted(CACHED, 24)
     for feed in feeds:
         model(feed)
     assert len(model.modules) == 1

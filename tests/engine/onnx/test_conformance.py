@@ -1,5 +1,6 @@
 """ONNX's own operator tests, from the installed package, through `engine.ort`."""
 
+import copy
 import re
 import tomllib
 import warnings
@@ -52,7 +53,7 @@ def fault_of(case, provider):
     return None
 
 
-def surprises(cases, provider="CPUExecutionProvider", known=KNOWN):
+def surprises(cases, known, provider="CPUExecutionProvider"):
     """The cases that fail and are not listed, and those that are listed and pass."""
     found = []
     for case in cases:
@@ -65,15 +66,47 @@ def surprises(cases, provider="CPUExecutionProvider", known=KNOWN):
     return found
 
 
+def known_in(place):
+    return [entry for entry in KNOWN if entry.get("only", place) == place]
+
+
 @pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize("executor", ["interpreter", "vm"])
-def test_on_the_cpu(cases, executor, part, monkeypatch):
-    monkeypatch.setenv("ENGINE_EXECUTOR", executor)
-    assert surprises(cases[part::PARTS]) == []
+def test_compiled_for_the_cpu(cases, part):
+    assert surprises(cases[part::PARTS], known_in("cpu")) == []
 
 
 def test_a_sample_on_the_gpu(cases, gpu):
-    assert surprises(cases[::GPU_STRIDE], "CUDAExecutionProvider") == []
+    assert surprises(cases[::GPU_STRIDE], known_in("gpu"), "CUDAExecutionProvider") == []
+
+
+def as_it_is(case):
+    return case
+
+
+def with_free_sizes(case):
+    for info in case.model.graph.input:
+        for axis, dim in enumerate(info.type.tensor_type.shape.dim):
+            dim.dim_param = f"{info.name}_{axis}"
+    return case
+
+
+def with_constant_inputs(case):
+    graph, (inputs, outputs) = case.model.graph, case.data_sets[0]
+    if all(info.type.HasField("tensor_type") for info in graph.input):
+        for info, value in zip(graph.input, inputs):
+            graph.initializer.append(numpy_helper.from_array(plain(value), info.name))
+        del graph.input[:]
+        case.data_sets = [([], outputs)]
+    return case
+
+
+@pytest.mark.parametrize(
+    ("start", "changed"), list(enumerate([as_it_is, with_free_sizes, with_constant_inputs]))
+)
+def test_a_sample_in_the_interpreter(cases, start, changed, monkeypatch):
+    monkeypatch.setenv("ENGINE_EXECUTOR", "interpreter")
+    chosen = map(changed, copy.deepcopy(cases[start::5]))
+    assert surprises(chosen, known_in("interpreter")) == []
 
 
 def test_each_known_failure_names_as_many_cases_as_it_says(cases):
@@ -85,6 +118,6 @@ def test_each_known_failure_names_as_many_cases_as_it_says(cases):
 
 def test_a_stale_entry_and_a_missing_one_are_both_reported(cases):
     chosen = [case for case in cases if case.name in ("test_abs", "test_bernoulli_seed")]
-    stale, missing = surprises(chosen, known=[{"names": "test_abs"}])
+    stale, missing = surprises(chosen, [{"names": "test_abs"}])
     assert stale.startswith("test_abs: it passes")
     assert missing.startswith("test_bernoulli_seed: AssertionError")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from engine.errors import ShapeError, UnsupportedError
-from tests.engine.onnx.harness import check, i64, load, normal, run
+from tests.engine.onnx.harness import Interpreted, check, i64, normal, run
 
 
 def parts(z):
@@ -36,7 +36,7 @@ def test_a_length_pads_or_cuts(n):
 
 def test_a_long_transform_is_not_quadratic():
     n = 1 << 15
-    model = load(f"g (float[B,{n},1] x) => (y) {{ y = DFT(x) }}")
+    model = Interpreted(f"g (float[B,{n},1] x) => (y) {{ y = DFT(x) }}")
     nodes = model.modules[0]["main"].body.walk()
     assert max(x.size for node in nodes for x in node.inputs if x.known) <= 8 * n
 
