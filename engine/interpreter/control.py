@@ -158,23 +158,23 @@ def _builtin(op: control.Builtin, node: Node, inputs: list[Any], frame: Frame) -
             raise RunError(f"{node.site}: position {n} is out of range for a sequence of {count}")
         return n + count if n < 0 else n
 
-    match op.name, *inputs:
-        case "sequence", *tensors:
-            return [tensors]
-        case "insert", items, tensor, *position:
-            n = place(items, *position, spare=1) if position else len(items)
+    match op.name, inputs:
+        case "sequence", tensors:
+            return [list(tensors)]
+        case "insert", [items, tensor, *given]:
+            n = place(items, given[0], spare=1) if given else len(items)
             return [[*items[:n], tensor, *items[n:]]]
-        case "erase", items, *position:
-            n = place(items, *position or [-1])
+        case "erase", [items, position]:
+            n = place(items, position)
             return [items[:n] + items[n + 1 :]]
-        case "at", items, position:
+        case "at", [items, position]:
             return [items[place(items, position)]]
-        case "rank", items, position:
+        case "rank", [items, position]:
             return [np.array(items[place(items, position)].ndim, np.int64)]
-        case "length", items:
+        case "length", [items]:
             return [np.array(len(items), np.int64)]
-        case "has_value", optional:
+        case "has_value", [optional]:
             return [np.array(optional is not None)]
-        case ("nothing",):
+        case "nothing", []:
             return [None]
     raise TypeError(f"there is no builtin {op.name!r} of {len(inputs)} inputs")

@@ -83,7 +83,7 @@ class Builtin(Op):
     |---|---|---|
     | sequence | tensors | a sequence of them |
     | insert | sequence, tensor, position | a longer sequence; the default position is the end |
-    | erase | sequence, position | a shorter sequence; the default position is the last |
+    | erase | sequence, position | a shorter sequence |
     | at | sequence, position | a tensor |
     | rank | sequence, position | that tensor's rank, as an int64 scalar |
     | length | sequence | an int64 scalar |

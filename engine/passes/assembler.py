@@ -30,7 +30,7 @@ class Pools:
     def constant(self, value: Value, device: int) -> int:
         if (value, device) not in self._numbers:
             self._numbers[value, device] = len(self.constants)
-            array = np.require(value.array(), requirements="CAE")
+            array = np.require(np.asarray(value.array()), requirements=["C", "A"])
             self.constants.append(Constant(array, device, value.name))
         return self._numbers[value, device]
 

@@ -271,8 +271,8 @@ class _Lowering:
             args = [out.fetch(v, device, reason) for v, device in zip(values[1:], devices[1:])]
             out.emit(ins.Move(state, (self.condition(values[0], node.site), *args)))
 
-        for value, device in _invariant_uses(body, self.pools.host):
-            out.fetch(value, device, f"the body of {node.site} uses it there")
+        for value, needed_on in _invariant_uses(body, self.pools.host):
+            out.fetch(value, needed_on, f"the body of {node.site} uses it there")
         carry(node.inputs)
         head = out.emit(ins.Jump((), (), 0))
         repeated, self.repeats = self.repeats, True

@@ -187,9 +187,10 @@ def _is_copy(step: _Step) -> bool:
     return step.op is None and step.target is None
 
 
-def _clashes(steps: list[_Step], results: Sequence[Buffer]) -> dict[Buffer, set[Buffer]]:
-    """For each buffer of a copy, those others that cannot be the same memory."""
-    copied = {b for step in steps if _is_copy(step) for b in (*step.reads, *step.writes)}
+def _clashes(
+    steps: list[_Step], results: Sequence[Buffer], copied: set[Buffer]
+) -> dict[Buffer, set[Buffer]]:
+    """For each of `copied`, the others that cannot be the same memory."""
     clashes: dict[Buffer, set[Buffer]] = {buffer: set() for buffer in copied}
     for position, live in _liveness(steps, results).after_each() if copied else ():
         step = steps[position] if position < len(steps) else _Step([])
@@ -216,18 +217,25 @@ def _unsafe_inputs(step: _Step, output: int) -> list[Buffer]:
 def _without_needless_copies(
     steps: list[_Step], results: Sequence[Buffer], reuse_inputs: bool
 ) -> list[_Step]:
-    clashes = _clashes(steps, results)
-    for copy in sorted(filter(_is_copy, steps), key=lambda step: -step.depth):
+    def may_merge(copy: _Step) -> bool:
+        source = copy.reads[0].source
+        return source is None or (reuse_inputs and not source.known)
+
+    copies = [step for step in steps if _is_copy(step) and may_merge(step)]
+    clashes = _clashes(steps, results, {b for copy in copies for b in (*copy.reads, *copy.writes)})
+    for copy in sorted(copies, key=lambda step: -step.depth):
         kept, merged = copy.reads[0].root, copy.writes[0].root
         if merged.source is not None:
             kept, merged = merged, kept
-        is_fixed = kept.source is not None and (kept.source.known or not reuse_inputs)
-        if kept is merged or is_fixed or merged.source is not None:
+        if kept is merged or merged.source is not None:
             continue
-        if not any(other.root is merged for other in clashes[kept]):
+        few, many = sorted((kept, merged), key=lambda buffer: len(clashes[buffer]))
+        if not any(other.root is many for other in clashes[few]):
             merged.merged_into = kept
-            clashes[kept] |= clashes.pop(merged)
-    remaining, positions = [], []
+            clashes[many] |= clashes[few]
+            clashes[kept] = clashes[many]
+    remaining: list[_Step] = []
+    positions = []
     for step in steps:
         positions.append(len(remaining))
         step.reads, step.writes = [b.root for b in step.reads], [b.root for b in step.writes]

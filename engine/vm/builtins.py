@@ -20,8 +20,8 @@ def _insert(sequence: list[Any], tensor: Any, position: Array | None = None) -> 
     return sequence
 
 
-def _erase(sequence: list[Any], position: Array | None = None) -> list[Any]:
-    del sequence[_position(sequence, np.array(-1) if position is None else position)]
+def _erase(sequence: list[Any], position: Array) -> list[Any]:
+    del sequence[_position(sequence, position)]
     return sequence
 
 

@@ -1,6 +1,7 @@
 """Liveness over a list of steps with jumps, for registers and for a segment's buffers alike."""
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from itertools import pairwise
 from typing import Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
@@ -21,7 +22,7 @@ class Liveness(Generic[T]):
             if tuple(targets) != (position + 1,):
                 starts.update(targets, [position + 1])
         bounds = sorted(starts | {len(reads)})
-        self._blocks = [range(start, end) for start, end in zip(bounds, bounds[1:])]
+        self._blocks = [range(start, end) for start, end in pairwise(bounds)]
         #: What is live on reaching the first step, each target of a jump, and the step after one.
         self.on_entry: dict[int, set[T]] = {start: set() for start in bounds}
         changed = True

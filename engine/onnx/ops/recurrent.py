@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from devices.dtypes import I64
 from engine import ir
@@ -67,7 +68,7 @@ def rnn(
     b: Value | None = None,
     lengths: Value | None = None,
     h: Value | None = None,
-    **attributes: object,
+    **attributes: Any,
 ) -> list[Value]:
     def cell(d: _Direction) -> tuple[Value, Step]:
         def step(projected: Value, states: list[Value]) -> list[Value]:
@@ -75,7 +76,7 @@ def rnn(
 
         return d.input_bias + d.hidden_bias, step
 
-    return _Layer(**attributes).run(cell, 1, ["Tanh"], x, w, r, b, lengths, [h])  # type: ignore[arg-type]
+    return _Layer(**attributes).run(cell, 1, ["Tanh"], x, w, r, b, lengths, [h])
 
 
 @operator("GRU", since=7)
@@ -88,7 +89,7 @@ def gru(
     h: Value | None = None,
     *,
     linear_before_reset: int = 0,
-    **attributes: object,
+    **attributes: Any,
 ) -> list[Value]:
     def cell(d: _Direction) -> tuple[Value, Step]:
         def step(projected: Value, states: list[Value]) -> list[Value]:
@@ -109,7 +110,7 @@ def gru(
             bias = ir.concat([d.gates(bias, 0, 2), d.gates(d.input_bias, 2)], 0)
         return bias, step
 
-    return _Layer(**attributes).run(cell, 3, ["Sigmoid", "Tanh"], x, w, r, b, lengths, [h])  # type: ignore[arg-type]
+    return _Layer(**attributes).run(cell, 3, ["Sigmoid", "Tanh"], x, w, r, b, lengths, [h])
 
 
 @operator("LSTM", since=7)
@@ -124,7 +125,7 @@ def lstm(
     peepholes: Value | None = None,
     *,
     input_forget: int = 0,
-    **attributes: object,
+    **attributes: Any,
 ) -> list[Value]:
     if peepholes is not None:
         _require_shape(peepholes, [r.shape[0], 3 * r.shape[-1]], "P")
@@ -149,7 +150,7 @@ def lstm(
         return d.input_bias + d.hidden_bias, step
 
     names = ["Sigmoid", "Tanh", "Tanh"]
-    return _Layer(**attributes).run(cell, 4, names, x, w, r, b, lengths, [h, c])  # type: ignore[arg-type]
+    return _Layer(**attributes).run(cell, 4, names, x, w, r, b, lengths, [h, c])
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,14 @@ class Program:
     def __init__(self, seed):
         self.rng, self.b = random.Random(seed), engine.Builder()
 
+        @self.b.function(SQUARE)
+        def negated(x):
+            return -x
+
         @self.b.function(COUNT, SQUARE, SQUARE)
         def main(trips, x, y):
             self.trips, self.stacked = trips, []
+            x = negated(x) if seed % 2 else x  # With calls, segments update their inputs in place.
             return *self.block([x, y], 3, depth=0), *self.stacked
 
     def block(self, outer, results, depth):
