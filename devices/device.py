@@ -59,6 +59,9 @@ class Target(ABC):
     ) -> None:
         """Makes sure that the kernels' machine code is in the cache."""
 
+    def compile_runtime(self, cache: DiskCache) -> None:  # noqa: B027
+        """Does the same for any code that launches them, so that a saved file can carry it."""
+
     @abstractmethod
     def source(self, kernel: Kernel) -> str:
         """The generated code, for people to read."""

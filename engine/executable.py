@@ -139,6 +139,8 @@ class Executable:
             recorder = RecordingCache(self.cache)
             for _, code in variants:
                 self._compile_kernels(code, recorder)
+            for device in {device for _, code in variants for device in code.devices}:
+                self.target(device).compile_runtime(recorder)
             compiled = Compiled(self.key, self._options(), variants, recorder.entries)
             side_file = None if constants is None else Path(constants)
             save(Path(path), self.source, compiled, late_bound, side_file)

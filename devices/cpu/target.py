@@ -12,7 +12,7 @@ from devices.cache import DiskCache, source_digest
 from devices.cpu import jit
 from devices.cpu.codegen import Generator, generator_for
 from devices.cpu.codegen.tiles import library_source
-from devices.cpu.machine import Machine
+from devices.cpu.machine import Machine, host
 from devices.device import Progress, Target, counters
 from devices.dtypes import Array
 from devices.kernel import Kernel
@@ -57,6 +57,11 @@ class CpuTarget(Target):
         helpers = {self.generator(kernel).helper: None for kernel in kernels}
         with _lock:
             self._objects([*filter(None, helpers), *dict.fromkeys(kernels)], cache, progress)
+
+    def compile_runtime(self, cache: DiskCache) -> None:
+        if self.machine == host():  # numba compiles for no other
+            with _lock:
+                self._objects(["run", "work"], cache, None)
 
     def load(self, codes: Sequence[Code], cache: DiskCache) -> dict[Code, jit.Library]:
         """The library that holds each. Programs share what is already in the process."""
