@@ -10,6 +10,7 @@ import numpy as np
 
 from bench.models.runtimes import RUNTIMES, installed
 from engine.cli.trial import in_new_process, peak_resident, time_calls
+from engine.errors import EngineError
 
 #: Of an output's norm. In an int8 model a flipped rounding compounds, so its check is loose.
 _TOLERANCE, _INT8_TOLERANCE = 1e-3, 0.2
@@ -46,7 +47,7 @@ def race(case: Path, threads: int, rounds: int, seconds: float) -> Result:
         for name in list(laps):
             try:
                 laps[name].append(in_new_process(_lap, name, case, threads, seconds))
-            except RuntimeError:
+            except (RuntimeError, EngineError):
                 if name != "openvino":  # It does not take every model.
                     raise
                 del laps[name]

@@ -37,9 +37,10 @@ def difference(got: Any, wanted: Any) -> float:
 
 
 def count_nans(value: Any) -> int:
-    if isinstance(value, list | dict | Tagged):
-        items = value.values() if isinstance(value, dict) else getattr(value, "fields", value)
-        return sum(map(count_nans, items))
+    if isinstance(value, dict | Tagged):
+        value = list(value.values() if isinstance(value, dict) else value.fields)
+    if isinstance(value, list):
+        return sum(count_nans(item) for item in value)
     is_number = isinstance(value, np.ndarray | np.generic | float)
     return int(np.isnan(value).sum()) if is_number and _is_inexact(np.asarray(value)) else 0
 

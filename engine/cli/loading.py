@@ -13,8 +13,9 @@ from engine.cli.options import Inputs
 from engine.cli.terminal import note, progress
 from engine.errors import CancelledError, InputError, RunError
 from engine.executable import open_executable
-from engine.inputs import Signature, prepare, unknown_name
+from engine.inputs import Signature, prepare
 from engine.ir.types import dtype_text
+from engine.vm.values import type_key
 
 _MOST_LISTED = 6
 
@@ -23,16 +24,13 @@ _MOST_LISTED = 6
 def feeding(model: str, keywords: dict[str, Any], given: Inputs) -> Iterator[dict[str, Any]]:
     """Yields checked inputs, before any compiling. An error inside says if they were made up."""
     signature = _signature(model, keywords)
-    ports = [*signature.inputs, *signature.overridable]
     feed = read_inputs(given.inputs or (), signature.inputs) if given.inputs else {}
     made_up = {}
     if given.shape or not given.inputs:
         made_up = make_up(signature.inputs, given.shape or (), feed)
     feed = prepare(signature, feed | made_up)
     if made_up:
-        listed = [
-            f"{port.name} {type_text(feed[port.name])}" for port in ports if port.name in made_up
-        ]
+        listed = [f"{name} {type_text(feed[name])}" for name in made_up]
         more = f" and {len(listed) - _MOST_LISTED} more" * (len(listed) > _MOST_LISTED)
         note(f"Made-up inputs: {', '.join(listed[:_MOST_LISTED])}{more}")
     try:
@@ -59,8 +57,7 @@ def opened(model: str, keywords: dict[str, Any]) -> engine.Executable:
 def type_text(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"{dtype_text(value.dtype)}{list(value.shape)}"
-    kinds = {list: "sequence", dict: "map"}
-    return f"{kinds[type(value)]} of {len(value)}" if type(value) in kinds else type(value).__name__
+    return type_key(value) + (f" of {len(value)}" if isinstance(value, list | dict) else "")
 
 
 def _signature(model: str, keywords: dict[str, Any]) -> Signature:
@@ -68,4 +65,4 @@ def _signature(model: str, keywords: dict[str, Any]) -> Signature:
     for function in functions:
         if function.name == "main":
             return function
-    raise InputError(unknown_name("function", "main", functions))  # type: ignore[arg-type]
+    raise InputError(f"{model} has no function 'main'; engine.VirtualMachine calls any other")

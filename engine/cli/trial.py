@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from engine.cli.peer import Runner
-from engine.errors import RunError
+from engine.errors import EngineError
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
         try:
             return pool.submit(function, *arguments).result()
         except BrokenProcessPool:
-            raise RunError("the process that was being measured died") from None
+            raise EngineError("the process that was being measured died") from None
 
 
 def measure(start: Callable[[], Runner], feed: Mapping[str, Any], seconds: float | None) -> Trial:

@@ -73,7 +73,7 @@ def _accesses(kernel: Kernel, exprs: list[Expr]) -> Iterator[tuple[int, Dim]]:
     yield from ((store.slot, store.offset) for store in body.stores)
     if isinstance(body, MatMul | Conv):
         a, b = (body.a, body.b) if isinstance(body, MatMul) else body.operands()[::2]
-        yield from ((operand.slot, operand.offset) for operand in (a, b))  # type: ignore[union-attr]
+        yield from ((operand.slot, operand.offset) for operand in (a, b))
 
 
 def _elements(offsets: list[Dim], values: Mapping[Sym, int]) -> int:

@@ -59,7 +59,7 @@ def embed(folder, name, victim):
 def main(folder, example, ray_folder):
     context = ray.init(
         address="local",
-        num_cpus=3,
+        num_cpus=2,
         num_gpus=0,
         object_store_memory=200 << 20,
         include_dashboard=False,

@@ -30,7 +30,6 @@ def run_jobs(folder):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps it on loopback.
         "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
-        "RAY_raylet_start_wait_time_s": "200",  # Other tests may be keeping the machine busy.
         "HF_HUB_OFFLINE": "1",
     }
     # Its sockets' paths must be short.
