@@ -13,7 +13,8 @@ from engine.inputs import Port, unknown_name
 
 Shape = tuple[int, ...]
 
-_LENGTH, _SIDE, _CHANNELS = 16, 224, 3
+_LENGTH, _SIDE, _CHANNELS, _SAMPLES = 16, 224, 3, 16000
+_SOUND = re.compile("sample|audio|wav|input_values")
 _MOST_ELEMENTS = 1 << 31
 _WORDS = np.array(["alpha", "beta", "gamma"], STRING)
 
@@ -92,6 +93,8 @@ def _free_size(port: Port, axis: int, label: str, others: Sequence[Shape]) -> in
         return _CHANNELS
     if axis == 0 or "batch" in label:
         return 1
+    if rank == 2 and _SOUND.search(f"{port.name.lower()} {label}"):
+        return _SAMPLES
     return _SIDE if rank == 4 and axis > 1 else _LENGTH
 
 

@@ -42,7 +42,8 @@ def test_a_decoder_starts_with_an_empty_cache():
     assert shapes(ports, *rules) == [(2, 1), (2, 10), (2, 12, 9, 64)]
 
 
-def test_images_and_scalars():
+def test_sound_images_and_scalars():
+    assert shapes([port("input_values", "float32", "batch", "length")]) == [(1, 16000)]
     image = port("pixel_values", "float32", "batch_size", "num_channels", "height", "width")
     assert shapes([image, port("k", "int64")]) == [(1, 3, 224, 224), ()]
 
