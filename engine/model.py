@@ -50,6 +50,7 @@ class Model:
         self._hot: Invoke | None = None
         main = self._signatures.get("main")
         self._names = tuple(port.name for port in main.inputs) if main else ()
+        self._output_names = tuple(port.name for port in main.outputs) if main else ()
         self._is_plain = main is not None and all(map(_is_plain, main.inputs))
         with executable.compiling():
             runner = self._open()
@@ -75,20 +76,30 @@ class Model:
         The keyword `timeout` is in seconds, unless the model has an input of that name.
         """
         timeout = None if "timeout" in self._names else inputs.pop("timeout", None)
-        if feed is not None and not isinstance(feed, Mapping):
-            names = ", ".join(map(repr, self._names))
-            raise InputError(f"give inputs by name, as keywords or in a dict: {names}")
-        results = self.run(inputs if feed is None else {**feed, **inputs}, timeout)
-        return {port.name: result for port, result in zip(self.outputs, results)}
+        if feed is not None:
+            if type(feed) is not dict and not isinstance(feed, Mapping):
+                names = ", ".join(map(repr, self._names))
+                raise InputError(f"give inputs by name, as keywords or in a dict: {names}")
+            inputs = {**feed, **inputs}
+        return dict(zip(self._output_names, self.run(inputs, timeout)))
 
     def run(
-        self, feed: Mapping[str, Any], timeout: float | None = None, to_host: bool | None = None
+        self,
+        feed: Mapping[str, Any],
+        timeout: float | None = None,
+        *,
+        poll: Poll | None = None,
+        to_host: bool | None = None,
     ) -> list[Any]:
         """Runs the model, and returns its outputs in order. See `invoke` for the options."""
         # Every nanosecond here is paid by every call, so this only tries the last variant on
         # arrays that are ready. The VM checks them, and `invoke` finds out what went wrong.
         hot = self._hot
-        if hot is not None and timeout is None and type(feed) is dict:
+        if timeout is not None:
+            poll = _with_deadline(timeout, poll)
+        if poll is not None:
+            poll()
+        if hot is not None and type(feed) is dict:
             arguments = []
             for name in self._names:
                 value = feed.get(name)
@@ -98,10 +109,10 @@ class Model:
             else:
                 if len(feed) == len(arguments):
                     try:
-                        return hot("main", arguments)
+                        return hot("main", arguments, poll=poll)
                     except (Respecialise, InputError):
                         pass
-        return self.invoke("main", feed, timeout=timeout, to_host=to_host)
+        return self.invoke("main", feed, poll=poll, to_host=to_host)
 
     def invoke(
         self,

@@ -63,8 +63,9 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """Returns the named outputs, or with None all of them, in host memory."""
-        if run_options is None and self._profiler is None:
-            results = self.model.run(input_feed, None, True)
+        if self._profiler is None:
+            poll = None if run_options is None else run_options.start()
+            results = self.model.run(input_feed, poll=poll, to_host=True)
         else:
             results = self._invoke(input_feed, run_options, to_host=True)
         return self._select(output_names, results) if output_names else results
