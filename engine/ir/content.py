@@ -16,7 +16,7 @@ from devices.dtypes import BOOL, I32, I64, limits
 from devices.expr import Expr, Rewriter
 from devices.symbolic import Dim, Shape, Sym, choose, either, flatten, larger, same, smaller
 from engine.ir.primitives import Map
-from engine.ir.sizes import assume, read_sizes
+from engine.ir.sizes import assume, is_unwieldy, read_sizes
 from engine.ir.tracer import tracer
 from engine.ir.types import TensorType
 from engine.ir.value import Value
@@ -154,7 +154,7 @@ class _Evaluation:
 
 
 def _simple(x: Dim) -> Dim:
-    if len(symbolic.terms(x)) > _MOST_TERMS:
+    if len(symbolic.terms(x)) > _MOST_TERMS or is_unwieldy(x):
         raise _Opaque
     return x
 

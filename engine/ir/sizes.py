@@ -1,6 +1,8 @@
 """Guards on sizes, and the passage between sizes and the tensors that hold them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import islice
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from devices.dtypes import I64, Array, DType
 from devices.symbolic import (
     Dim,
     Sym,
+    atoms,
     is_condition,
     larger,
     product,
@@ -17,6 +20,7 @@ from devices.symbolic import (
     terms,
 )
 from engine.errors import ModelError, ShapeError, UnsupportedError
+from engine.ir.control import Cast
 from engine.ir.primitives import Check, Expect, ReadSizes
 from engine.ir.tracer import simplify, tracer
 from engine.ir.types import TensorType
@@ -26,6 +30,7 @@ from engine.ir.value import Value
 MOST_SIZES = 1 << 16
 #: The signs of a longer list of sizes are not guessed at.
 _MOST_GUARDED = 64
+_MOST_ATOMS = 48
 
 
 def constant(value: object, dtype: DType | None = None, name: str = "") -> Value:
@@ -151,6 +156,20 @@ def static_size(size: Dim) -> int:
     if not holds(same(size, sample)):
         _check(simplify([same(size, sample)])[0], (), assumed=True)
     return sample
+
+
+@lru_cache(maxsize=1024)
+def is_unwieldy(size: Dim) -> bool:
+    """Clamping uses a size twice, so along a chain of nodes its formula can double each time."""
+    return any(True for _ in islice(atoms(size), _MOST_ATOMS, None))
+
+
+def with_plain_sizes(value: Value) -> Value:
+    """Gives each unwieldy size of a tensor a new symbol, which takes the size that it has."""
+    if not isinstance(value.type, TensorType) or not any(map(is_unwieldy, value.shape)):
+        return value
+    shape = tuple(size() if is_unwieldy(dim) else dim for dim in value.shape)
+    return tracer().emit(Cast(), [value], [TensorType(value.dtype, shape)])[0]
 
 
 def axis_of(axis: int, rank: int) -> int:

@@ -20,7 +20,7 @@ from engine.errors import EngineError, ModelError, UnsupportedError
 from engine.inputs import Description, Signature
 from engine.interpreter.probe import confirm_assumptions
 from engine.ir.graph import Function, Module, Site
-from engine.ir.sizes import assume, constant
+from engine.ir.sizes import assume, constant, with_plain_sizes
 from engine.ir.tracer import NeedsInputs, Samples, Tracer, tracer
 from engine.ir.types import ObjectType, OptionalType, SequenceType, TensorType, Type, dtype_text
 from engine.ir.value import Value
@@ -186,7 +186,8 @@ class Walker:
                 if len(results) < len(_without_trailing(node.output)):
                     counts = f"has {len(node.output)} outputs, and gives {len(results)}"
                     raise ModelError(tracer().site.explain(f"it {counts}"))
-            self.names.update({name: value for name, value in zip(node.output, results) if name})
+                made = {name: with_plain_sizes(v) for name, v in zip(node.output, results) if name}
+            self.names.update(made)
         return [self.lookup(name) for name in outputs]
 
     def lookup(self, name: str) -> Any:

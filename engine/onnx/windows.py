@@ -28,10 +28,8 @@ class Window:
         for size, span, stride, before, after in axes:
             room = before + size + after - span
             if ceil_mode:  # but no window starts beyond the input
-                last = ir.smaller(ir.ceil_div(room, stride), (before + size - 1) // stride)
-            else:
-                last = room // stride
-            counts.append(last + 1)
+                room = ir.smaller(room + stride - 1, before + size - 1)
+            counts.append(room // stride + 1)
         return counts
 
     def position(self, place: Sequence[Dim], tap: Sequence[Dim]) -> Shape:
@@ -63,10 +61,10 @@ def window_of(
     bare = Window(taps, strides, dilations, (0,) * rank, (0,) * rank)
     if auto_pad == "VALID":
         return bare
-    totals = [
-        ir.larger((ir.ceil_div(size, stride) - 1) * stride + span - size, 0)
-        for size, stride, span in zip(sizes, strides, bare.spans)
-    ]
+    totals = []
+    for size, stride, span in zip(sizes, strides, bare.spans):
+        total = (ir.ceil_div(size, stride) - 1) * stride + span - size
+        totals.append(total if span >= stride else ir.larger(total, 0))
     return Window(taps, strides, dilations, *halves(totals, auto_pad == "SAME_UPPER"))
 
 

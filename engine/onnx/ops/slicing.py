@@ -78,6 +78,8 @@ def _sliced(
 def _positions(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim, Dim]:
     """The first position of a slice, their count, and the step."""
     ir.require(1 - ir.same(step, 0), "a step is 0")
+    if step == 1 and all(isinstance(n, int) and 0 < n < _OPEN_ENDED for n in (start, -end)):
+        return start, ir.larger(size - start + end, 0), 1  # a crop, in its plainest form
     if ir.assume(step > 0) or ir.static_size(step > 0):
         first = _clamped(start, size, 0, size)
         distance, stride = _clamped(end, size, 0, size) - first, ir.smaller(step, _LONGEST_STEP)

@@ -37,7 +37,8 @@ def test_integers_pass_through_no_float():
 @each("pool", ["AveragePool", "MaxPool", "LpPool"])
 @each("fill", [0, -9])
 def test_padding_is_not_folded_into_a_pool(pool, fill):
-    text = f"""g (float[1,1,2,2] x) => (y) <int64[8] p = {{0,0,1,1,0,0,1,1}}, float v = {{{fill}}}> {{
+    text = f"""g (float[1,1,2,2] x) => (y)
+        <int64[8] p = {{0,0,1,1,0,0,1,1}}, float v = {{{fill}}}> {{
         z = Pad(x, p, v)  y = {pool} <kernel_shape = [2,2], strides = [2,2]> (z) }}"""
     check(text, {"x": f32([[[[4, -8], [-12, 16]]]])})
 

@@ -84,5 +84,6 @@ def test_resizing_to_sizes_that_are_data(mode, mapping):
 
 @each("equation", ["bij,bjk->bik", "bij,bkj->b", "...ij,...jk", "bii,bjk->kib", "aij,bjk->abik"])
 def test_einsum(equation):
-    text = f'g (float[B,N,N] a, float[B,N,N] b) => (y) {{ y = Einsum <equation = "{equation}"> (a, b) }}'
+    text = f"""g (float[B,N,N] a, float[B,N,N] b) => (y) {{
+        y = Einsum <equation = "{equation}"> (a, b) }}"""
     check(text, [{"a": normal(b, n, n), "b": normal(b, n, n, seed=1)} for b, n in ((2, 5), (1, 1))])
