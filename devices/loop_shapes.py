@@ -2,22 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from devices.expr import Expr, Rewriter, walk
 from devices.kernel import Counters, Loops, atoms_in, parts, rewrite
 from devices.symbolic import Dim, Sym, stride_of, var, vars_of
 
+T = TypeVar("T")
+_MOST_SPLITS = 4
+
 
 def tidy_loops(body: Loops) -> Loops:
     body = _with(body, tuple(c for c in body.counters if c.extent != 1), {})
-    for _ in range(4):
-        if (split := _split_one(body)) is None:
-            break
-        body = split
+    body = Loops(*_split(body.counters, body.stores))
     counters, values = merge_counters(body.counters, body.stores)
     body = _with(body, counters, values)
-    return replace(body, stores=rewrite(body.stores, Rewriter(change=_merge_fold)))
+    return replace(body, stores=rewrite(body.stores, Rewriter(change=_tidy_fold)))
 
 
 def merge_counters(counters: Counters, record: Any) -> tuple[Counters, dict[Sym, Dim]]:
@@ -61,24 +61,28 @@ def _with(body: Loops, counters: Counters, values: Mapping[Sym, Dim]) -> Loops:
     return Loops(counters, rewrite(body.stores, Rewriter({**gone, **values})))
 
 
-def _split_one(body: Loops) -> Loops | None:
-    """Splits a counter that is divided by a factor of its extent, as after a reshape."""
-    for atom in atoms_in(body.stores):
-        if atom.op == "div" and atom.args[0] in body.counters and not vars_of(atom.args[1]):
-            counter, factor = atom.args
-            if counter.extent % factor == 0:
+def _split(counters: Counters, record: T) -> tuple[Counters, T]:
+    """Splits counters that are divided by a factor of their extent, as after a reshape."""
+    for _ in range(_MOST_SPLITS):
+        divisions = (atom.args for atom in atoms_in(record) if atom.op == "div")
+        for counter, factor in divisions:
+            if counter in counters and not vars_of(factor) and counter.extent % factor == 0:
                 outer = var(f"{counter.name}a", counter.extent // factor)
                 inner = var(f"{counter.name}b", factor)
-                place = body.counters.index(counter)
-                counters = (*body.counters[:place], outer, inner, *body.counters[place + 1 :])
-                return _with(body, counters, {counter: outer * factor + inner})
-    return None
+                place = counters.index(counter)
+                counters = (*counters[:place], outer, inner, *counters[place + 1 :])
+                record = rewrite(record, Rewriter({counter: outer * factor + inner}))
+                break
+        else:
+            break
+    return counters, record
 
 
-def _merge_fold(expr: Expr) -> Expr:
-    if expr.op != "fold" or len(expr.dims) < 2:
+def _tidy_fold(expr: Expr) -> Expr:
+    if expr.op != "fold":
         return expr
-    counters, values = merge_counters(tuple(c for c in expr.dims if isinstance(c, Sym)), expr.args)
-    if not values:
+    counters, args = _split(tuple(c for c in expr.dims if isinstance(c, Sym)), expr.args)
+    counters, values = merge_counters(counters, args)
+    if counters == expr.dims:
         return expr
-    return Expr("fold", expr.dtype, (Rewriter(values).expr(expr.args[0]),), counters, expr.attr)
+    return Expr("fold", expr.dtype, rewrite(args, Rewriter(values)), counters, expr.attr)

@@ -225,7 +225,7 @@ class Emitter:
             return operations.whole_power(self.expr(a), a.dtype, int(b.attr))
         if expr.op == "pow" and b.op == "const" and b.attr == 0.5:
             return operations.apply("sqrt", a.dtype, self.expr(a))
-        if expr.op in ("erf", "tanh") and a.op == "div" and a.args[1].op == "const":
+        if expr.op in ("erf", "tanh") and a.op == "div" and not a.args[1].vars:
             # A rounding of the argument is far below the error of the function.
             scaled = self.expr(a.args[0]) * (1.0 / self.expr(a.args[1]))
             return operations.apply(expr.op, a.dtype, scaled)

@@ -9,11 +9,13 @@ from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tas
 from devices.cpu.machine import Machine
 from devices.expr import walk
 from devices.kernel import Kernel, Loops
-from devices.symbolic import Dim, product
+from devices.symbolic import Dim, Sym, estimate, product, stride_of
 
 #: Past this many operations an element, one vector keeps a core busy, and code size matters.
 _LONGEST_INTERLEAVED = 40
 _LONGEST_WHOLE = 256
+#: A larger transpose goes in bands, so that each cache line is used up while it is near.
+_LARGEST_UNBANDED, _BAND = 1 << 12, 32
 
 
 class LoopsGenerator(Generator):
@@ -40,6 +42,12 @@ class LoopsGenerator(Generator):
         # Short rows stay whole too, so that the length of their loop is known.
         short = isinstance(length, int) and length <= (_LONGEST_WHOLE if self._shared else 1)
         self._piece = 0 if short else self._streams * machine.lanes
+        self._band = 0
+        if lane is not None and not loops and not short:
+            across = _crosswise(body, lane)
+            if across and estimate(lane.extent) * estimate(across[0].extent) > _LARGEST_UNBANDED:
+                self._shared = [counter for counter in others if counter != across[0]]
+                self._inner, self._piece, self._band = across[:1], _BAND, _BAND
         self.dims = (
             product(counter.extent for counter in body.counters),
             product(counter.extent for counter in self._shared),
@@ -58,10 +66,20 @@ class LoopsGenerator(Generator):
         for row, first, last in frame.shared_loops(self._shared, pieces):
             start = first * piece if piece else 0
             size = smaller(last * piece, length) - start if piece else length
-            for outer in row.loops(self._inner):
-                inner = [outer] if lane is None else outer.vectors(lane, start, size, self._streams)
-                for here in inner:
-                    here.store(self._body.stores)
+            bands = row.fn.spans(start, start + size, self._band) if self._band else [(start, size)]
+            for band in bands:
+                for outer in row.loops(self._inner):
+                    inner = [outer] if lane is None else outer.vectors(lane, *band, self._streams)
+                    for here in inner:
+                        here.store(self._body.stores)
+
+
+def _crosswise(body: Loops, lane: Sym) -> list[Sym]:
+    """The counters along which lies memory that the lanes stride across, as in a transpose."""
+    loads = [e for e in walk(*(store.value for store in body.stores)) if e.op == "load"]
+    offsets = [*(store.offset for store in body.stores), *(load.dims[0] for load in loads)]
+    strided = [offset for offset in offsets if stride_of(offset, lane) not in (None, 0, 1)]
+    return [c for offset in strided for c in body.counters if stride_of(offset, c) == 1]
 
 
 def _streams(extent: Dim, lanes: int) -> int:

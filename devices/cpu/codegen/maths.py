@@ -95,7 +95,8 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     """sin(x + quarter_turns * pi / 2) for |x| <= SINE_LIMIT."""
     shifted = fma(x, 2 / math.pi, _ROUNDER)
     n = (shifted - _ROUNDER).convert("fpext", DOUBLE)
-    r = fma(n, -math.pi / 2, x.convert("fpext", DOUBLE)).convert("fptrunc", FLOAT)
+    r = fma(n, -math.pi / 2, x.convert("fpext", DOUBLE))
+    r = fma(n, -math.cos(math.pi / 2), r).convert("fptrunc", FLOAT)  # what the double lacks of pi/2
     square = r * r
     odd = r * _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(5)])
     even = _polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in range(6)])

@@ -86,7 +86,12 @@ def scheme_for(kernel: Kernel, machine: Machine) -> _Scheme | None:
     body = kernel.body
     if not isinstance(body, Conv) or not body.packed or kernel.buffers[body.x] != F32:
         return None
-    if (body.window, body.strides, body.dilations, body.group.extent) != ((3, 3), (1, 1), (1, 1), 1):
+    if (body.window, body.strides, body.dilations, body.group.extent) != (
+        (3, 3),
+        (1, 1),
+        (1, 1),
+        1,
+    ):
         return None
     k, n = estimate(body.k.extent), estimate(body.n.extent)
     if min(k, n) < _FEWEST_CHANNELS or max(k, n) > _MOST_CHANNELS:
@@ -159,7 +164,9 @@ class WinogradGenerator(Generator):
         strips = ceil_div(patches, self._tile_rows)
         first, end = (n * strips // blocks * self._tile_rows for n in (block, block + 1))
         count = smaller(end, patches) - first
-        inputs, sums = (_Planes(frame, self._positions, self._most, n) for n in (self._pitch, width))
+        inputs, sums = (
+            _Planes(frame, self._positions, self._most, n) for n in (self._pitch, width)
+        )
         zeros, table = frame.zeros(FLOAT, self._pitch), frame.reserve(POINTER, self._most)
         results = frame.reserve(FLOAT, self._scheme.size**2 * width)
         for patch in fn.range(0, count):
@@ -171,7 +178,9 @@ class WinogradGenerator(Generator):
                 b = outer.buffers[body.w] + (panel * self._positions + position) * (self._k * width)
                 start = position * inputs.plane
                 for strip, row, rows in tiles.strips(fn, count, self._tile_rows):
-                    ahead = tiles.next_slab(b, self._k, width, strip, ceil_div(count, self._tile_rows))
+                    ahead = tiles.next_slab(
+                        b, self._k, width, strip, ceil_div(count, self._tile_rows)
+                    )
                     operands = tiles.Operands(
                         (table + row).address, 0, 1, start, start + self._k, b.address, width,
                         sums.at(position, row).address, width, 0, *ahead,

@@ -189,11 +189,11 @@ def _order(op: Map, inputs: tuple[Item, ...]) -> tuple[int, ...]:
     return tuple(next(followed) if axis in depths else axis for axis in axes)
 
 
-def _depths(counters: Counters, index: Sequence[Dim]) -> dict[int, int]:
-    """For each counter that an index uses, the innermost place where it does."""
-    return {
-        axis: depth
-        for depth, position in enumerate(index)
+def _depths(counters: Counters, index: Sequence[Dim]) -> dict[int, list[int]]:
+    """For each counter that an index uses, the places where it does, innermost first."""
+    places = {
+        axis: [depth for depth, position in enumerate(index) if counter in vars_of(position)]
         for axis, counter in enumerate(counters)
-        if counter in vars_of(position)
     }
+    # Of two that share the innermost place, the one that is also used further out is the outer.
+    return {axis: [used[-1], used[0]] for axis, used in places.items() if used}
