@@ -35,7 +35,8 @@ def merge_counters(counters: Counters, record: Any) -> tuple[Counters, dict[Sym,
             groups[-1].append(counter)
         else:
             groups.append([counter])
-    merged, values = [], {}
+    merged: list[Sym] = []
+    values: dict[Sym, Dim] = {}
     for *outer, inner in groups:
         extent = inner.extent
         for counter in outer:

@@ -1,4 +1,4 @@
-"""A loaded segment: for each set of sizes a table of launches, which the native runner goes down."""
+"""A loaded segment: for each set of sizes, a table of launches for the native runner."""
 
 import ctypes
 from collections.abc import Callable, Sequence

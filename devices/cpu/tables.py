@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from devices.cpu.codegen import Generator
-from devices.cpu.codegen.generator import EXTRAS
+from devices.cpu.codegen.generator import EXTRAS, Generator
 from devices.cpu.runtime import layout
 from devices.cpu.runtime.pool import POOL
 from devices.cpu.target import CpuTarget

@@ -10,7 +10,8 @@ from weakref import WeakValueDictionary
 
 from devices.cache import DiskCache, source_digest
 from devices.cpu import jit
-from devices.cpu.codegen import Generator, generator_for
+from devices.cpu.codegen import generator_for
+from devices.cpu.codegen.generator import Generator
 from devices.cpu.codegen.tiles import library_source
 from devices.cpu.machine import Machine, host
 from devices.device import Progress, Target, counters

@@ -1,4 +1,4 @@
-"""Lays out the right operand of a product for the tiles: constants ahead of time, others in code."""
+"""Lays out a product's right operand for the tiles: constants ahead of time, others in code."""
 
 import numpy as np
 

@@ -107,19 +107,12 @@ class ProductGenerator(Generator):
         item = var("item", product(extents))
         outer = outer.at([item], [frame.task // groups // blocks])
         outer = outer.at(form.batch, [outer.dim(i) for i in unflatten(item, extents)])
-        first_row, end = (n * strips // blocks * self._tile_rows for n in (block, block + 1))
-        rows = smaller(end, all_rows) - first_row
-        if isinstance(strips, int) and strips == 1:
-            first_row, rows = 0, all_rows
-        table = self._row_table(frame, outer, first_row, rows)
+        rows = tiles.block_of_rows(block, blocks, all_rows, self._tile_rows)
+        table = self._row_table(frame, outer, *rows)
         for panel in fn.range(group * panels // groups, (group + 1) * panels // groups):
-            whole = isinstance(all_columns, int) and all_columns % self._width == 0
-            columns = (
-                self._width if whole else smaller(all_columns - panel * self._width, self._width)
+            self._panel(
+                frame, outer, table, rows, panel, tiles.panel_width(panel, all_columns, self._width)
             )
-            if isinstance(panels, int) and panels == 1:
-                columns = all_columns
-            self._panel(frame, outer, table, (first_row, rows), panel, columns)
 
     def _row_table(self, frame: Frame, outer: Emitter, first: Int, rows: Int) -> Pointer:
         """For each tap and row, where A's elements start; padding points at zeros."""
@@ -174,8 +167,9 @@ class ProductGenerator(Generator):
             left = self._taps - slab.tap - slab.taps + words - slab.word - slab.words
             for tile, start, height in tiles.strips(fn, rows, self._tile_rows):
                 c = sums if isinstance(begun, int) else sums + start * width
+                pointers = table + slab.tap * self._most_rows + start
                 operands = tiles.Operands(
-                    (table + slab.tap * self._most_rows + start).address, self._most_rows, slab.taps,
+                    pointers.address, self._most_rows, slab.taps,
                     slab.word * self._depth, smaller((slab.word + slab.words) * self._depth, k),
                     b.address, width, c.address, width, begun,
                     *(tiles.next_slab(b, size, width, tile, count) if packed else (b.address, 0)),

@@ -56,6 +56,21 @@ def vectors_for(machine: Machine, columns: int) -> int:
     return min(range(min(widest(machine), needed), 0, -1), key=time)
 
 
+def block_of_rows(block: Int, blocks: Int, rows: Int, tile_rows: int) -> tuple[Int, Int]:
+    """The first row and the height of one of `blocks` even blocks of whole tiles."""
+    if isinstance(rows, int) and rows <= tile_rows:
+        return 0, rows
+    first, end = (n * ceil_div(rows, tile_rows) // blocks * tile_rows for n in (block, block + 1))
+    return first, smaller(end, rows) - first
+
+
+def panel_width(panel: Int, columns: Int, width: int) -> Int:
+    """A number, if it is the same for all panels."""
+    if isinstance(columns, int) and (columns <= width or columns % width == 0):
+        return min(columns, width)
+    return smaller(columns - panel * width, width)
+
+
 def strips(fn: Function, rows: Int, most: int) -> Iterator[tuple[Int, Int, Int]]:
     """Loops over rows in strips of even height: the number, first row and height of each."""
     count = ceil_div(rows, most)

@@ -161,9 +161,7 @@ class WinogradGenerator(Generator):
         blocks, groups = ((frame.extras + n).load() for n in range(2))
         patches, panels = outer.dim(self.dims[0]), -(-self._n // width)
         group, block = frame.task % groups, frame.task // groups
-        strips = ceil_div(patches, self._tile_rows)
-        first, end = (n * strips // blocks * self._tile_rows for n in (block, block + 1))
-        count = smaller(end, patches) - first
+        first, count = tiles.block_of_rows(block, blocks, patches, self._tile_rows)
         inputs, sums = (
             _Planes(frame, self._positions, self._most, n) for n in (self._pitch, width)
         )
@@ -173,7 +171,7 @@ class WinogradGenerator(Generator):
             self._transform_inputs(outer, first + patch, inputs, patch, zeros)
             (table + patch).store(inputs.at(0, patch).address)
         for panel in fn.range(group * panels // groups, (group + 1) * panels // groups):
-            columns = width if self._n % width == 0 else smaller(self._n - panel * width, width)
+            columns = tiles.panel_width(panel, self._n, width)
             for position in fn.range(0, self._positions):
                 b = outer.buffers[body.w] + (panel * self._positions + position) * (self._k * width)
                 start = position * inputs.plane
