@@ -40,6 +40,8 @@ class Program:
         self._target, self._cache, self._allocator = target, cache, allocator
         self._threads = threads
         self._run = _builtin(target.routine("run", cache))
+        # Now, so that the first call that is large enough for threads compiles nothing.
+        self._work = target.routine("work", cache) if threads > 1 else 0
         self._libraries = target.load([launch.kernel for launch in segment.launches], cache)
         self._tables = Tables(segment, constants, target, self._addresses())
         self._calls: dict[tuple[int, ...], _Call] = {}
@@ -56,7 +58,7 @@ class Program:
     ) -> None:
         table, nbytes, threads = self._calls.get(sizes) or self._prepare(sizes)
         if threads > POOL.threads:
-            POOL.grow(threads, self._target.routine("work", self._cache))
+            POOL.grow(threads, self._work)
         try:
             state = POOL.states.pop()
         except IndexError:
