@@ -47,9 +47,60 @@ def _split_strings(x: Array, *, delimiter: str, most: int) -> tuple[Array, Array
         rows = [text.split(delimiter, most) if text else [] for text in x.flat]
     else:
         rows = [text.strip().split(None, most) for text in x.flat]
+    return _table(rows, "", x.shape), np.array(list(map(len, rows)), I64).reshape(x.shape)
+
+
+def _table(rows: list[list[str]], padding: str, shape: tuple[int, ...]) -> Array:
     width = max(map(len, rows), default=0)
-    padded = np.array([row + [""] * (width - len(row)) for row in rows], STRING)
-    return padded.reshape(*x.shape, width), np.array(list(map(len, rows)), I64).reshape(x.shape)
+    padded = np.array([row + [padding] * (width - len(row)) for row in rows], STRING)
+    return padded.reshape(*shape, width)
+
+
+@operator("Tokenizer", domain="com.microsoft", on_host=True)
+def tokenizer(
+    x: Value,
+    *,
+    mark: int,
+    mincharnum: int,
+    pad_value: str,
+    separators: Sequence[str] = (),
+    tokenexp: str = "",
+) -> Sequence[Value]:
+    """scikit-learn's text vectorisers are exported with this."""
+    _require_strings(x)
+    if bool(separators) == bool(tokenexp) or mincharnum < 1:
+        raise ir.invalid("it needs either separators or tokenexp, and a positive mincharnum")
+    pattern = "(?s)." if list(separators) == [""] else tokenexp
+    return ir.call_host(
+        "tokenise",
+        [x],
+        [TensorType(STRING, (*x.shape, ir.size()))],
+        pattern=_translated(pattern),
+        separators=() if pattern else tuple(map(_translated, separators)),
+        shortest=mincharnum,
+        marked=bool(mark),
+        padding=pad_value,
+    )
+
+
+@ir.host_function("tokenise")
+def _tokenise(
+    x: Array, *, pattern: str, separators: Sequence[str], shortest: int, marked: bool, padding: str
+) -> Array:
+    def between(separator: str, text: str) -> list[str]:
+        cuts = [at for match in re.finditer(separator, text, re.ASCII) for at in match.span()]
+        return [text[start:end] for start, end in zip([0, *cuts[1::2]], [*cuts[::2], len(text)])]
+
+    def tokens(text: str) -> list[str]:
+        found = [m[0] for m in re.finditer(pattern, text, re.ASCII)] if pattern else [text]
+        for separator in separators:
+            found = [piece for token in found for piece in between(separator, token)]
+        return [token for token in found if len(token) >= shortest]
+
+    rows = list(map(tokens, x.flat))
+    if marked and any(rows):
+        rows = [["\x02", *row, "\x03"] for row in rows]
+    return _table(rows, padding, x.shape)
 
 
 @operator("StringNormalizer", on_host=True)
@@ -87,15 +138,20 @@ def _normalise_strings(x: Array, *, case: str, exact: int, stopwords: Sequence[s
     return np.array(words or [""], STRING).reshape(*x.shape[:-1], -1)
 
 
-@operator("RegexFullMatch", on_host=True)
-def regex_full_match(x: Value, *, pattern: str) -> Sequence[Value]:
-    _require_strings(x)
+def _translated(pattern: str) -> str:
     translated = re.sub(r"\\.|\[:\w+:\]", lambda m: _RE2_SPELLINGS.get(m[0], m[0]), pattern)
     try:
         re.compile(translated, re.ASCII)
     except re.error as error:
         raise ir.unsupported(f"the pattern {pattern!r} cannot be used: {error}") from None
-    return ir.call_host("match_strings", [x], [TensorType(BOOL, x.shape)], pattern=translated)
+    return translated
+
+
+@operator("RegexFullMatch", on_host=True)
+def regex_full_match(x: Value, *, pattern: str) -> Sequence[Value]:
+    _require_strings(x)
+    types = [TensorType(BOOL, x.shape)]
+    return ir.call_host("match_strings", [x], types, pattern=_translated(pattern))
 
 
 @ir.host_function("match_strings")

@@ -87,3 +87,19 @@ def test_einsum(equation):
     text = f"""g (float[B,N,N] a, float[B,N,N] b) => (y) {{
         y = Einsum <equation = "{equation}"> (a, b) }}"""
     check(text, [{"a": normal(b, n, n), "b": normal(b, n, n, seed=1)} for b, n in ((2, 5), (1, 1))])
+
+
+@each("mark", [0, 1])
+@each(
+    "how",
+    [
+        'tokenexp = "[a-zé]+", mincharnum = 2',
+        'separators = [" ", "(,|!)"], mincharnum = 1',
+        'separators = [" "], mincharnum = 3',
+        'separators = [""], mincharnum = 1',
+    ],
+)
+def test_tokenizer(how, mark):
+    text = f"""g (string[N] x) => (y) {{
+        y = com.microsoft.Tokenizer <mark = {mark}, pad_value = "#", {how}> (x) }}"""
+    check(text, {"x": np.array(["a café, s'il  vous!plait", "", " no"], object)})
