@@ -3,6 +3,7 @@
 A tensor in host memory is a C-contiguous NumPy array; on any other device it is a `Tensor`.
 """
 
+import _thread
 import math
 from typing import Any, TypeAlias
 
@@ -20,8 +21,12 @@ class Storage:
         self.allocator, self.nbytes = allocator, nbytes
 
     def __del__(self) -> None:
-        if hasattr(self, "allocator"):
-            self.allocator.free(self.address)
+        try:
+            if hasattr(self, "allocator"):
+                self.allocator.free(self.address)
+        except KeyboardInterrupt:
+            # Python drops what a finaliser raises, so Ctrl-C is sent again from outside it.
+            _thread.start_new_thread(_thread.interrupt_main, ())
 
 
 class Tensor:
