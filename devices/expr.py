@@ -153,6 +153,8 @@ class Expr(Arithmetic):
         for arg, wanted in zip(args, [BOOL] * selects + [dtype] * len(rest)):
             if arg.dtype != wanted:
                 raise TypeError(f"{op} needs {wanted} here, not {arg.dtype}")
+        if op in ("and", "or", "xor", "not", "shl", "shr") and is_float(dtype):
+            raise TypeError(f"{op} needs integers or booleans, not {dtype}")
         if selects and args[0].op == "const":
             return args[1 if args[0].attr else 2]
         return Expr(op, BOOL if op in COMPARISONS else dtype, args)
