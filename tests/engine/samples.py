@@ -41,12 +41,13 @@ def dense_answer(x, seed=0):
     return np.maximum(x @ weights["w"] + weights["b"], 0)
 
 
-def counter():
+def counter(through="u = Identity(v)"):
     """Adds 1 to `x`, `trips` times."""
-    return proto("""counter (int64 trips, float[2] x) => (float[2] y)
+    text = """counter (int64 trips, float[2] x) => (float[2] y)
         <bool go = {1}, float one = {1}> {
         y = Loop(trips, go, x) <body = b (int64 i, bool c, float[2] v) => (bool d, float[2] w) {
-            d = Identity(c)  w = Add(v, one) }> }""")
+            d = Identity(c)  THROUGH  w = Add(u, one) }> }"""
+    return proto(text.replace("THROUGH", through))
 
 
 @cache
