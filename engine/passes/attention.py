@@ -43,8 +43,10 @@ def find_attention(block: Block) -> Block:
 def expand_softmax(block: Block) -> Block:
     nodes = []
     for node in block.nodes:
-        build = partial(softmax_by_folds, *node.inputs, -1)
-        nodes += rebuilt(node, build) if isinstance(node.op, Softmax) else [node]
+        if isinstance(node.op, Softmax):
+            nodes += rebuilt(node, partial(softmax_by_folds, node.inputs[0], -1))
+        else:
+            nodes.append(node)
     return replace(block, nodes=tuple(nodes))
 
 

@@ -100,7 +100,7 @@ def _attention(item: Item, op: primitives.Attention, stores: tuple[Store, ...]) 
         tuple(batch), m, n, d, e, query, key, value, score, op.nan_to_zero, stores
     )
     loops = ((query, m, d), (key, n, d), (value, n, e), (score, m, n))
-    return Draft(item, body, [(expr, (*batch, *last)) for expr, *last in loops])  # type: ignore[arg-type]
+    return Draft(item, body, [(expr, (*batch, *last)) for expr, *last in loops])
 
 
 def _scatter(item: Item, op: primitives.Scatter) -> Draft:

@@ -18,7 +18,7 @@ from tests.engine.onnx.harness import assert_same
 KNOWN = tomllib.loads(Path(__file__).with_name("known_failures.toml").read_text())["failure"]
 PARTS = 8
 #: The emulator compiles with g++, so it takes one case in this many.
-GPU_STRIDE = 80
+GPU_STRIDE = 25
 
 
 @pytest.fixture(scope="module")
