@@ -17,6 +17,7 @@ from devices.cpu.codegen.operations import reduce_lanes
 from devices.cpu.codegen.packing import Packer
 from devices.cpu.machine import Machine
 from devices.dtypes import F32
+from devices.expr import Expr
 from devices.kernel import Attention, Kernel
 from devices.symbolic import estimate, product, unflatten, var
 
@@ -159,8 +160,12 @@ class _Block:
         saved_total.store(total.get())
 
     def _finish(self, query: Emitter, row: Int, has_keys: Value) -> None:
-        total = (self.totals + row).load()
-        defined = has_keys & (total > 0) if self.body.nan_to_zero else has_keys
-        for here in query.vectors(self.body.e, 0, self.width):
+        body, total = self.body, (self.totals + row).load()
+        scale = 1.0 / (total.equals(0).select(1, total) if body.nan_to_zero else total)
+        for here in query.vectors(body.e, 0, self.width):
             sums = (self.sums + row * self.value.pitch + here.lanes.first).load(here.width)
-            here.giving(defined.select(sums * (1.0 / total), 0)).store(self.body.stores)
+            result = Variable(has_keys.select(sums * scale, 0))
+            if body.nan_to_zero:
+                with self.fn.when(~total.equals(total)):  # Weights of zero still pass NaN on.
+                    result.set(here.vector(Expr("fold", F32, (body.value * 0,), (body.n,), "add")))
+            here.giving(result.get()).store(body.stores)

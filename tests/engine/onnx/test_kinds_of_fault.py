@@ -252,3 +252,13 @@ def test_a_wrong_guess_about_data_is_no_error(executor):
     assert model({"x": normal(2, 3), "shape": i64([0, -1])})[0].tolist() == [2, 3]
     with pytest.raises(ShapeError, match=r'node "n"'):
         model({"x": normal(2, 3), "shape": i64([-1, 2])})
+
+
+def test_attention_weights_of_zero_still_pass_nan_on():
+    text = """g (float[3,2] q, float[2,2] k, float[3,1] mask, float[2,3] v) => (y)
+        <float zero = {0}> { s = MatMul(q, k)  t = Add(s, mask)  p = Softmax(t)
+        bad = IsNaN(p)  w = Where(bad, zero, p)  y = MatMul(w, v) }"""
+    feed = {"q": normal(3, 2), "k": normal(2, 2), "mask": f32([[0], [-np.inf], [np.nan]])}
+    feed["v"] = f32([[1, np.inf, 2], [1, 3, np.nan]])
+    nan = np.nan
+    check(text, feed, want=[f32([[1, np.inf, nan], [0, nan, nan], [0, nan, nan]])])
