@@ -36,7 +36,7 @@ from engine.onnx.protos import (
     to_dense,
 )
 from engine.onnx.registry import Operator, find_operator
-from engine.onnx.validate import MAX_NESTING, Unsupported, site_of, validate
+from engine.onnx.validate import MAX_NESTING, Unsupported, dtype_fault, site_of, validate
 from engine.saving.files import Folder
 
 #: The unsupported nodes of one kind that an error lists before it only counts them.
@@ -201,6 +201,8 @@ class Walker:
         attributes = self.read_attributes(node.attribute)
         if function := self.source.functions.get((node.domain, node.op_type, node.overload)):
             return self.expand(function, node, inputs, attributes, self.caller)
+        if fault := dtype_fault(node, opset, inputs):
+            raise ModelError(tracer().site.explain(fault))
         if operator := find_operator(domain, node.op_type, opset):
             extras = {"outputs": len(_without_trailing(node.output)), "opset": opset}
             return _call(operator, _without_trailing(inputs), attributes, extras)

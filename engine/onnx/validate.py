@@ -12,6 +12,8 @@ from onnx import AttributeProto
 
 from engine.errors import ModelError, UnsupportedError
 from engine.ir.graph import Site
+from engine.ir.types import TensorType, dtype_text
+from engine.ir.value import Value
 from engine.onnx.protos import opsets_of, plain_domain, subgraphs_of
 from engine.onnx.registry import USER_DOMAINS, find_operator
 
@@ -19,6 +21,8 @@ from engine.onnx.registry import USER_DOMAINS, find_operator
 MAX_NESTING = 32
 #: The most nodes that a model may have once its functions are expanded.
 MAX_NODES = 1_000_000
+
+_NEWEST = 2**31 - 1
 
 #: A node that has no operator, with its domain's opset.
 Unsupported = tuple[onnx.NodeProto, int]
@@ -38,6 +42,31 @@ def site_of(node: onnx.NodeProto) -> Site:
     return Site(node.name or next(filter(None, node.output), ""), node.op_type)
 
 
+def dtype_fault(node: onnx.NodeProto, opset: int, inputs: Sequence[Value | None]) -> str | None:
+    """Why an input is not of a class that the operator takes: floats, whole numbers or text.
+
+    Within a class, or where a later opset has widened an operator, ONNX's lists are not enforced.
+    """
+    domain = plain_domain(node.domain)
+    schema, newest = _schema(domain, node.op_type, opset), _schema(domain, node.op_type, _NEWEST)
+    if not (schema and newest and schema.classes and newest.classes) or domain in USER_DOMAINS:
+        return None
+    for position, (name, value) in enumerate(zip(node.input, inputs)):
+        if value is None or not isinstance(value.type, TensorType):
+            continue
+        lists = [each.classes[min(position, len(each.classes) - 1)] for each in (schema, newest)]
+        if lists[0] and all(_class_of(dtype_text(value.dtype)) not in known for known in lists):
+            wanted = " or ".join(sorted(lists[0]))
+            return f"its input {name!r} must hold {wanted}, not {dtype_text(value.dtype)}"
+    return None
+
+
+def _class_of(element: str) -> str:
+    if element == "string":
+        return "text"
+    return "whole numbers" if "int" in element or element == "bool" else "floats"
+
+
 @dataclass(frozen=True)
 class _Schema:
     attributes: Mapping[str, int]  # each one's type
@@ -45,11 +74,12 @@ class _Schema:
     least_inputs: int
     most_inputs: int
     has_body: bool
+    classes: tuple[frozenset[str], ...]  # of the tensors that each input may be
 
 
 @lru_cache(maxsize=4096)
 def _schema(domain: str, name: str, opset: int) -> _Schema | None:
-    if not 0 < opset < 2**31 or not onnx.defs.has(name, opset, domain):
+    if not 0 < opset <= _NEWEST or not onnx.defs.has(name, opset, domain):
         return None
     schema: Any = onnx.defs.get_schema(name, opset, domain)
     bodies = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
@@ -59,6 +89,10 @@ def _schema(domain: str, name: str, opset: int) -> _Schema | None:
         schema.min_input,
         schema.max_input,
         any(version <= opset for version in bodies),
+        tuple(
+            frozenset(_class_of(t[7:-1]) for t in given.types if t.startswith("tensor("))
+            for given in schema.inputs
+        ),
     )
 
 
