@@ -25,7 +25,7 @@ class Fault(Exception):
     """A `fault` expression was reached."""
 
 
-def _truncated(a: Array, b: Array) -> Array:
+def _truncated(a: Array, b: Array) -> Any:
     if is_float(a.dtype):
         return np.divide(a, b)
     return np.floor_divide(a - np.fmod(a, b), b)

@@ -70,7 +70,8 @@ def _conv(op: Conv, x: Array, w: Array, out: Array, scope: Evaluation) -> Array:
             targets.append(np.flatnonzero(inside))
         pixels = x[(slice(None), *np.ix_(*sources))].astype(out.dtype)
         parts = [pixels[..., g * k : (g + 1) * k] @ w[(g, *taps)] for g in range(groups)]
-        out[(slice(None), *np.ix_(*targets))] += np.concatenate(parts, -1)
+        places: tuple[slice | Array, ...] = (slice(None), *np.ix_(*targets))
+        out[places] += np.concatenate(parts, -1)
     return out
 
 

@@ -55,9 +55,9 @@ class _Opaque(Exception):
 
 
 def is_tracked(tensor: TensorType) -> bool:
-    if tensor.dtype not in _TRACKED or not all(isinstance(dim, int) for dim in tensor.shape):
-        return False
-    return math.prod(tensor.shape) <= _MOST_ELEMENTS  # type: ignore[type-var,operator]
+    fixed = [dim for dim in tensor.shape if isinstance(dim, int)]
+    is_small = len(fixed) == len(tensor.shape) and math.prod(fixed) <= _MOST_ELEMENTS
+    return is_small and tensor.dtype in _TRACKED
 
 
 def known_elements(op: Map, inputs: tuple[Value, ...]) -> Shape | None:

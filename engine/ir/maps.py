@@ -47,7 +47,7 @@ def tabulate(shape: Sequence[Dim], function: Callable[[Shape], Expr]) -> Value:
         inputs = tuple(state.operands.pop())
     op, tensor = Map(counters, body), TensorType(body.dtype, shape)
     if body.op == "load" and body.dims == index_of(counters) and inputs[body.attr].shape == shape:
-        return inputs[body.attr]
+        return inputs[int(body.attr)]
     tracked = content.is_tracked(tensor)
     if tracked and not all(value.known for value in inputs):
         elements = content.known_elements(op, inputs)

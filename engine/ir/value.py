@@ -64,7 +64,7 @@ class Value(Arithmetic):
         return fold_constant(self) if self.data is None else self.data
 
     @classmethod
-    def apply(cls, op: str, *operands: Any) -> Value:  # type: ignore[override]
+    def apply(cls, op: str, *operands: Any) -> Value:
         from engine.ir.maps import elementwise
 
         return elementwise(lambda *elements: Expr.apply(op, *elements), *operands)

@@ -74,7 +74,7 @@ def predict(forest: Forest, x: Value, target_count: int, kind: str) -> Value:
         (forest.leaf_count + 1, target_count if target_of_tree is None else 1), nothing
     )
     values = values.astype(x.dtype)
-    column = forest.targets if target_of_tree is None else 0
+    column = forest.targets if target_of_tree is None else np.zeros_like(forest.leaves)
     combine.at(values, (forest.leaves, column), forest.weights.astype(x.dtype))
     by_slot = ir.constant(values[tables.leaf_of_slot])
 
@@ -105,7 +105,9 @@ def _keys_of(values: Array, dtype: DType) -> Array:
     """Sign and magnitude as two's complement, in which both zeros are one key."""
     with np.errstate(over="ignore"):
         floats = values.astype(dtype)
-    return np.where(floats < 0, -1, 1) * np.abs(floats).view(_key_type(dtype)).astype(I64)
+    magnitudes = np.abs(floats).view(_key_type(dtype)).astype(I64)
+    keys: Array = np.where(floats < 0, -magnitudes, magnitudes)
+    return keys
 
 
 def _keys(x: Value, width: int, columns: int) -> Value:

@@ -96,7 +96,7 @@ def attention(
     outputs: int,
 ) -> list[Value]:
     _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    sizes = list(qkv_hidden_sizes) or [weights.shape[-1] // 3] * 3
+    sizes = qkv_hidden_sizes or (weights.shape[-1] // 3,) * 3
     # Three products, each with its bias as an epilogue, write each of the parts densely.
     parts = [ir.matmul(x, part) for part in ir.split(weights, -1, sizes)]
     if bias is not None:

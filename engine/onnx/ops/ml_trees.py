@@ -51,7 +51,7 @@ def _forest_by_ids(attributes: Mapping[str, Any], prefix: str) -> Forest:
     ):
         raise ir.invalid("the nodes_* attributes differ in length")
     branch = modes >= 0
-    numbers = np.where(branch, np.cumsum(branch) - 1, -np.cumsum(~branch))
+    numbers = np.where(branch, np.cumsum(branch) - 1, -np.cumsum(~branch, dtype=I64))
     number_of = dict(zip(zip(trees.tolist(), ids.tolist()), numbers.tolist()))
     if len(number_of) < len(ids):
         raise ir.invalid("two nodes of a tree have the same id")

@@ -83,7 +83,8 @@ def determinant(x: Value) -> Value:
     """Gaussian elimination with partial pivoting, a column of every matrix at a time."""
     if x.rank < 2:
         raise ir.invalid("the input must have at least 2 axes")
-    n, count = ir.require_same(*x.shape[-2:], "the sides of a matrix"), ir.product(x.shape[:-2])
+    n = ir.require_same(x.shape[-2], x.shape[-1], "the sides of a matrix")
+    count = ir.product(x.shape[:-2])
     matrices = ir.reshape(x.cast(F64), [count, n, n])
     ones = ir.full([count], 1, F64)
     _, result = repeat(_eliminate, [matrices, ones], ir.from_dims([n], shape=()))

@@ -44,7 +44,7 @@ def string_split(x: Value, *, delimiter: str = "", maxsplit: int = -1) -> Sequen
 @ir.host_function("split_strings")
 def _split_strings(x: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
     if delimiter:
-        rows = [text.split(delimiter, most) if text else [] for text in x.flat]
+        rows: list[list[str]] = [text.split(delimiter, most) if text else [] for text in x.flat]
     else:
         rows = [text.strip().split(None, most) for text in x.flat]
     return _table(rows, "", x.shape), np.array(list(map(len, rows)), I64).reshape(x.shape)
