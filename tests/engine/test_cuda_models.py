@@ -159,6 +159,16 @@ def emulator():
     real_compiler.check(installed.sources)
 
 
+@pytest.fixture
+def gpu(request):
+    """Like the usual one, but what runs on the emulator goes through NVRTC too."""
+    try:
+        get_device("cuda:0")
+    except DeviceError:
+        request.getfixturevalue("emulator")
+    return "cuda:0"
+
+
 @pytest.mark.parametrize("order", ["forward", "backward"])
 @pytest.mark.parametrize("allocator", ["naive", "pooled"])
 @pytest.mark.parametrize("placement", PLACEMENTS)
