@@ -97,6 +97,8 @@ class ProductGenerator(Generator):
     def write(self, frame: Frame) -> None:
         form, outer, fn = self._form, frame.emitter, frame.emitter.fn
         all_rows, all_columns = outer.dim(form.row.extent), outer.dim(form.n.extent)
+        if 0 in (form.row.extent, form.n.extent):
+            return  # It has no tasks.
         strips, panels = ceil_div(all_rows, self._tile_rows), ceil_div(all_columns, self._width)
         blocks, groups = (
             1 if isinstance(most, int) and most == 1 else (frame.extras + n).load()

@@ -5,8 +5,19 @@ import itertools
 import numpy as np
 import pytest
 
+import engine
 from engine import RunError, ShapeError
-from tests.engine.onnx.harness import EXECUTORS, check, f32, i64, load, normal
+from tests.engine.onnx.harness import (
+    EXECUTORS,
+    assert_same,
+    check,
+    f32,
+    i64,
+    load,
+    model_of,
+    normal,
+    run,
+)
 
 each = pytest.mark.parametrize
 
@@ -262,3 +273,24 @@ def test_attention_weights_of_zero_still_pass_nan_on():
     feed["v"] = f32([[1, np.inf, 2], [1, 3, np.nan]])
     nan = np.nan
     check(text, feed, want=[f32([[1, np.inf, nan], [0, nan, nan], [0, nan, nan]])])
+
+
+@each("axis", range(3))
+@each(
+    "body",
+    [
+        "y = MatMul(a, b)",
+        "s = MatMul(a, b)  p = Softmax(s)  y = MatMul(p, v)",
+        "y = Conv(a, w)",
+        "s = Softmax(a)  y = CumSum(s, last)",
+    ],
+)
+def test_a_size_that_only_a_later_node_shows_to_be_zero(body, axis, device):
+    shapes = {"a": "B,M,K", "b": "B,K,M", "v": "B,M,2", "w": "2,M,1"}
+    sizes = {name: 0 if n == axis else 3 for n, name in enumerate("BMK")} | {"2": 2, "1": 1}
+    declared = ", ".join(f"float[{shape}] {name}" for name, shape in shapes.items())
+    text = f"""g ({declared}, float[{sizes["B"]},{sizes["M"]},{sizes["K"]}] like) => (y, z)
+        <int64 last = {{-1}}> {{ {body}  z = Add(a, like) }}"""
+    feed = {name: normal(*map(sizes.get, shape.split(","))) for name, shape in shapes.items()}
+    feed["like"] = feed["a"]
+    assert_same(engine.load(model_of(text), device=device).run(feed), run(text, feed))
