@@ -35,7 +35,8 @@ def dtype_named(name: str) -> DType:
         return np.dtype(name)
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, name))
+    narrow: DType = np.dtype(getattr(ml_dtypes, name))
+    return narrow
 
 
 def name_of(dtype: DType) -> str:

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -162,11 +163,18 @@ def _from_python(port: Port, value: Any) -> Array:
         array = np.asarray(value, STRING if port.dtype == STRING else None)
     except ValueError:
         raise _mismatch(port, "lists of unequal lengths") from None
-    if port.dtype is None or port.dtype == STRING or array.dtype.kind not in "biuf":
+    if port.dtype is None or port.dtype == STRING:
         return array
+    if array.dtype.kind not in "biufc":
+        items = np.asarray(value, object).flat
+        for item in (item for item in items if not isinstance(item, Number | np.bool_)):
+            raise _mismatch(port, f"{item!r:.40}, which is not a number")
+        raise _mismatch(port, f"numbers that do not fit in {port.dtype}")
+    if array.dtype.kind == "c" and port.dtype.kind != "c":
+        raise _mismatch(port, "complex numbers")
     with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(port.dtype)
-    if not is_float(port.dtype) and not np.array_equal(cast, array):
+    if not is_float(port.dtype) and port.dtype.kind != "c" and not np.array_equal(cast, array):
         raise _mismatch(port, f"numbers that do not fit in {port.dtype}")
     return cast
 

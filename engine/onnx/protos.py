@@ -32,7 +32,7 @@ _EXTERNAL = onnx.TensorProto.EXTERNAL
 
 def parse_model(data: bytes | memoryview, label: str) -> onnx.ModelProto:
     try:
-        model = onnx.ModelProto.FromString(data)  # type: ignore[arg-type]
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError:
         model = onnx.ModelProto()
     if not model.HasField("graph") or not model.opset_import:
@@ -162,7 +162,7 @@ def declared_port(name: str, proto: onnx.TypeProto) -> Port:
 
 def _element_name(code: int) -> str:
     dtype_of(code)
-    return onnx.TensorProto.DataType.Name(code).lower()
+    return str(onnx.TensorProto.DataType.Name(code)).lower()
 
 
 def _tensors_in(attributes: Sequence[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:

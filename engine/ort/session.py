@@ -40,6 +40,8 @@ class ModelMetadata:
 class InferenceSession:
     """With no `providers`, the engine's own config picks the device. `model` is the engine's."""
 
+    _profiler: "Profiler | None"
+
     def __init__(
         self,
         path_or_bytes: Origin,
@@ -173,7 +175,7 @@ class InferenceSession:
         devices = general.get("devices", {}) | chosen.get("devices", {})
         self.model: Model = load(origin, **general | chosen | {"devices": devices})
         self._provider_options = options
-        self._profiler: Profiler | None = None
+        self._profiler = None
         if self._options.enable_profiling:
             from engine import profiler
 

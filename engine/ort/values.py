@@ -224,10 +224,10 @@ def _at_address(
 ) -> OrtValue:
     name, dtype = device_name(f"{device_type}:{device_id}"), _dtype(element_type)
     sizes = tuple(map(int, shape))
-    if min(sizes, default=0) < 0 or dtype.hasobject or (not address and math.prod(sizes)):
+    nbytes = math.prod(sizes) * dtype.itemsize
+    if min(sizes, default=0) < 0 or dtype.hasobject or (nbytes and not address):
         raise InputError(f"{dtype}{list(sizes)} at address {address} is not a buffer")
     # An array interface cannot name every dtype, so it describes the bytes.
-    nbytes = math.prod(sizes) * dtype.itemsize
     interface = {"version": 3, "shape": (nbytes,), "typestr": "|u1", "data": (address or 1, False)}
     if name == "cpu":
         array = np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -70,7 +70,7 @@ def encode(root: object, store: Store | None = None) -> bytes:
         ]  # fmt: skip
         # Python has False == 0 and True == 1, so booleans are marked for the comparison.
         marked = tuple((part,) if type(part) is bool else part for part in row)
-        by_identity = isinstance(item, Value) or type(item).__eq__ is object.__eq__
+        by_identity = isinstance(item, Value) or _has_no_equality(type(item))
         key = (id(item) if by_identity else None, *marked)
         written[id(item)] = rows.setdefault(key, len(rows)), item
     listed = [[part[0] if type(part) is tuple else part for part in key[1:]] for key in rows]
@@ -99,6 +99,10 @@ def decode(document: bytes, fetch: Callable[[str], Array] | None = None) -> Any:
     ) as error:  # fmt: skip
         raise ModelError(f"a saved program cannot be read: {error!r}") from None
     return root
+
+
+def _has_no_equality(kind: Any) -> bool:
+    return kind.__eq__ is object.__eq__
 
 
 def _take_apart(item: Any, store: Store | None, layouts: dict[str, list[str]]) -> tuple[Any, ...]:

@@ -61,7 +61,7 @@ class HeldFile:
         if self._data is not None:
             return np.frombuffer(self._data, np.uint8)
         self._check_unchanged()
-        if (mapped := self._mapped and self._mapped()) is None:
+        if (mapped := self._mapped() if self._mapped else None) is None:
             mapping = mmap.mmap(self._descriptor, self.size, access=mmap.ACCESS_READ)
             self._mapped = weakref.ref(mapped := np.frombuffer(mapping, np.uint8))
         return mapped

@@ -62,7 +62,7 @@ def _initialiser(value: Any, path: Path) -> str:
         data = value.encode(errors="backslashreplace")
         return '"' + "".join(chr(b) if b in _PLAIN else f"\\{b:03o}" for b in data) + '"'
     parts = []
-    for name, _, is_array in layout(type(value)):
+    for name, _, is_array in layout(value.__class__):
         field = getattr(value, name)
         if is_array:
             parts += [str(len(field)), _identifier((*path, name)) if field else "0"]

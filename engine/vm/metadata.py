@@ -167,7 +167,7 @@ def record_types(root: type) -> list[type]:
 
 def nested_arrays(record: Any, path: tuple[str | int, ...] = ()) -> Iterator[NestedArray]:
     """Every array under a record, each after the arrays inside its items."""
-    for field in layout(type(record)):
+    for field in layout(record.__class__):
         if field.is_array:
             items = getattr(record, field.name)
             for position, item in enumerate(items if is_dataclass(field.type) else ()):
