@@ -30,14 +30,15 @@ def bench_model(
             peer_rows.append(_row("onnxruntime", "cpu", None, threads, None, trial))
         cold: dict[str, float] = {}
         for keywords, config in zip(choices, configs):
-            device, cache = config.device, f"{folder}/{config.device}"
+            # More than one thread needs more code, and an allocator needs none.
+            device, cache = config.device, f"{folder}/{config.device} {config.threads}"
             start = partial(open_engine, name, keywords | {"cache_dir": cache})
             with progress(f"Timing row {len(rows) + 1} of {len(choices)}"):
-                if device not in cold:
-                    cold[device] = in_new_process(measure, start, feed, None).first_answer
+                if cache not in cold:
+                    cold[cache] = in_new_process(measure, start, feed, None).first_answer
                 trial = in_new_process(measure, start, feed, seconds)
             allocator = config.for_device(device).allocator
-            rows.append(_row("engine", device, allocator, config.threads, cold[device], trial))
+            rows.append(_row("engine", device, allocator, config.threads, cold[cache], trial))
     rows += peer_rows
     if as_json:
         return show_json(rows)
