@@ -5,18 +5,19 @@ import statistics
 import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from devices import Device, get_device
 from engine.cli import plot
 from engine.cli.files import check_destination
-from engine.cli.loading import feeding, load
+from engine.cli.loading import feeding, load, opened
 from engine.cli.options import Inputs, Settings, listed
 from engine.cli.terminal import note, progress, show_json, show_table, size_text, time_text
 from engine.config import resolve
 from engine.errors import ConfigError
+from engine.executable import Executable
 from memory import (
     WORKLOADS,
     Allocator,
@@ -62,13 +63,14 @@ def compare_allocators(
     results: dict[str, list[Measurement]] = {}
     latencies: dict[str, float] = {}
     if model is not None:
-        with feeding(model, keywords, given) as feed:
-            work = partial(_record, model, keywords, feed, runs, device)
+        executable = opened(model, keywords)
+        with feeding(executable, given) as feed:
+            work = cache(partial(_record, executable, feed, runs, device))
             results[model] = _measure(work, names, device)
             if trace_file is not None:
                 work(False)[0].save(trace_file.expanduser())
             for name in (each.allocator for each in results[model]):
-                latencies[name] = _latency(model, keywords, feed, runs, name)
+                latencies[name] = _latency(executable, feed, runs, name)
     elif subject is None or is_workload:
         for name in [subject] if subject else WORKLOADS:
             results[name] = _measure(WORKLOADS[name], names, device)
@@ -80,19 +82,19 @@ def compare_allocators(
 
 
 def _allocators(device: Device, asked: Sequence[str]) -> list[str]:
-    names = list(dict.fromkeys(["naive", "exact", "pooled", *asked]))
+    names = [n for n in dict.fromkeys(["naive", "exact", "pooled", *asked]) if n != _PLANNED]
     if not device.target("fp32").is_host and _CUPY_POOL not in names:
         try:
             create_allocator(_CUPY_POOL, device.memory)
             names.append(_CUPY_POOL)
         except ValueError as error:
             note(f"warning: {error}")
-    for name in (name for name in names if name != _PLANNED):
+    for name in names:
         try:
             create_allocator(name, device.memory)
         except ValueError as error:
             raise ConfigError(str(error)) from error
-    return [name for name in names if name != _PLANNED]
+    return names
 
 
 def _is_trace(subject: str) -> bool:
@@ -114,12 +116,7 @@ def _measure(
 
 
 def _record(
-    name: str,
-    keywords: dict[str, Any],
-    feed: dict[str, Any],
-    runs: int,
-    device: Device,
-    planned: bool,
+    executable: Executable, feed: dict[str, Any], runs: int, device: Device, planned: bool
 ) -> Workload:
     """What `runs` calls ask of one device's allocator, without what loading asked."""
     recorder = RecordingAllocator(PooledAllocator(device.memory))
@@ -128,7 +125,7 @@ def _record(
         return recorder if source is device.memory else PooledAllocator(source, **limits)
 
     register_allocator(_RECORDER, factory)
-    model = load(name, keywords | {"allocator": _RECORDER, "plan_memory": planned})
+    model = load(executable, allocator=_RECORDER, plan_memory=planned)
     model.run(feed)
     recorder.clear()
     for _ in range(runs):
@@ -138,12 +135,9 @@ def _record(
     return (recorder.trace(),)
 
 
-def _latency(
-    name: str, keywords: dict[str, Any], feed: dict[str, Any], runs: int, allocator: str
-) -> float:
+def _latency(executable: Executable, feed: dict[str, Any], runs: int, allocator: str) -> float:
     planned = allocator == _PLANNED
-    settings = {"allocator": "pooled" if planned else allocator, "plan_memory": planned}
-    model = load(name, keywords | settings)
+    model = load(executable, allocator="pooled" if planned else allocator, plan_memory=planned)
     return statistics.median(timeit.repeat(partial(model.run, feed), number=1, repeat=runs + 2)[2:])
 
 

@@ -19,10 +19,11 @@ def bench_model(
     name: str, given: Inputs, settings: Settings, with_peer: bool, seconds: float, as_json: bool
 ) -> None:
     choices = settings.combinations()
-    configs = [opened(name, keywords).config for keywords in choices]
+    executables = [opened(name, keywords) for keywords in choices]
+    configs = [executable.config for executable in executables]
     peer_rows = []
     rows: list[dict[str, Any]] = []
-    with feeding(name, choices[0], given) as feed, tempfile.TemporaryDirectory() as folder:
+    with feeding(executables[0], given) as feed, tempfile.TemporaryDirectory() as folder:
         for threads in dict.fromkeys(config.threads for config in configs if with_peer):
             with progress("Timing ONNX Runtime"):
                 start = partial(open_onnxruntime, onnx_file(name), threads)

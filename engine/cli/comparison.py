@@ -13,7 +13,7 @@ import engine
 from devices import get_device
 from engine.cli.cuts import Cuts
 from engine.cli.differences import count_nans, difference
-from engine.cli.loading import feeding, load, type_text
+from engine.cli.loading import feeding, load, opened, type_text
 from engine.cli.options import Inputs, Settings
 from engine.cli.peer import onnx_file, open_onnxruntime
 from engine.cli.terminal import progress, show, show_json, show_table
@@ -37,9 +37,10 @@ def compare_model(
     """Returns whether all is well."""
     if math.isnan(tolerance):
         raise ConfigError("--tolerance must be a number")
-    with feeding(name, settings.keywords(), given) as feed:
-        model = load(name, settings.keywords())
-        reference = _reference(model.config, against.strip().lower())
+    executable = opened(name, settings.keywords())
+    reference = _reference(executable.config, against.strip().lower())
+    with feeding(executable, given) as feed:
+        model = load(executable)
         with progress("Running"):
             got = model.run(feed)
             if reference is None:

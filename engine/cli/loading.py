@@ -1,4 +1,4 @@
-"""The first steps of most commands: a model with a progress bar, and inputs for it."""
+"""The first steps of most commands: reading a model, finding inputs for it, and compiling it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,18 +13,28 @@ from engine.cli.options import Inputs
 from engine.cli.terminal import note, progress
 from engine.errors import CancelledError, InputError, RunError
 from engine.executable import open_executable
-from engine.inputs import Signature, prepare
+from engine.inputs import prepare
 from engine.ir.types import dtype_text
 from engine.vm.values import type_key
 
 _MOST_LISTED = 6
 
 
+def opened(model: str, keywords: dict[str, Any]) -> engine.Executable:
+    """The model, read but not compiled."""
+    settings = dict(keywords)
+    config, constants = settings.pop("config"), settings.pop("constants")
+    with progress("Reading"):
+        return open_executable(model, config, constants, None, None, settings)
+
+
 @contextmanager
-def feeding(model: str, keywords: dict[str, Any], given: Inputs) -> Iterator[dict[str, Any]]:
+def feeding(executable: engine.Executable, given: Inputs) -> Iterator[dict[str, Any]]:
     """Yields checked inputs, before any compiling. An error inside says if they were made up."""
-    signature = _signature(model, keywords)
-    feed = read_inputs(given.inputs or (), signature.inputs) if given.inputs else {}
+    signature = next((f for f in executable.description.functions if f.name == "main"), None)
+    if signature is None:
+        raise InputError("there is no function 'main'; engine.VirtualMachine calls any other")
+    feed = read_inputs(given.inputs or (), signature.inputs)
     made_up = {}
     if given.shape or not given.inputs:
         made_up = make_up(signature.inputs, given.shape or (), feed)
@@ -41,28 +51,12 @@ def feeding(model: str, keywords: dict[str, Any], given: Inputs) -> Iterator[dic
         raise
 
 
-def load(model: str, keywords: dict[str, Any]) -> engine.Model:
+def load(executable: engine.Executable, **settings: Any) -> engine.Model:
     with progress() as advance:
-        return engine.load(model, progress=advance, **keywords)
-
-
-def opened(model: str, keywords: dict[str, Any]) -> engine.Executable:
-    """The model, read but not compiled."""
-    settings = dict(keywords)
-    config, constants = settings.pop("config"), settings.pop("constants")
-    with progress("Reading"):
-        return open_executable(model, config, constants, None, None, settings)
+        return engine.load(executable, progress=advance, **settings)
 
 
 def type_text(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"{dtype_text(value.dtype)}{list(value.shape)}"
     return type_key(value) + (f" of {len(value)}" if isinstance(value, list | dict) else "")
-
-
-def _signature(model: str, keywords: dict[str, Any]) -> Signature:
-    functions = opened(model, keywords).description.functions
-    for function in functions:
-        if function.name == "main":
-            return function
-    raise InputError(f"{model} has no function 'main'; engine.VirtualMachine calls any other")

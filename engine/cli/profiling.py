@@ -9,7 +9,7 @@ from pathlib import Path
 
 from devices import counters
 from engine.cli.files import check_destination
-from engine.cli.loading import feeding, load
+from engine.cli.loading import feeding, load, opened
 from engine.cli.node_names import node_list
 from engine.cli.options import Inputs, Settings
 from engine.cli.terminal import counted, progress, show, show_json, show_table, size_text, time_text
@@ -29,9 +29,10 @@ def profile_model(
 ) -> None:
     if trace is not None:
         check_destination(trace)
-    with feeding(name, settings.keywords(), given) as feed:
-        start, compiles = time.perf_counter(), counters["compiles"]
-        model = load(name, settings.keywords())
+    start, compiles = time.perf_counter(), counters["compiles"]
+    executable = opened(name, settings.keywords())
+    with feeding(executable, given) as feed:
+        model = load(executable)
         with progress("Warming up"):
             model.run(feed)
             first_answer = time.perf_counter() - start

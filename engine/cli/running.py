@@ -10,7 +10,7 @@ import numpy as np
 import engine
 from devices import counters
 from engine.cli.files import check_destination, check_output_file, widened, write_outputs
-from engine.cli.loading import feeding, load, type_text
+from engine.cli.loading import feeding, load, opened, type_text
 from engine.cli.options import Inputs, Settings
 from engine.cli.terminal import (
     counted,
@@ -36,9 +36,10 @@ def run_once(
 ) -> None:
     if output is not None:
         check_output_file(output)
-    with feeding(name, settings.keywords(), given) as feed:
-        start = time.perf_counter()
-        model = load(name, settings.keywords())
+    start = time.perf_counter()
+    executable = opened(name, settings.keywords())
+    with feeding(executable, given) as feed:
+        model = load(executable)
         loaded = time.perf_counter()
         with progress("Running"):
             results = model.run(feed, timeout)

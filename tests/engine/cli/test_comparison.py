@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import onnx
 import pytest
 
 from devices.expr import Expr, Rewriter
@@ -13,7 +12,7 @@ from engine.ir.primitives import Map
 from engine.onnx.registry import OPERATORS
 from engine.passes import pipeline
 from engine.passes.editing import each_block
-from tests.engine.samples import counter, normal
+from tests.engine.samples import normal
 
 CHAIN = """g (float[N,8] x) => (float[N,8] y, float[N,8] early) {
     early = Neg(x)  a = MatMul(x, w)  b = Abs(a)  side = Exp(x)  c = Tanh(b)  d = Add(c, side)
@@ -75,12 +74,11 @@ def test_the_node_that_turns_nan(cli, write_model):
     assert "give the ONNX file" in cli.error("compare model.engine --against onnxruntime")
 
 
-def test_a_value_that_only_a_loops_body_uses_is_followed(cli):
-    model = counter()
-    model.graph.node.insert(0, onnx.helper.make_node("Log", ["minus"], ["step"], "log"))
-    model.graph.node.insert(0, onnx.helper.make_node("Neg", ["x"], ["minus"]))
-    model.graph.node[-1].attribute[0].g.node[1].input[1] = "step"
-    onnx.save(model, "model.onnx")
+def test_a_value_that_only_a_loops_body_uses_is_followed(cli, write_model):
+    write_model("""g (int64 trips, float[2] x) => (float[2] y) <bool go = {1}> {
+        minus = Neg(x)  log = Log(minus)  start = Abs(x)
+        y = Loop(trips, go, start) <body = b (int64 i, bool c, float[2] v) => (bool d, float[2] w) {
+            d = Identity(c)  w = Add(v, log) }> }""")
     assert cli.json("compare model.onnx", status=3)["first_node"]["name"] == "log"
 
 
