@@ -9,6 +9,7 @@ NAMES = {
     "ids": "input_ids",
     "mask": "attention_mask",
     "y": "last_hidden_state",
+    "w4": "encoder.layer.5.output.dense.weight",
     "table": "embeddings.word_embeddings.weight",
 }
 WORDS = ["[PAD]", "[UNK]", "a", "the", "man", "guitar", "song", "bank", "money", "rates", "crowd"]
