@@ -4,7 +4,7 @@ import heapq
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import onnx
@@ -49,16 +49,25 @@ def dtype_fault(node: onnx.NodeProto, opset: int, inputs: Sequence[Value | None]
     """
     domain = plain_domain(node.domain)
     schema, newest = _schema(domain, node.op_type, opset), _schema(domain, node.op_type, _NEWEST)
-    if not (schema and newest and schema.classes and newest.classes) or domain in USER_DOMAINS:
+    if not (schema and newest and schema.elements and newest.elements) or domain in USER_DOMAINS:
         return None
+    if AttributeProto.GRAPH in schema.attributes.values():
+        return None  # Control forms check their own inputs, and say what each is for.
     for position, (name, value) in enumerate(zip(node.input, inputs)):
         if value is None or not isinstance(value.type, TensorType):
             continue
-        lists = [each.classes[min(position, len(each.classes) - 1)] for each in (schema, newest)]
-        if lists[0] and all(_class_of(dtype_text(value.dtype)) not in known for known in lists):
-            wanted = " or ".join(sorted(lists[0]))
-            return f"its input {name!r} must hold {wanted}, not {dtype_text(value.dtype)}"
+        now, later = (s.elements[min(position, len(s.elements) - 1)] for s in (schema, newest))
+        if now and _class_of(got := dtype_text(value.dtype)) not in _classes(now, later):
+            wanted = f"hold {' or '.join(sorted(_classes(now)))}"
+            return (
+                f"its input {name!r} must {'be a bool' if now == {'bool'} else wanted}, not {got}"
+            )
     return None
+
+
+@cache
+def _classes(*lists: frozenset[str]) -> set[str]:
+    return {_class_of(element) for elements in lists for element in elements}
 
 
 def _class_of(element: str) -> str:
@@ -74,7 +83,7 @@ class _Schema:
     least_inputs: int
     most_inputs: int
     has_body: bool
-    classes: tuple[frozenset[str], ...]  # of the tensors that each input may be
+    elements: tuple[frozenset[str], ...]  # of the tensors that each input may be
 
 
 @lru_cache(maxsize=4096)
@@ -90,7 +99,7 @@ def _schema(domain: str, name: str, opset: int) -> _Schema | None:
         schema.max_input,
         any(version <= opset for version in bodies),
         tuple(
-            frozenset(_class_of(t[7:-1]) for t in given.types if t.startswith("tensor("))
+            frozenset(t[7:-1] for t in given.types if t.startswith("tensor("))
             for given in schema.inputs
         ),
     )

@@ -32,7 +32,7 @@ def graph(body, opset=21):
         ("y = Cast <to = 999> (x)", "999"),
         ("i = Cast <to = 7> (x)  y = Softmax(i)", "'i' must hold floats, not int64"),
         ("s = Cast <to = 8> (x)  y = Abs(s)", "must hold floats or whole numbers, not string"),
-        ("y = Xor(x, x)", "'x' must hold whole numbers, not float32"),
+        ("y = Xor(x, x)", "'x' must be a bool, not float32"),
         ("y = Softmax <axis = 5> (x)", r'node "y" \(Softmax\).*5'),
     ],
 )
