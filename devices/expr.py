@@ -144,7 +144,7 @@ class Expr(Arithmetic):
         )
 
     @classmethod
-    def apply(cls, op: str, *operands: Any) -> Expr:  # type: ignore[override]
+    def apply(cls, op: str, *operands: Any) -> Expr:
         """The operation, with Python numbers and sizes taking the other operand's dtype."""
         selects = op in ("where", "when")
         head, rest = ([lift(operands[0], BOOL)], operands[1:]) if selects else ([], operands)

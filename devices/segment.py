@@ -23,7 +23,7 @@ class Ref:
 
 @dataclass(frozen=True)
 class Launch:
-    """`buffers` fill the kernel's slots. `scratch` has the bytes that `Target.scratch` asked for."""
+    """`buffers` fill the kernel's slots. `scratch` has the bytes that `Target.scratch` wants."""
 
     kernel: Kernel
     buffers: tuple[Ref, ...]

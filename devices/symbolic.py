@@ -45,6 +45,7 @@ class Sym:
     def __init__(self, op: str, *args: Any) -> None:
         self.op, self.args = op, args
         parts: list[Any]
+        key: list[Any]
         if op == "sum":
             parts = [atom for monomial, _ in args for atom in monomial]
             key = [([atom.digest for atom in monomial], scale) for monomial, scale in args]
@@ -300,7 +301,7 @@ def apply(op: str, *args: Dim) -> Dim:
     """The atom `op` of new arguments, simplified."""
     if op in CONDITIONS:
         return _at_least_zero(args[0]) if op == "ge" else same(args[0], 0)
-    return {"div": _divide, "min": smaller, "max": larger}[op](*args)
+    return _divide(*args) if op == "div" else (smaller if op == "min" else larger)(*args)
 
 
 def substitute(x: Dim, values: Mapping[Sym, Dim]) -> Dim:

@@ -19,5 +19,7 @@ def test_an_operator_that_is_lost_is_listed_as_missing(monkeypatch):
 
 def test_the_operators_of_users_are_left_out(monkeypatch):
     before = operators_page()
-    monkeypatch.setitem(OPERATORS, ("mine", "Own"), {1: Operator("mine", "Own", 1, abs, False, False)})
+    monkeypatch.setitem(
+        OPERATORS, ("mine", "Own"), {1: Operator("mine", "Own", 1, abs, False, False)}
+    )
     assert operators_page() == before
