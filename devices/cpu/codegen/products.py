@@ -5,7 +5,6 @@ k, the tiles go down the rows while they prefetch the next slab. The stores run 
 result while it is in the first-level cache.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -32,8 +31,9 @@ from devices.expr import walk
 from devices.kernel import Conv, Kernel, MatMul
 from devices.symbolic import atoms, estimate, product, stride_of, unflatten, var, vars_of
 
-_SLAB_BYTES = int(os.environ.get("SLAB", 64)) << 10
-_MOST_ROWS = int(os.environ.get("ROWS", 264))
+_SLAB_BYTES = 192 << 10
+_MOST_ROWS = 264
+PF = 1
 _TABLE_ENTRIES = 1 << 16
 
 
@@ -177,7 +177,7 @@ class ProductGenerator(Generator):
                     *(tiles.next_slab(b, size, width, tile, count) if packed else (b.address, 0)),
                 )  # fmt: skip
                 tile_rows, tile_columns = (first_row + start, height), (panel * width, columns)
-                if os.environ.get("PF", "1") == "1":
+                if PF:
                     with fn.when(left.equals(0)) if isinstance(left, Value) else nullcontext():
                         self._prefetch_epilogue(outer, tile_rows, tile_columns)
                 tiles.call_tile(frame.helper, height, ceil_div(columns, outer.width), operands)

@@ -152,7 +152,7 @@ class _Tile:
             for cell, place in places.items():
                 self.sums[0][cell].set(place.load(lanes))
         start, stop = (k >> 1 if self.pairs else k for k in (given.k_start, given.k_stop))
-        unroll = max(2, len(self.sums))
+        unroll = len(self.sums)
         whole = stop - (stop - start) % unroll
         for tap in fn.range(0, given.taps):
             table = Pointer(given.table, POINTER) + tap * given.table_pitch

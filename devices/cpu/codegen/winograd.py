@@ -6,7 +6,6 @@ results back. The weights grow by as much as the products shrink, so where a lay
 and its time goes on reading weights, a smaller patch or the direct form is chosen.
 """
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -74,9 +73,9 @@ _SCHEMES = (
 )
 _FEWEST_CHANNELS, _MOST_CHANNELS = 32, 1024
 #: Bytes that a core reads from memory in a cycle, and cycles to transform one vector.
-_BANDWIDTH, _TRANSFORM_CYCLES = float(os.environ.get("BW", 4)), 4
+_BANDWIDTH, _TRANSFORM_CYCLES = 4, 4
 #: What a block's transforms should fit in, and the weights above which they are read only once.
-_CACHE_BYTES = int(os.environ.get("WC", 512)) << 10
+_CACHE_BYTES = 512 << 10
 #: Where the size of the image is not fixed, larger layers are taken to have few pixels.
 _TYPICAL_VALUES = 1 << 16
 
