@@ -47,7 +47,7 @@ def most_rows(machine: Machine, vectors: int) -> int:
 def vectors_for(machine: Machine, columns: int) -> int:
     """The width of tile that covers `columns` best. Narrow tiles load more for each product."""
     needed = max(-(-columns // machine.lanes), 1)
-    slowdown = {0: 0, 1: 1.6, 2: 1.1, 3: 1.03, 4: 1}
+    slowdown = {0: 0, 1: 1.6, 2: 1.1, 3: 0.995, 4: 1}
 
     def time(vectors: int) -> float:
         whole, rest = divmod(needed, vectors)
