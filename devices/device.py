@@ -40,6 +40,8 @@ class Target(ABC):
     is_host = False
     #: Whether segments may hold jumps.
     native_control = False
+    #: Whether a MatMul may take uint8 by packed int8, when k is a multiple of four.
+    byte_products = False
 
     @abstractmethod
     def pack(self, kernel: Kernel, weights: Array) -> Array:

@@ -59,9 +59,10 @@ class Loops:
 class MatMul:
     """For each batch, m and n: `result` is the sum over k of a * b, and the stores run.
 
-    Operands are float32, or int16 with an int32 result. `a` has stride 1 along k. With
-    `packed`, b's buffer holds what `Target.pack` made of a constant `[groups, k, n]` array, and
-    `b.offset` is the offset in that array. Otherwise b has stride 1 along n or along k.
+    Operands are float32, or int16 (or see `Target.byte_products`) with an int32 result. `a` has
+    stride 1 along k. With `packed`, b's buffer holds what `Target.pack` made of a constant
+    `[groups, k, n]` array, and `b.offset` is the offset in that array. Otherwise b has stride 1
+    along n or along k.
     """
 
     batch: Counters

@@ -18,7 +18,9 @@ def _target_machine(machine: Machine) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = ",".join(f"+{name}" for name in sorted(machine.features))
-    if machine.cpu == host().cpu:  # A virtual machine may hide what the model's name implies.
+    if (
+        machine.features == host().features
+    ):  # A virtual machine may hide what the model's name implies.
         features = llvm.get_host_cpu_features().flatten()
     else:
         llvm.initialize_all_targets()

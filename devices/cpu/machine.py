@@ -21,6 +21,11 @@ class Machine:
     registers: int
 
     @property
+    def has_byte_products(self) -> bool:
+        """VNNI. The older instruction for bytes saturates, so without it products are of int16."""
+        return "avx512vnni" in self.features or ("avxvnni" in self.features and self.lanes < 16)
+
+    @property
     def key(self) -> str:
         features = ",".join(sorted(self.features))
         return f"{self.triple} {self.cpu} {self.lanes}x{self.registers} {features}"

@@ -34,7 +34,7 @@ class CpuTarget(Target):
     is_host = native_control = True
 
     def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+        self.machine, self.byte_products = machine, machine.has_byte_products
         self.key = f"cpu-{machine.cpu}-{digest_of(machine.key) >> 72:012x}"
 
     def generator(self, kernel: Kernel) -> Generator:

@@ -1,10 +1,12 @@
 """The order of the passes. They come after placement, and keep each node on its device."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from devices.device import Target
 from engine.ir.graph import Module
 from engine.passes.attention import expand_softmax, find_attention
+from engine.passes.byte_products import use_byte_products
 from engine.passes.editing import each_block, each_function
 from engine.passes.fusion import Fuser
 from engine.passes.hoist_checks import hoist_checks
@@ -34,4 +36,7 @@ def simplify(module: Module) -> Module:
 
 def fuse(module: Module, targets: Sequence[Target]) -> Module:
     """Replaces computing nodes by launches for the target of each node's device."""
+    if any(target.byte_products for target in targets):
+        module = each_block(partial(use_byte_products, targets=targets))(module)
+        module = each_function(remove_dead)(module)
     return each_function(Fuser(targets).block)(module)

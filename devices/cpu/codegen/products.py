@@ -26,14 +26,15 @@ from devices.cpu.codegen.memory import Pointer
 from devices.cpu.codegen.packing import Packer, pack_panels
 from devices.cpu.codegen.product_forms import product_of
 from devices.cpu.machine import Machine
-from devices.dtypes import I16, Array
+from devices.dtypes import Array
 from devices.expr import walk
 from devices.kernel import Conv, Kernel, MatMul
 from devices.symbolic import atoms, estimate, product, stride_of, unflatten, var, vars_of
 
 _SLAB_BYTES = 192 << 10
 _MOST_ROWS = 264
-PF = 1
+#: A task costs little to start, and the last one sets how long the other threads wait.
+_TASKS_PER_THREAD = 32
 _TABLE_ENTRIES = 1 << 16
 
 
@@ -50,9 +51,9 @@ class ProductGenerator(Generator):
         assert isinstance(kernel.body, MatMul | Conv)
         form = self._form = product_of(kernel.body)
         self._dtype = kernel.buffers[form.a.slot]
-        self._depth = 2 if self._dtype == I16 else 1
-        self._type = INT32 if self._dtype == I16 else FLOAT
-        self.helper = "tiles_i16" if self._dtype == I16 else "tiles_f32"
+        self._depth = 4 // self._dtype.itemsize
+        self._type = FLOAT if self._depth == 1 else INT32
+        self.helper = tiles.LIBRARIES[self._depth]
         columns = form.n.extent if isinstance(form.n.extent, int) else 1 << 10
         self._vectors = tiles.vectors_for(machine, columns)
         self._width = self._vectors * machine.lanes
@@ -80,7 +81,7 @@ class ProductGenerator(Generator):
         # Loading a vector of B from afar takes about as long as a few rows' products with it.
         vectors = batch * -(-columns // self.machine.lanes) * words
         cycles = vectors * (rows + 3) // 2 + epilogue // 16
-        wanted = -(-useful_tasks(threads, cycles, 8) // batch)
+        wanted = -(-useful_tasks(threads, cycles, _TASKS_PER_THREAD) // batch)
         strips, panels = -(-rows // self._tile_rows), -(-columns // self._width)
         blocks = -(-rows // self._most_rows)
         # Threads share out the larger operand, and each reads all of the other.
@@ -177,9 +178,8 @@ class ProductGenerator(Generator):
                     *(tiles.next_slab(b, size, width, tile, count) if packed else (b.address, 0)),
                 )  # fmt: skip
                 tile_rows, tile_columns = (first_row + start, height), (panel * width, columns)
-                if PF:
-                    with fn.when(left.equals(0)) if isinstance(left, Value) else nullcontext():
-                        self._prefetch_epilogue(outer, tile_rows, tile_columns)
+                with fn.when(left.equals(0)) if isinstance(left, Value) else nullcontext():
+                    self._prefetch_epilogue(outer, tile_rows, tile_columns)
                 tiles.call_tile(frame.helper, height, ceil_div(columns, outer.width), operands)
                 with fn.when(left.equals(0)) if isinstance(left, Value) else nullcontext():
                     self._epilogue(outer, c, tile_rows, tile_columns)

@@ -2,7 +2,7 @@
 
 A tile multiplies a few rows of A by a few vectors of columns of B. The rows come as a table of
 pointers, one set for each tap of a window, so a convolution needs no copy of its input. B is
-32-bit words: one float32, or two int16 that are neighbours along k.
+32-bit words: one float32, or two int16 or four int8 that are neighbours along k.
 """
 
 from collections.abc import Iterator
@@ -29,10 +29,15 @@ from devices.cpu.codegen.memory import Pointer
 from devices.cpu.machine import Machine
 
 INT16 = Type("i16")
+#: By the elements in a word.
+LIBRARIES = {1: "tiles_f32", 2: "tiles_i16", 4: "tiles_i8"}
 #: Row pointers must stay in general registers.
 _MOST_ROWS = 8
 #: Sums under way at once that hide the latency of two multiply-add units.
 _ENOUGH_SUMS = 8
+_LINE_WORDS = 16
+#: How far ahead, in words, a product with one row reads B.
+_STREAM_AHEAD = 1024
 
 
 def widest(machine: Machine) -> int:
@@ -114,8 +119,9 @@ def call_tile(library: Value, rows: Int, vectors: Int, operands: Operands) -> No
 
 
 def library_source(name: str, machine: Machine) -> str:
-    """The tiles, and a table of them called `name`, which ends in "f32" or "i16"."""
+    """The tiles, and a table of them called `name`, one of `LIBRARIES`."""
     functions, entries = [], []
+    depth = next(depth for depth, known in LIBRARIES.items() if known == name)
     for vectors in range(1, widest(machine) + 1):
         for rows in range(1, _MOST_ROWS + 1):
             if rows > most_rows(machine, vectors):
@@ -125,7 +131,7 @@ def library_source(name: str, machine: Machine) -> str:
                 POINTER if n in ("table", "b", "c", "ahead") else INT for n in Operands._fields
             ]
             fn = Function(f"{name}_{rows}x{vectors}", *types)
-            _Tile(fn, machine, rows, vectors, pairs=name.endswith("i16")).write()
+            _Tile(fn, machine, rows, vectors, depth=depth).write()
             functions.append(fn)
             entries.append(f"ptr @{fn.name}")
     table = f"@{name} = constant [{len(entries)} x ptr] [{', '.join(entries)}]"
@@ -133,12 +139,13 @@ def library_source(name: str, machine: Machine) -> str:
 
 
 class _Tile:
-    def __init__(self, fn: Function, machine: Machine, rows: int, vectors: int, pairs: bool):
+    def __init__(self, fn: Function, machine: Machine, rows: int, vectors: int, depth: int) -> None:
         self.fn, self.machine, self.rows, self.vectors = fn, machine, rows, vectors
-        self.given, self.pairs = Operands(*fn.parameters), pairs
-        self.word = INT32 if pairs else FLOAT
+        self.given, self.depth = Operands(*fn.parameters), depth
+        self.word = FLOAT if depth == 1 else INT32
         self.cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
-        # A small tile sums alternate steps apart.
+        # A small tile sums alternate steps apart. A large one is not unrolled, or LLVM would
+        # interleave its steps and run out of registers.
         sets = 1 if len(self.cells) >= _ENOUGH_SUMS else 2 if len(self.cells) > 2 else 4
         zero = fn.constant(self.word.by(machine.lanes), 0)
         self.sums = [{cell: Variable(zero) for cell in self.cells} for _ in range(sets)]
@@ -151,7 +158,7 @@ class _Tile:
         with fn.when(fn.integer(given.accumulate) > 0):
             for cell, place in places.items():
                 self.sums[0][cell].set(place.load(lanes))
-        start, stop = (k >> 1 if self.pairs else k for k in (given.k_start, given.k_stop))
+        start, stop = (k // self.depth for k in (given.k_start, given.k_stop))
         unroll = len(self.sums)
         whole = stop - (stop - start) % unroll
         for tap in fn.range(0, given.taps):
@@ -163,7 +170,7 @@ class _Tile:
                     self._step([row + k + n for row in a], self.sums[n % len(self.sums)])
             for k in fn.range(whole, stop):
                 self._step([row + k for row in a], self.sums[0])
-            if self.pairs:
+            if self.depth == 2:
                 with fn.when(fn.integer(given.k_stop & 1) > 0):
                     self._step([(row + stop).of(INT16) for row in a], self.sums[0])
         for cell, place in places.items():
@@ -171,23 +178,31 @@ class _Tile:
             place.store(sum(others, total))
 
     def _prefetch(self, steps: int) -> None:
-        lines = max(steps * self.vectors * self.machine.lanes // 32, 1)
-        if self.rows > 1:
-            for _ in range(lines):
-                ahead = Pointer(self.ahead.get(), BYTE)
-                ahead.prefetch(level=2)
-                self.ahead.set((ahead + self.given.ahead_step * steps // lines).address)
+        words = steps * self.vectors * self.machine.lanes
+        if self.rows == 1:  # Memory sets the pace, and nothing is used twice.
+            for word in range(0, words, _LINE_WORDS):
+                (Pointer(self.b.get(), self.word) + _STREAM_AHEAD + word).prefetch()
+            return
+        lines = -(-words // (2 * _LINE_WORDS))
+        for _ in range(lines):
+            ahead = Pointer(self.ahead.get(), BYTE)
+            ahead.prefetch(level=2)
+            self.ahead.set((ahead + self.given.ahead_step * steps // lines).address)
 
     def _step(self, a: list[Pointer], sums: dict[tuple[int, int], Variable]) -> None:
         lanes, b = self.machine.lanes, Pointer(self.b.get(), self.word)
         columns = [(b + vector * lanes).load(lanes) for vector in range(self.vectors)]
         self.b.set((b + self.given.b_pitch).address)
+        multiply = {1: fma, 2: self._pair_products, 4: self._byte_products}[self.depth]
         for row, place in enumerate(a):
             item = place.load().convert("zext", self.word).splat(lanes)
             for vector, column in enumerate(columns):
                 total = sums[row, vector]
-                multiply = self._pair_products if self.pairs else fma
                 total.set(multiply(item, column, total.get()))
+
+    def _byte_products(self, a: Value, b: Value, total: Value) -> Value:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * self.machine.lanes}"
+        return self.fn.effect(a.type, self.fn.call_text(a.type, name, total, a, b))
 
     def _pair_products(self, a: Value, b: Value, total: Value) -> Value:
         fn, lanes, features = self.fn, self.machine.lanes, self.machine.features

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -113,17 +115,20 @@ def test_no_task_has_more_rows_than_its_tables_hold():
         assert -(-rows // generator._most_rows) <= blocks <= rows
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_the_largest_tiles_keep_their_sums_in_registers(name):
-    machine = ARCHITECTURES[name]
+@pytest.mark.parametrize(
+    ("name", "cpu"),
+    [
+        ("avx2", "skylake"),
+        ("avx2", "znver3"),
+        ("avx512", "skylake-avx512"),
+        ("avx512", "znver5"),
+        ("neon", "neoverse-n1"),
+    ],
+)
+def test_tiles_keep_their_sums_in_registers(name, cpu):
+    machine = replace(ARCHITECTURES[name], cpu=cpu)
     listing = jit.assembly(library_source("tiles_f32", machine), machine)
-    largest = listing.split(f"tiles_f32_6x{machine.registers // 8}:")[1].split(".Lfunc_end")[0]
-    loops = [block for block in largest.split(".LBB") if "fmadd" in block or "fmla" in block]
-    assert loops
-    vector_spills = [
-        line
-        for block in loops
-        for line in block.splitlines()
-        if ("(%rsp)" in line and "mm" in line) or ("[sp" in line and "\tq" in line)
-    ]
-    assert not vector_spills
+    blocks = re.split(r"\.LBB\w+:|\t(?:j\w+|b\.\w+)\t", listing)
+    loops = [block for block in blocks if "fmadd" in block or "fmla" in block]
+    assert len(loops) > 12
+    assert not re.findall(r".*mm.*\(%rsp\)|\(%rsp\).*mm|\tq\d+.*\[sp", "".join(loops))
