@@ -69,13 +69,15 @@ def test_conv(images, groups, k, n, window, stride, dilation, pad):
     close(run(body, [x, w], [blank(*wanted.shape)], [images])[0], abs(wanted))
 
 
-def attend(depth, width, mask, nan_to_zero):
+def attend(depth, width, mask, nan_to_zero, odd_value=None):
     (m, n), d, e = mask.shape, var("d", depth), var("e", width)
     operands = [load(slot, F32, dense(B, *at)) for slot, at in enumerate([(M, d), (N, d), (N, e)])]
     score = TOTAL * 0.25 + load(3, F32, dense(M, N))
     stores = (Store(4, dense(B, M, e), TOTAL),)
     body = Attention((B,), M, N, d, e, *operands, score, nan_to_zero, stores)
     q, k, v = random(2, m, depth), random(2, n, depth, seed=1), random(2, n, width, seed=2)
+    if odd_value is not None:
+        v[1, 2, 3] = odd_value
     (got,) = run(body, [q, k, v, mask], [blank(2, m, width)], (2, m, n))
     scores = q @ k.swapaxes(1, 2) * 0.25 + mask
     with np.errstate(invalid="ignore"):
@@ -97,3 +99,4 @@ def test_attention_with_undefined_rows(nan_to_zero):
     mask = np.zeros((5, 40), F32)
     mask[0], mask[1, :35], mask[2, 3], mask[3, 36] = -np.inf, -np.inf, np.nan, np.inf
     attend(32, 32, mask, nan_to_zero)
+    attend(32, 32, mask, nan_to_zero, odd_value=np.nan)

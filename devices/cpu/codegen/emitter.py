@@ -31,6 +31,8 @@ from devices.symbolic import Dim, Sym, atoms, estimate, nonnegative, stride_of, 
 _MOST_UNROLLED, _DEEPEST_UNROLLED = 9, 12
 #: Vectors that a long fold keeps under way at once, to hide the latency of its operation.
 STREAMS = 4
+#: A longer fold goes in runs, so that a sum does not lose its small terms to rounding.
+_LONGEST_RUN = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -274,21 +276,33 @@ class Emitter:
             for here in self._trips(counters, expr):
                 total.set(here._combined(expr, total.get()))
             return total.get()
-        streams = STREAMS if estimate(lane.extent) >= 2 * STREAMS * self.width else 1
+        stop = self.dim(lane.extent)
+        is_long = not isinstance(stop, int) or stop > _LONGEST_RUN
+        whole = Variable(start.splat(self.width))
+        others = [counter for counter in counters if counter != lane]
+        for outer in self.loops(others):
+            for span in self.fn.spans(0, stop, _LONGEST_RUN) if is_long else [(0, stop)]:
+                run = outer._fold_run(expr, lane, start, *span)
+                is_all = not others and not is_long
+                whole.set(
+                    run if is_all else operations.apply(expr.attr, expr.dtype, whole.get(), run)
+                )
+        return operations.reduce_lanes(expr.attr, expr.dtype, whole.get())
+
+    def _fold_run(self, fold: Expr, lane: Sym, start: Value, first: Int, length: Int) -> Value:
+        """Folds part of one counter into one vector."""
+        streams = STREAMS if estimate(lane.extent) >= STREAMS * self.width else 1
         totals = {n * self.width: Variable(start.splat(n * self.width)) for n in (1, streams)}
-        for outer in self.loops([counter for counter in counters if counter != lane]):
-            for here in outer.vectors(lane, 0, self.dim(lane.extent), streams):
-                total = totals[here.lanes.count]
-                old = total.get()
-                new = here._combined(expr, old)
-                total.set(new if here.mask is None else here.mask.select(new, old))
-        whole = totals[self.width].get()
-        if streams > 1:
-            wide = totals[streams * self.width].get()
-            for first in range(0, wide.type.lanes, self.width):
-                part = wide.shuffle(wide, range(first, first + self.width))
-                whole = operations.apply(expr.attr, expr.dtype, whole, part)
-        return operations.reduce_lanes(expr.attr, expr.dtype, whole)
+        for here in self.vectors(lane, first, length, streams):
+            total = totals[here.lanes.count]
+            old = total.get()
+            new = here._combined(fold, old)
+            total.set(new if here.mask is None else here.mask.select(new, old))
+        run, wide = totals[self.width].get(), totals[streams * self.width].get()
+        for at in range(0, wide.type.lanes, self.width) if streams > 1 else ():
+            part = wide.shuffle(wide, range(at, at + self.width))
+            run = operations.apply(fold.attr, fold.dtype, run, part)
+        return run
 
     def _trips(self, counters: Sequence[Sym], fold: Expr) -> Iterator[Emitter]:
         """Loops over the outer counters of a fold, and writes out the short inner ones."""

@@ -1,18 +1,12 @@
 """Has numba compile a routine, and takes its LLVM IR, which needs nothing of numba to run."""
 
-import inspect
-from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import llvmlite.binding as llvm
-from numba import types
 
-from devices.cpu.runtime.intrinsics import native
-from devices.cpu.runtime.runner import run
-from devices.cpu.runtime.sort import sort
-from devices.cpu.runtime.workers import work
-
-_ROUTINES: dict[str, Callable[..., int]] = {"run": run, "work": work, "sort": sort}
+#: Importing a routine's module compiles it.
+_MODULES = {"run": "runner", "work": "workers", "sort": "sort"}
 
 # numba's own wrappers report exceptions through its run-time library. These routines raise none.
 _ENTRY = """
@@ -28,10 +22,9 @@ define i64 @{name}({words}) {{
 
 
 def routine_source(name: str) -> str:
-    count = len(inspect.signature(_ROUTINES[name]).parameters)
-    dispatcher: Any = native(_ROUTINES[name])
-    dispatcher.compile((types.int64,) * count)
+    dispatcher: Any = getattr(import_module(f"devices.cpu.runtime.{_MODULES[name]}"), name)
     (compiled,) = dispatcher.overloads.values()
+    count = len(compiled.signature.args)
     context = llvm.create_context()
     module = llvm.parse_assembly(compiled.library.get_llvm_str(), context)
     module.get_function(compiled.fndesc.mangled_name).name = "routine"

@@ -1,5 +1,6 @@
 """What the native routines need below numba: raw memory, atomics, calls by address, modes."""
 
+import inspect
 import platform
 from collections.abc import Callable
 from typing import Any, cast
@@ -18,8 +19,10 @@ Routine = Callable[..., int]
 
 
 def native(function: Callable[..., Any]) -> Routine:
+    """Compiles a function of int64s. With a signature, constant arguments make no more copies."""
+    words = (types.int64,) * len(inspect.signature(function).parameters)
     bare = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return cast(Routine, njit(error_model="numpy", **bare)(function))
+    return cast(Routine, njit(words, error_model="numpy", **bare)(function))
 
 
 def _primitive(emit: Callable[..., Any]) -> Routine:

@@ -62,6 +62,7 @@ def _steps(table: int, state: int, operands: int, workspace: int) -> int:
     return 0
 
 
+@native
 def run(_: int, given: int, count: int) -> int:
     """`run(table, state, operands, workspace)`: two arrays, a tuple of arrays and an address."""
     table, state = peek(peek(given) + _ARRAY_DATA), peek(peek(given + 8) + _ARRAY_DATA)

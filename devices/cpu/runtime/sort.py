@@ -32,6 +32,7 @@ def _find_starts(keys: int, nbytes: int, shift: int, starts: int) -> None:
         total += size
 
 
+@native
 def sort(keys: int, out: int, count: int, starts: int) -> int:
     """Writes the positions in order to `out`. `keys` has room for three times `count` words."""
     nbytes = 8 * count

@@ -122,6 +122,7 @@ def _sleep(seat: int) -> None:
     _unlock(seat + layout.SEAT_MUTEX)
 
 
+@native
 def work(pool: int, number: int, scratch: int) -> int:
     """The whole life of a worker."""
     exchange_float_mode(-1, FLUSH_DENORMALS)

@@ -94,10 +94,14 @@ INLINE void attend(idx tile, idx queries, idx keys,
     for (int distance = 16; distance > 0; distance >>= 1)
       total[r] += __shfl_sync(~0u, total[r], lane ^ distance);
     const idx row = first + own + r;
-    const float undefined = NAN_TO_ZERO || keys == 0 ? 0 : nan;
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c)
-      if (row < queries && 32 * c + lane < WIDTH)
-        write(row, 32 * c + lane, total[r] > 0 ? sums[r][c] / total[r] : undefined);
+      if (row < queries && 32 * c + lane < WIDTH) {
+        float result = total[r] > 0 ? sums[r][c] / total[r] : NAN_TO_ZERO || keys == 0 ? 0 : nan;
+        if (NAN_TO_ZERO && !(total[r] > 0))  // Weights of zero still pass NaN on.
+#pragma unroll 1
+          for (idx n = 0; n < keys; ++n) result += 0.0f * value(n, 32 * c + lane);
+        write(row, 32 * c + lane, result);
+      }
   }
 }

@@ -9,7 +9,7 @@ from devices.dtypes import F32
 from devices.expr import Expr, load
 from devices.kernel import Loops, Store
 from devices.symbolic import var
-from tests.devices.harness import S0, blank, run
+from tests.devices.harness import S0, blank, fold, run
 
 TINY = np.finfo(F32).tiny
 
@@ -41,3 +41,9 @@ def test_accuracy(any_cpu, name, ulps):
 def test_saturation_is_exact(any_cpu, name):
     x = np.array([10, 50, 1e30, np.inf], F32)
     np.testing.assert_array_equal(evaluate(name, np.concatenate([x, -x])), [1] * 4 + [-1] * 4)
+
+
+def test_a_long_sum_keeps_its_small_terms(any_cpu):
+    i, x = var("i", S0), np.full(5_000_003, 0.1, F32)
+    body = Loops((), (Store(1, 0, fold("add", load(0, F32, i), i)),))
+    np.testing.assert_allclose(run(body, [x], [blank(1)], [x.size])[0], x.sum(dtype=float), 2e-5)
