@@ -41,7 +41,7 @@ _STREAM_AHEAD = 1024
 
 
 def widest(machine: Machine) -> int:
-    """The most vectors in a row of a tile: 6 x 64 on AVX-512, 6 x 16 on AVX2 and on NEON."""
+    """The most vectors in a row of a tile: four on AVX-512 and on NEON, and two on AVX2."""
     return machine.registers // 8
 
 
