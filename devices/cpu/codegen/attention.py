@@ -8,13 +8,23 @@ import math
 from collections.abc import Sequence
 
 from devices.cpu.codegen import tiles
-from devices.cpu.codegen.builder import FLOAT, POINTER, Int, Value, Variable, ceil_div
+from devices.cpu.codegen.builder import (
+    FLOAT,
+    POINTER,
+    Int,
+    Value,
+    Variable,
+    ceil_div,
+    larger,
+    smaller,
+)
 from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tasks
 from devices.cpu.codegen.maths import at_least, exp_of_negative, fma
 from devices.cpu.codegen.memory import Pointer
 from devices.cpu.codegen.operations import reduce_lanes
 from devices.cpu.codegen.packing import Packer
+from devices.cpu.codegen.prefetch import prefetch_block
 from devices.cpu.machine import Machine
 from devices.dtypes import F32
 from devices.expr import Expr
@@ -22,6 +32,7 @@ from devices.kernel import Attention, Kernel
 from devices.symbolic import estimate, product, unflatten, var
 
 _QUERIES, _KEYS = 264, 256
+_PREFETCHED_KEYS = 2  # at most, for each query
 _SOFTMAX_CYCLES = 16  # for a vector of scores
 
 
@@ -51,10 +62,14 @@ class AttentionGenerator(Generator):
         head, queries = var("head", product(extents)), outer.dim(body.m.extent)
         code = _Block(frame, body, self.machine)
         for here, first, last in frame.shared_loops([head], blocks):
-            here = here.at(body.batch, [here.dim(i) for i in unflatten(head, extents)])
+            following = here.at([head], [smaller(here.dim(head) + 1, here.dim(head.extent) - 1)])
+            this_head, next_head = (
+                at.at(body.batch, [at.dim(i) for i in unflatten(head, extents)])
+                for at in (here, following)
+            )
             for block in outer.fn.range(first, last):
                 start, stop = (n * queries // blocks for n in (block, block + 1))
-                code.write(here, start, stop - start)
+                code.write(this_head, next_head, start, stop - start)
 
 
 class _Block:
@@ -73,13 +88,14 @@ class _Block:
         self.shifts = frame.reserve(FLOAT, self.tile_rows)
         self.table = frame.reserve(POINTER, self.tile_rows)
 
-    def write(self, outer: Emitter, first: Int, queries: Int) -> None:
+    def write(self, outer: Emitter, next_head: Emitter, first: Int, queries: Int) -> None:
         body, fn = self.body, self.fn
         keys = outer.dim(body.n.extent)
         self.query.pack(outer, (body.m, first, queries), (body.d, 0, self.depth))
         for key, columns in fn.spans(0, keys, _KEYS):
             self.key.pack(outer, (body.d, 0, self.depth), (body.n, key, columns))
             self.value.pack(outer, (body.n, key, columns), (body.e, 0, self.width))
+            share = smaller(ceil_div(columns, larger(queries, 1)), _PREFETCHED_KEYS)
             for _, start, rows in tiles.strips(fn, queries, self.tile_rows):
                 query = self.query.packed + start * self.query.pitch
                 self._multiply(
@@ -88,6 +104,9 @@ class _Block:
                 for row in fn.range(0, rows):
                     self._score(outer.at([body.m], [first + start + row]), row, key, columns)
                 for row in fn.range(0, rows):
+                    self._prefetch(
+                        outer, next_head, first + start + row, key + (start + row) * share, share
+                    )
                     self._weigh(row, start, key, columns)
                 sums = self.sums + start * self.value.pitch
                 self._multiply(
@@ -95,6 +114,17 @@ class _Block:
                 )
         for row in fn.range(0, queries):
             self._finish(outer.at([body.m], [first + row]), row, fn.integer(keys) > 0)
+
+    def _prefetch(
+        self, outer: Emitter, next_head: Emitter, query: Int, key: Int, keys: Int
+    ) -> None:
+        """Spreads the wait for a query's result, and for the next head, over the softmax."""
+        body, one = self.body, (self.body.m, query, 1)
+        depth, width = (body.d, 0, self.depth), (body.e, 0, self.width)
+        prefetch_block(outer, body.stores, one, width, level=2)
+        prefetch_block(next_head, [body.query], one, depth, level=2)
+        prefetch_block(next_head, [body.key], (body.n, key, keys), depth, level=2)
+        prefetch_block(next_head, [body.value], (body.n, key, keys), width, level=2)
 
     def _multiply(
         self,

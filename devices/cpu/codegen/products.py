@@ -24,12 +24,12 @@ from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tasks
 from devices.cpu.codegen.memory import Pointer
 from devices.cpu.codegen.packing import Packer, pack_panels
+from devices.cpu.codegen.prefetch import prefetch_block
 from devices.cpu.codegen.product_forms import product_of
 from devices.cpu.machine import Machine
 from devices.dtypes import Array
-from devices.expr import walk
 from devices.kernel import Conv, Kernel, MatMul
-from devices.symbolic import atoms, estimate, product, stride_of, unflatten, var, vars_of
+from devices.symbolic import estimate, product, unflatten, var
 
 _SLAB_BYTES = 192 << 10
 _MOST_ROWS = 264
@@ -159,10 +159,10 @@ class ProductGenerator(Generator):
         panel: Int,
         columns: Int,
     ) -> None:
-        fn, width, (first_row, rows) = outer.fn, self._width, span
-        words, k = outer.dim(self._words), outer.dim(self._form.k.extent)
+        fn, form, width, (first_row, rows) = outer.fn, self._form, self._width, span
+        words, k = outer.dim(self._words), outer.dim(form.k.extent)
         sums = frame.reserve(self._type, self._most_rows * width)
-        count, packed = ceil_div(rows, self._tile_rows), self._form.group is not None
+        count, packed = ceil_div(rows, self._tile_rows), form.group is not None
         for slab in self._slabs(outer):
             b = self._slab_of_b(frame, outer, slab, panel, columns)
             size = slab.taps * slab.words
@@ -179,7 +179,9 @@ class ProductGenerator(Generator):
                 )  # fmt: skip
                 tile_rows, tile_columns = (first_row + start, height), (panel * width, columns)
                 with fn.when(left.equals(0)) if isinstance(left, Value) else nullcontext():
-                    self._prefetch_epilogue(outer, tile_rows, tile_columns)
+                    prefetch_block(
+                        outer, form.stores, (form.row, *tile_rows), (form.n, panel * width, width)
+                    )
                 tiles.call_tile(frame.helper, height, ceil_div(columns, outer.width), operands)
                 with fn.when(left.equals(0)) if isinstance(left, Value) else nullcontext():
                     self._epilogue(outer, c, tile_rows, tile_columns)
@@ -203,23 +205,6 @@ class ProductGenerator(Generator):
                 first_row=tap * slab.words,
             )
         return packer.packed
-
-    def _prefetch_epilogue(
-        self, outer: Emitter, rows: tuple[Int, Int], columns: tuple[Int, Int]
-    ) -> None:
-        """Has the lines that a tile's stores will touch arrive while it is computed."""
-        form = self._form
-        loads = [e for e in walk(*(store.value for store in form.stores)) if e.op == "load"]
-        places = [(s.slot, s.offset) for s in form.stores] + [(e.attr, e.dims[0]) for e in loads]
-        for slot, offset in places:
-            if stride_of(offset, form.n) != 1 or form.row not in vars_of(offset):
-                continue
-            if any(atom.op == "data" for atom in atoms(offset)):
-                continue
-            for row in outer.fn.range(rows[0], rows[0] + rows[1]):
-                place = outer.at([form.row, form.n], [row, columns[0]]).place(slot, offset)
-                for column in range(0, self._width, 512 // place.element.bits):
-                    (place + column).prefetch(write=not place.fixed)
 
     def _epilogue(
         self, outer: Emitter, sums: Pointer, rows: tuple[Int, Int], columns: tuple[Int, Int]
