@@ -1,7 +1,8 @@
 """The example's Tree-LSTM beside the same model in PyTorch eager: `python -m bench.tree_lstm`.
 
-Each side starts from the same Python trees, and is timed at its better count of threads. The exit
-status is 1 if the answers differ, or if the engine is not `--at-least` times as fast.
+Each side starts from the same Python trees, and is timed at its better count of threads. They take
+turns, so that both meet the same drift of the machine. The exit status is 1 if the answers differ,
+or if the engine is not `--at-least` times as fast.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import torch
 
 from examples.tree_lstm import Tree, TreeLSTM, Weights, random_tree, random_weights
 
-TREES, NODES, ROUNDS = 20, 40, 15
+TREES, NODES, REPEATS, ROUNDS = 20, 40, 15, 7
 
 
 def in_pytorch(weights: Weights) -> Callable[[Tree], Any]:
@@ -42,7 +43,7 @@ def in_pytorch(weights: Weights) -> Callable[[Tree], Any]:
 
 def microseconds_a_node(model: Callable[[Tree], Any], trees: Sequence[Tree]) -> float:
     """From each tree's best time."""
-    best = (min(timeit.repeat(partial(model, tree), number=1, repeat=ROUNDS)) for tree in trees)
+    best = (min(timeit.repeat(partial(model, tree), number=1, repeat=REPEATS)) for tree in trees)
     return sum(best) / (TREES * NODES) * 1e6
 
 
@@ -58,9 +59,12 @@ def main() -> int:
         torch.set_num_threads(threads)
         for tree in trees:
             np.testing.assert_allclose(model(tree), peer(tree), atol=1e-4)
-        theirs[threads] = microseconds_a_node(peer, trees)
-        time.sleep(0.5)  # The peer's idle threads spin for a while.
-        ours[threads] = microseconds_a_node(model, trees)
+        rounds = []
+        for _ in range(ROUNDS):
+            peer_time = microseconds_a_node(peer, trees)
+            time.sleep(0.5)  # The peer's idle threads spin for a while.
+            rounds.append((microseconds_a_node(model, trees), peer_time))
+        ours[threads], theirs[threads] = np.min(rounds, axis=0)
         print(
             f"threads={threads}: engine {ours[threads]:.1f}, PyTorch {theirs[threads]:.1f} µs/node"
         )
