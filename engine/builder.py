@@ -83,12 +83,19 @@ class Constructor:
     def _types(self) -> list[Type]:
         return self._builder._types(self._fields)
 
+    @cached_property
+    def _tensors(self) -> list[tuple[int, TensorType]]:
+        return [(n, t) for n, t in enumerate(self._types) if isinstance(t, TensorType)]
+
     def __call__(self, *fields: Any) -> Any:
         types = self._types
         if len(fields) != len(types):
             raise InputError(f"{self.name} has {len(types)} fields, and was given {len(fields)}")
         if not self._builder._open:
-            return Tagged(self.tag, tuple(map(_as_argument, fields, types)))
+            given = list(fields)
+            for n, tensor in self._tensors:
+                given[n] = _as_argument(given[n], tensor)
+            return Tagged(self.tag, tuple(given))
         values = list(map(as_value, fields, types))
         for value, wanted in zip(values, types):
             declared.matches(value.type, wanted, {}, f"a field of {self.name}")
@@ -340,8 +347,8 @@ def _unpacked(values: Sequence[Value]) -> Results:
 
 def _as_argument(given: Any, wanted: Type) -> Any:
     """Python's own numbers and lists take the declared dtype."""
-    if type(wanted) is not TensorType or isinstance(given, TENSORS):
+    if type(wanted) is not TensorType:
         return given
-    if isinstance(given, (int, float, str, list, tuple)) and not isinstance(given, np.generic):
+    if type(given) in (int, float, bool, str) or isinstance(given, (list, tuple)):
         return np.array(given, wanted.dtype)
-    return convert(port_of("a field", wanted), given)
+    return given if isinstance(given, TENSORS) else convert(port_of("a field", wanted), given)

@@ -45,6 +45,7 @@ class TreeLSTM:
         state, word = b.tensor("float32", hidden), b.tensor("int64")
         # A forest is a list of trees, each of which is a word and a forest of children.
         self.end, self.tree = b.data("Forest", End=[], Tree=[word, "Forest", "Forest"])
+        self.empty = self.end()
 
         def gates(x: ir.Value) -> list[ir.Value]:
             return ir.split(x, 0, [hidden] * (x.size // hidden))
@@ -88,9 +89,10 @@ class TreeLSTM:
 
     def arguments(self, tree: Tree) -> tuple[int, Any]:
         word, children = tree
-        forest = self.end()
+        forest = self.empty
         for child in children:
-            forest = self.tree(*self.arguments(child), forest)
+            below, grandchildren = self.arguments(child)
+            forest = self.tree(below, grandchildren, forest)
         return word, forest
 
     def __call__(self, tree: Tree) -> Any:

@@ -134,7 +134,12 @@ class Machine:
                     block = block.successors[not frame[end.args[0]]]
                     continue
                 if kind is Switch:
-                    block = _choose(block, frame[end.args[0]].item())
+                    index = frame[end.args[0]].item()
+                    try:
+                        block = block.successors[index]
+                    except IndexError:
+                        among = f"{index} among {len(block.successors)}"
+                        raise RunError(f"{end.site}: there is no case {among}") from None
                     continue
                 if kind is Fail:
                     raise RunError(end.message)
@@ -178,13 +183,6 @@ class Machine:
         if not callable(callee):
             raise RunError(f"{site}: {wrong_kind('closure', callee)}")
         return None, call_python(callee, self._residence.move(arguments, self.code.host), site)
-
-
-def _choose(block: BasicBlock, index: int) -> BasicBlock:
-    cases = block.successors
-    if not -len(cases) <= index < len(cases):
-        raise RunError(f"{block.end.site}: there is no case {index} among {len(cases)}")
-    return cases[index]
 
 
 def _receive(call: Call, frame: Frame, results: Sequence[Any]) -> None:
