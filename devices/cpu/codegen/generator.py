@@ -25,7 +25,7 @@ from devices.cpu.codegen.builder import (
     smaller,
 )
 from devices.cpu.codegen.emitter import Emitter
-from devices.cpu.codegen.memory import Pointer
+from devices.cpu.codegen.memory import LINE_BYTES, Pointer
 from devices.cpu.codegen.operations import stored_type
 from devices.cpu.machine import Machine
 from devices.cpu.runtime.layout import THREAD_SCRATCH
@@ -70,7 +70,7 @@ class Frame:
         """An array in the thread's scratch memory."""
         start = self.scratch_used
         # An odd count of cache lines, so that arrays do not start in the same set.
-        self.scratch_used += (-(-count * element.bits // 512) | 1) * 64
+        self.scratch_used += (-(-count * element.bits // (8 * LINE_BYTES)) | 1) * LINE_BYTES
         if self.scratch_used > THREAD_SCRATCH:
             raise DeviceError(f"a kernel needs over {THREAD_SCRATCH} bytes for each thread")
         return (self.scratch + start).of(element)

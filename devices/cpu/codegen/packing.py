@@ -6,21 +6,19 @@ from devices.cpu.codegen import costs
 from devices.cpu.codegen.builder import Int, Value, ceil_div
 from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.generator import Frame
-from devices.cpu.codegen.memory import Pointer
+from devices.cpu.codegen.memory import LINE_BYTES, Pointer
 from devices.cpu.codegen.operations import type_of
 from devices.dtypes import Array
 from devices.expr import Expr
 from devices.kernel import Store
 from devices.symbolic import Sym
 
-_LINE = 64
-
 
 def aligned_zeros(shape: tuple[int, ...], like: Array) -> Array:
     """Vector loads that straddle cache lines run at half speed."""
     nbytes = int(np.prod(shape)) * like.itemsize
-    block = np.zeros(nbytes + _LINE, np.uint8)
-    start = -block.ctypes.data % _LINE
+    block = np.zeros(nbytes + LINE_BYTES, np.uint8)
+    start = -block.ctypes.data % LINE_BYTES
     return block[start : start + nbytes].view(like.dtype).reshape(shape)
 
 

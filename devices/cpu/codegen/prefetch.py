@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from devices.cpu.codegen.builder import Int
 from devices.cpu.codegen.emitter import Emitter
+from devices.cpu.codegen.memory import LINE_BYTES
 from devices.cpu.codegen.packing import Span
 from devices.expr import Expr, walk
 from devices.kernel import Store
 from devices.symbolic import Sym, atoms, stride_of, vars_of
-
-_LINE_BITS = 512
 
 
 def prefetch_block(
@@ -32,5 +31,5 @@ def prefetch_block(
             continue
         for number in outer.fn.range(first_row, first_row + height):
             place = outer.at([row, column], [number, first_column]).place(slot, offset)
-            for done in range(0, width, _LINE_BITS // place.element.bits):
+            for done in range(0, width, 8 * LINE_BYTES // place.element.bits):
                 (place + done).prefetch(write=not place.fixed, level=level)

@@ -25,7 +25,7 @@ from devices.cpu.codegen.builder import (
     smaller,
 )
 from devices.cpu.codegen.maths import fma
-from devices.cpu.codegen.memory import Pointer
+from devices.cpu.codegen.memory import LINE_BYTES, Pointer
 from devices.cpu.machine import Machine
 
 INT16 = Type("i16")
@@ -35,7 +35,7 @@ LIBRARIES = {1: "tiles_f32", 2: "tiles_i16", 4: "tiles_i8"}
 _MOST_ROWS = 8
 #: Sums under way at once that hide the latency of two multiply-add units.
 _ENOUGH_SUMS = 8
-_LINE_WORDS = 16
+_LINE_WORDS = LINE_BYTES // 4
 #: How far ahead, in words, a product with one row reads B.
 _STREAM_AHEAD = 1024
 
