@@ -40,7 +40,7 @@ class Assembler:
         self.function, self.pools = function, pools
         self.instructions: list[ins.Instruction] = []
         self.registers = 0
-        #: Registers that hold tables of sizes or constants, which are not worth freeing.
+        #: Registers that hold tables of sizes, constants or tags, which are not worth freeing.
         self.permanent: set[int] = set()
         #: The register of the current table of sizes, and the symbols in it.
         self.sizes: int | None = None
@@ -52,6 +52,8 @@ class Assembler:
         self.makers: dict[Value, str] = {}
 
     def emit(self, instruction: ins.Instruction) -> int:
+        if isinstance(instruction, ins.LoadConstant | ins.GetTag):
+            self.permanent.update(instruction.outs)
         self.instructions.append(instruction)
         return len(self.instructions) - 1
 
@@ -90,7 +92,6 @@ class Assembler:
             outs = self.fresh()
             if value.known:
                 self.emit(ins.LoadConstant(outs, (), self.pools.constant(value, device)))
-                self.permanent.update(outs)
             else:
                 register, source = self._places[value]
                 self.emit(ins.DeviceCopy(outs, (register,), device))

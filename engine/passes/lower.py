@@ -68,7 +68,6 @@ class _Lowering:
             else i
             for i in out.instructions
         ]
-        tags = {i.outs[0] for i in instructions if isinstance(i, ins.GetTag)}
         return FunctionCode(
             function.name,
             tuple(Parameter(p.name, p.type, device) for p, device in zip(body.params, devices)),
@@ -76,7 +75,7 @@ class _Lowering:
             tuple(value.type for value in body.results),
             fresh,
             out.registers,
-            tuple(release(instructions, out.permanent | tags)),
+            tuple(release(instructions, out.permanent)),
         )
 
     def tail(self, block: Block) -> None:
