@@ -7,10 +7,9 @@ earlier row. So shared parts are written once, and reading needs no recursion.
 
 import base64
 import dataclasses
-import importlib
 import json
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,29 +17,14 @@ import numpy as np
 from devices.dtypes import STRING, Array, DType, dtype_named, name_of
 from devices.expr import Expr
 from devices.symbolic import Sym
-from engine.errors import ModelError, UnsupportedError
+from engine.errors import ModelError
 from engine.ir.value import Value
 from engine.saving.arrays import aligned, bytes_of
+from engine.saving.records import record_for, tag_of
 
 #: An array with more bytes than this lies outside the document, where it can be mapped.
 INLINE_BYTES = 1024
 
-#: The modules whose dataclasses may be read. Each is imported only when a document needs it.
-_MODULES = {
-    name.rpartition(".")[2]: name
-    for name in (
-        "memory.planner",
-        "devices.kernel",
-        "devices.segment",
-        "engine.inputs",
-        "engine.ir.control",
-        "engine.ir.graph",
-        "engine.ir.primitives",
-        "engine.ir.types",
-        "engine.vm.code",
-        "engine.vm.instructions",
-    )
-}
 _PLAIN = (type(None), bool, int, str)
 
 #: Takes a large array, and returns the name by which it will be fetched, or None to decline it.
@@ -131,10 +115,7 @@ def _take_apart(item: Any, store: Store | None, layouts: dict[str, list[str]]) -
         return "value", item.type, item.name, item.array() if item.known else None, item.content
     if type(item) in (list, frozenset):
         return type(item).__name__, *item
-    module = type(item).__module__
-    if not dataclasses.is_dataclass(item) or module not in _MODULES.values():
-        raise UnsupportedError(f"a value of type {type(item).__name__} cannot be saved")
-    tag = f"{module.rpartition('.')[2]}.{type(item).__name__}"
+    tag = tag_of(type(item))
     if tag not in layouts:
         layouts[tag] = [field.name for field in dataclasses.fields(item) if field.init]
     return tag, *(getattr(item, name) for name in layouts[tag])
@@ -174,11 +155,5 @@ def _value(declared: Any, name: str, data: Array | None, content: Any) -> Value:
 
 
 def _record_maker(tag: str, names: Sequence[str]) -> Callable[..., Any]:
-    prefix, _, name = tag.partition(".")
-    known: Mapping[str, Any] = {}
-    if prefix in _MODULES:
-        known = vars(importlib.import_module(_MODULES[prefix]))
-    record = known.get(name)
-    if not (isinstance(record, type) and dataclasses.is_dataclass(record)):
-        raise ModelError(f"a saved program has a record of the unknown type {tag!r}")
+    record = record_for(tag)
     return lambda *fields: record(**dict(zip(names, fields, strict=True)))

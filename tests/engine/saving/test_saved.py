@@ -194,8 +194,8 @@ def test_bytecode_is_verified_before_it_runs(path):
     def drop_registers(sections):
         arrays, _, text = sections["code/0"].partition(b"\n")
         document = json.loads(text)
-        row = next(row for row in document["rows"] if row[0] == "code.FunctionCode")
-        row[1 + document["records"]["code.FunctionCode"].index("registers")] = 2
+        row = next(row for row in document["rows"] if row[0].endswith(":FunctionCode"))
+        row[1 + document["records"][row[0]].index("registers")] = 2
         sections["code/0"] = arrays + b"\n" + json.dumps(document).encode()
 
     rewrite(path, drop_registers)
