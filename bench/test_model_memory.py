@@ -12,7 +12,7 @@ import pytest
 import engine
 from bench.models.zoo import MODELS, tokens
 from devices import Context
-from devices.evaluate import evaluator
+from devices.kernel.evaluate import evaluator
 from devices.segment import Launch
 from engine.cli.trial import in_new_process
 from memory import Lifetime, peak_live_bytes

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 from devices.cache import DiskCache
-from devices.dtypes import Array, DType
-from devices.kernel import Kernel
+from devices.kernel.dtypes import Array, DType
+from devices.kernel.kernels import Kernel
+from devices.kernel.symbolic import Dim
 from devices.segment import Segment
-from devices.symbolic import Dim
 from devices.tensor import AnyTensor
 from memory import Allocator, Source
 

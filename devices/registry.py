@@ -8,6 +8,8 @@ from pathlib import Path
 from devices.device import Backend, Device, DeviceError
 from devices.tensor import AnyTensor
 
+#: The folders here that are not back ends.
+_SHARED = ("kernel", "system")
 _backends: dict[str, Backend] = {}
 
 
@@ -18,7 +20,7 @@ def register_backend(backend: Backend) -> None:
 @cache
 def _kinds_built_in() -> list[str]:
     folders = pkgutil.iter_modules([str(Path(__file__).parent)])
-    return [folder.name for folder in folders if folder.ispkg]
+    return [folder.name for folder in folders if folder.ispkg and folder.name not in _SHARED]
 
 
 def get_backend(kind: str) -> Backend:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from devices.evaluate import evaluator
-from devices.kernel import Kernel
-from devices.symbolic import Dim, Sym
+from devices.kernel.evaluate import evaluator
+from devices.kernel.kernels import Kernel
+from devices.kernel.symbolic import Dim, Sym
 from memory import Plan
 
 #: Prepared calls that a loaded segment keeps, each for one set of sizes.

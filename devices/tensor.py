@@ -7,7 +7,7 @@ import _thread
 import math
 from typing import Any, TypeAlias
 
-from devices.dtypes import Array, DType
+from devices.kernel.dtypes import Array, DType
 from memory import Allocator
 
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from devices import DeviceError
-    from engine.builder import Builder
     from engine.config import Config
     from engine.errors import (
         CancelledError,
@@ -20,13 +19,14 @@ if TYPE_CHECKING:
         ShapeError,
         UnsupportedError,
     )
-    from engine.executable import Executable, compile
-    from engine.model import Model, load
-    from engine.onnx.registry import operator
-    from engine.profiler import Profiler
-    from engine.virtual_machine import VirtualMachine
+    from engine.frontends.builder import Builder
+    from engine.frontends.onnx.registry import operator
+    from engine.runtime.executable import Executable, compile
+    from engine.runtime.model import Model, load
+    from engine.runtime.virtual_machine import VirtualMachine
+    from engine.tools.profiler import Profiler
+    from engine.values import register_kind
     from engine.vm.hooks import Hooks
-    from engine.vm.values import register_kind
     from memory import OutOfMemoryError, register_allocator
 
 __all__ = [
@@ -56,20 +56,20 @@ __all__ = [
 __version__ = "0.1.0"
 
 _HOMES = {name: "engine.errors" for name in __all__ if name.endswith("Error")} | {
-    "Builder": "engine.builder",
+    "Builder": "engine.frontends.builder",
     "Config": "engine.config",
     "DeviceError": "devices",
-    "Executable": "engine.executable",
+    "Executable": "engine.runtime.executable",
     "Hooks": "engine.vm.hooks",
-    "Model": "engine.model",
+    "Model": "engine.runtime.model",
     "OutOfMemoryError": "memory",
-    "Profiler": "engine.profiler",
-    "VirtualMachine": "engine.virtual_machine",
-    "compile": "engine.executable",
-    "load": "engine.model",
-    "operator": "engine.onnx.registry",
+    "Profiler": "engine.tools.profiler",
+    "VirtualMachine": "engine.runtime.virtual_machine",
+    "compile": "engine.runtime.executable",
+    "load": "engine.runtime.model",
+    "operator": "engine.frontends.onnx.registry",
     "register_allocator": "memory",
-    "register_kind": "engine.vm.values",
+    "register_kind": "engine.values",
 }
 
 if not TYPE_CHECKING:  # A type checker would let any misspelt name pass through this.

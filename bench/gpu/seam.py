@@ -9,7 +9,7 @@ from devices.cuda.context import CudaDevice
 from devices.cuda.seam import LEGACY_STREAM, PRECISIONS, Gemm, Layout
 from devices.cuda.target import compiler_options
 from devices.cuda.tensor import Block, CudaTensor
-from devices.dtypes import Array
+from devices.kernel.dtypes import Array
 from devices.registry import adopt, survey
 from memory import NaiveAllocator
 

@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 import engine
-from devices.kernel import Conv, MatMul
+from devices.kernel.kernels import Conv, MatMul
 
 #: Enough independent sums to keep two multiply-add units with a latency of five cycles busy.
 _CHAINS = 12

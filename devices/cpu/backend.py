@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from devices.cache import DiskCache
-from devices.cpu.machine import ARCHITECTURES, host, usable_cores
+from devices.cpu.machine import ARCHITECTURES, host
 from devices.cpu.program import Program
 from devices.cpu.runtime.layout import MOST_THREADS
 from devices.cpu.target import CpuTarget
 from devices.device import Backend, Context, Device, DeviceError, Target
-from devices.dtypes import Array, DType
+from devices.kernel.dtypes import Array, DType
 from devices.segment import Segment
+from devices.system.cores import usable_cores
 from devices.tensor import AnyTensor, Storage
 from memory import Allocator, HostSource
 

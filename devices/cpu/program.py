@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from devices.cache import DiskCache
 from devices.cpu.runtime import layout
-from devices.cpu.runtime.pool import POOL, untouched
+from devices.cpu.runtime.pool import POOL
 from devices.cpu.tables import Tables
 from devices.cpu.target import CpuTarget
 from devices.device import KernelFault, Poll
-from devices.dtypes import Array
-from devices.kernel import Kernel
+from devices.kernel.dtypes import Array
+from devices.kernel.kernels import Kernel
 from devices.segment import PREPARED_CALLS, Segment
+from devices.system.mappings import untouched
 from devices.tensor import AnyTensor
 from memory import Allocator
 

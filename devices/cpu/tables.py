@@ -8,10 +8,10 @@ from devices.cpu.codegen.generator import EXTRAS, Generator
 from devices.cpu.runtime import layout
 from devices.cpu.runtime.pool import POOL
 from devices.cpu.target import CpuTarget
-from devices.dtypes import Array
-from devices.kernel import Kernel
+from devices.kernel.dtypes import Array
+from devices.kernel.kernels import Kernel
+from devices.kernel.symbolic import Dim, substitute
 from devices.segment import Jump, Launch, Ref, Segment, Sizer
-from devices.symbolic import Dim, substitute
 
 #: In a shorter run, letting other Python threads in costs more than it gives them.
 _SHORTEST_UNLOCKED_CYCLES = 20_000

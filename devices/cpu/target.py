@@ -15,9 +15,9 @@ from devices.cpu.codegen.generator import Generator
 from devices.cpu.codegen.tiles import library_source
 from devices.cpu.machine import Machine, host
 from devices.device import Progress, Target, counters
-from devices.dtypes import Array
-from devices.kernel import Kernel
-from devices.symbolic import Dim, digest_of
+from devices.kernel.dtypes import Array
+from devices.kernel.kernels import Kernel
+from devices.kernel.symbolic import Dim, digest_of
 
 #: Code is a kernel, or the name of a routine or of a library of tiles.
 Code = Kernel | str

@@ -17,7 +17,7 @@ from devices.cuda.strided import Gatherer
 from devices.cuda.target import CudaTarget
 from devices.cuda.tensor import CudaTensor
 from devices.device import Context, Device, DeviceError, Program, Target
-from devices.dtypes import Array, DType
+from devices.kernel.dtypes import Array, DType
 from devices.segment import Segment
 from devices.tensor import AnyTensor
 from memory import Allocator

@@ -11,7 +11,7 @@ from devices.cuda.seam import Gemm
 from devices.cuda.session import Graph, Session
 from devices.cuda.tensor import Block
 from devices.device import Poll
-from devices.kernel import Scatter, stored_slots
+from devices.kernel.kernels import Scatter, stored_slots
 from devices.segment import PREPARED_CALLS, Ref, Segment, Sizer
 from devices.tensor import AnyTensor
 

@@ -14,7 +14,7 @@ from typing import ClassVar
 import numpy as np
 
 from devices.cuda.seam import LEGACY_STREAM, Gpu
-from devices.dtypes import Array
+from devices.kernel.dtypes import Array
 from devices.tensor import Storage
 from memory import Allocator, OutOfMemoryError, PooledAllocator
 

@@ -11,7 +11,7 @@ import numpy as np
 from devices.cuda.queue import Queue
 from devices.cuda.tensor import Block
 from devices.device import KernelFault
-from devices.dtypes import Array
+from devices.kernel.dtypes import Array
 from memory import Allocator
 
 #: A context keeps at most this many graphs, and their memory is at most this share of the GPU's.

@@ -11,9 +11,9 @@ from devices.cache import DiskCache, source_digest
 from devices.cuda.codegen import Code, generate
 from devices.cuda.seam import PRECISIONS, Libraries
 from devices.device import DeviceError, Progress, Target, counters
-from devices.dtypes import Array
-from devices.kernel import Kernel
-from devices.symbolic import Dim
+from devices.kernel.dtypes import Array
+from devices.kernel.kernels import Kernel
+from devices.kernel.symbolic import Dim
 
 #: Turing. Kernels rely on threads of a warp being scheduled one by one.
 OLDEST_ARCH = 75

@@ -11,7 +11,7 @@ import numpy as np
 
 from devices.cuda.queue import UNKNOWN_STREAM, Queue
 from devices.cuda.seam import LEGACY_STREAM
-from devices.dtypes import BF16, U16, Array, DType
+from devices.kernel.dtypes import BF16, U16, Array, DType
 from devices.tensor import Storage, Tensor
 from memory import Allocator
 

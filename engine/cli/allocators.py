@@ -17,7 +17,7 @@ from engine.cli.options import Inputs, Settings, listed
 from engine.cli.terminal import note, progress, show_json, show_table, size_text, time_text
 from engine.config import resolve
 from engine.errors import ConfigError
-from engine.executable import Executable
+from engine.runtime.executable import Executable
 from memory import (
     WORKLOADS,
     Allocator,

@@ -19,7 +19,7 @@ from engine.cli.peer import onnx_file, open_onnxruntime
 from engine.cli.terminal import progress, show, show_json, show_table
 from engine.config import Config, resolve
 from engine.errors import ConfigError
-from engine.onnx.validate import site_of
+from engine.frontends.onnx.validate import site_of
 
 
 @dataclass(frozen=True)

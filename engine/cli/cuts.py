@@ -6,11 +6,11 @@ from pathlib import Path
 import onnx
 from onnx import numpy_helper
 
-from engine.ir.graph import Module
-from engine.ir.tracer import Samples
-from engine.onnx.importer import OnnxGraph
-from engine.onnx.protos import subgraphs_of
-from engine.sources import Portable, Source
+from engine.frontends.onnx.importer import OnnxGraph
+from engine.frontends.onnx.protos import subgraphs_of
+from engine.frontends.sources import Portable, Source
+from engine.graph.guards import Samples
+from engine.graph.nodes import Module
 
 
 class Cuts:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from devices.dtypes import Array, is_float
-from engine.vm.values import Tagged
+from devices.kernel.dtypes import Array, is_float
+from engine.values import Tagged
 
 
 def difference(got: Any, wanted: Any) -> float:

@@ -11,10 +11,10 @@ from urllib.parse import quote
 
 import numpy as np
 
-from devices.dtypes import F32, I8, STRING, Array, is_float
+from devices.kernel.dtypes import F32, I8, STRING, Array, is_float
 from engine.errors import ConfigError, InputError
-from engine.inputs import Port
-from engine.saving.container import replacing
+from engine.files.writing import replacing
+from engine.graph.ports import Port
 
 _NUMPY_MAGIC = (b"\x93NUMPY", b"PK")
 _SUFFIXES = (".npz", ".npy", ".json")

@@ -5,15 +5,16 @@ from dataclasses import asdict
 from typing import Any
 
 import engine
-from devices.kernel import stored_slots
+from devices.kernel.kernels import stored_slots
 from devices.segment import Launch, Ref
 from engine.cli.node_names import node_list, separated
 from engine.cli.options import Settings
 from engine.cli.terminal import counted, escaped, progress, show, show_json, show_table, size_text
 from engine.errors import ConfigError, UnsupportedError
-from engine.inputs import Port, unknown_name
-from engine.ir.types import TensorType
-from engine.passes.segments import nbytes_of
+from engine.graph.inputs import unknown_name
+from engine.graph.ports import Port
+from engine.graph.types import TensorType
+from engine.lowering.segments import nbytes_of
 from engine.vm.code import Code, PlacedSegment, Transfer
 from engine.vm.disassemble import disassemble
 from engine.vm.header import as_header

@@ -12,10 +12,10 @@ from engine.cli.made_up import make_up
 from engine.cli.options import Inputs
 from engine.cli.terminal import note, progress
 from engine.errors import CancelledError, InputError, RunError
-from engine.executable import open_executable
-from engine.inputs import prepare
-from engine.ir.types import dtype_text
-from engine.vm.values import type_key
+from engine.graph.inputs import prepare
+from engine.graph.types import dtype_text
+from engine.runtime.executable import open_executable
+from engine.values import type_key
 
 _MOST_LISTED = 6
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from devices.dtypes import BOOL, F32, STRING, Array, DType, is_float
+from devices.kernel.dtypes import BOOL, F32, STRING, Array, DType, is_float
 from engine.errors import InputError
-from engine.inputs import Port, unknown_name
+from engine.graph.inputs import unknown_name
+from engine.graph.ports import Port
 
 Shape = tuple[int, ...]
 

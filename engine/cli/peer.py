@@ -13,9 +13,9 @@ Runner = Callable[[Mapping[str, Any]], list[Any]]
 
 def onnx_file(model: str) -> str:
     """The local path of a model that the engine has already read."""
-    from engine.hub import SCHEME, HubFolder
-    from engine.saving.container import is_container
-    from engine.saving.files import HeldFile
+    from engine.files.held import HeldFile
+    from engine.files.hub import SCHEME, HubFolder
+    from engine.storage.container import is_container
 
     path = HubFolder(model).model if model.startswith(SCHEME) else Path(model).expanduser()
     if is_container(HeldFile(path)):

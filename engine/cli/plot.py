@@ -9,7 +9,7 @@ import numpy as np
 from engine.cli.files import check_destination
 from engine.cli.terminal import escaped, size_text
 from engine.errors import ConfigError
-from engine.saving.container import replacing
+from engine.files.writing import replacing
 from memory.compare import Measurement
 
 _POINTS = 100

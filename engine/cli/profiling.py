@@ -13,7 +13,7 @@ from engine.cli.loading import feeding, load, opened
 from engine.cli.node_names import node_list
 from engine.cli.options import Inputs, Settings
 from engine.cli.terminal import counted, progress, show, show_json, show_table, size_text, time_text
-from engine.profiler import Operation, Profiler
+from engine.tools.profiler import Operation, Profiler
 
 _MOST_NODES = 3
 

@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from engine.errors import RunError
+from engine.graph import control
+from engine.graph.nodes import Block, Function, Node, Op
+from engine.graph.types import ObjectType, SequenceType
 from engine.interpreter.dataflow import Frame, invoke, run_block
-from engine.ir import control
-from engine.ir.graph import Block, Function, Node, Op
-from engine.ir.types import ObjectType, SequenceType
-from engine.vm.values import Closure, Tagged, has_kind, wrong_kind
+from engine.values import Closure, Tagged, has_kind, wrong_kind
 
 
 @dataclass(frozen=True)

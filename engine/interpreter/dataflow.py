@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from devices.symbolic import Dim, Sym, substitute
+from devices.kernel.symbolic import Dim, Sym, substitute
 from engine.errors import RunError, ShapeError
+from engine.graph.guards import Respecialise
+from engine.graph.nodes import Block, Module, Node, Op
+from engine.graph.primitives import Check, Expect, Host, ReadSizes
+from engine.graph.site import Site
+from engine.graph.types import TensorType
+from engine.graph.value import Value
+from engine.interpreter.host import find_host_function
 from engine.interpreter.primitives import compute
-from engine.ir.graph import Block, Module, Node, Op, Site
-from engine.ir.host import find_host_function
-from engine.ir.primitives import Check, Expect, Host, ReadSizes
-from engine.ir.tracer import Respecialise
-from engine.ir.types import TensorType
-from engine.ir.value import Value
 
 
 @dataclass

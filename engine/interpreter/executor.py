@@ -8,8 +8,8 @@ import numpy as np
 
 from devices.device import Poll
 from engine.errors import ConfigError, InputError
+from engine.graph.nodes import Module
 from engine.interpreter.dataflow import Frame, run_block
-from engine.ir.graph import Module
 
 
 class Interpreter:

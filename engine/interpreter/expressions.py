@@ -13,9 +13,20 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from devices.dtypes import BOOL, F32, F64, I64, NATIVE, STRING, Array, DType, is_float, is_integer
-from devices.expr import Expr, neutral
-from devices.symbolic import Dim, Sym, stride_of, substitute, terms, vars_of
+from devices.kernel.dtypes import (
+    BOOL,
+    F32,
+    F64,
+    I64,
+    NATIVE,
+    STRING,
+    Array,
+    DType,
+    is_float,
+    is_integer,
+)
+from devices.kernel.expr import Expr, neutral
+from devices.kernel.symbolic import Dim, Sym, stride_of, substitute, terms, vars_of
 
 #: A fold over more elements than this, in all, is done in slices to bound its memory.
 _MOST_AT_ONCE = 1 << 24

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from devices.dtypes import Array
-from devices.symbolic import estimate
+from devices.kernel.dtypes import Array
+from devices.kernel.symbolic import estimate
+from engine.graph.value import Value
 from engine.interpreter.primitives import compute
-from engine.ir.value import Value
 
 #: Larger results are not kept, so that a transformed weight lives no longer than its use.
 _KEPT_BYTES = 1 << 16

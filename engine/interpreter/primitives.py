@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from devices.dtypes import Array, DType
-from devices.symbolic import Sym
+from devices.kernel.dtypes import Array, DType
+from devices.kernel.symbolic import Sym
 from engine.errors import RunError
+from engine.graph.nodes import Op
+from engine.graph.primitives import Conv, Map, MatMul, Reshape, Scan, Scatter, Softmax, Sort
+from engine.graph.site import Site
 from engine.interpreter.expressions import Evaluation, Fault, function_for
-from engine.ir.graph import Op, Site
-from engine.ir.primitives import Conv, Map, MatMul, Reshape, Scan, Scatter, Softmax, Sort
 
 
 def compute(

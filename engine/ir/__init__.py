@@ -1,7 +1,10 @@
 """The typed graph, and the functions that operators are written with."""
 
-from devices.expr import Expr, const, index, lift
-from devices.symbolic import Dim, Shape, ceil_div, choose, larger, product, same, smaller
+from devices.kernel.expr import Expr, const, index, lift
+from devices.kernel.symbolic import Dim, Shape, ceil_div, choose, larger, product, same, smaller
+from engine.graph.types import ObjectType, OptionalType, SequenceType, TensorType
+from engine.graph.value import Value
+from engine.interpreter.host import host_function
 from engine.ir.functions import (
     acos,
     acosh,
@@ -36,7 +39,7 @@ from engine.ir.functions import (
     tanh,
     where,
 )
-from engine.ir.host import call_host, host_function
+from engine.ir.host import call_host
 from engine.ir.linear import conv, matmul
 from engine.ir.maps import (
     broadcast_index,
@@ -87,8 +90,6 @@ from engine.ir.sizes import (
     static_size,
     unsupported,
 )
-from engine.ir.types import ObjectType, OptionalType, SequenceType, TensorType
-from engine.ir.value import Value
 
 __all__ = [
     "Dim", "Expr", "ObjectType", "OptionalType", "SequenceType", "Shape", "TensorType", "Value",

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from devices.dtypes import BOOL, I64, is_integer
-from engine.ir.control import Fail, If, Switch
-from engine.ir.graph import Block, Op
+from devices.kernel.dtypes import BOOL, I64, is_integer
+from engine.graph.control import Fail, If, Switch
+from engine.graph.nodes import Block, Op
+from engine.graph.types import Type
+from engine.graph.value import Value
 from engine.ir.joins import Arrival, Border
 from engine.ir.movement import reshape
 from engine.ir.sizes import holds, invalid
 from engine.ir.tracer import Scope, tracer
-from engine.ir.types import Type
-from engine.ir.value import Value
 
 #: Traces one block, and returns its results. Those of one that ends with `fail` are ignored.
 Case = Callable[[], Sequence[Value]]

@@ -11,10 +11,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from devices.dtypes import BOOL, I64, on_host_only
-from devices.symbolic import Dim, Shape, larger, product, substitute
+from devices.kernel.dtypes import BOOL, I64, on_host_only
+from devices.kernel.symbolic import Dim, Shape, larger, product, substitute
+from engine.graph.control import Builtin, EmptySequenceType
+from engine.graph.types import SequenceType, TensorType, Type
+from engine.graph.value import Value
 from engine.ir.branches import if_else
-from engine.ir.control import Builtin, EmptySequenceType
 from engine.ir.functions import minimum, where
 from engine.ir.loops import (
     Body,
@@ -32,8 +34,6 @@ from engine.ir.movement import concat, narrow, padded, reshape, unsqueeze
 from engine.ir.reductions import scatter
 from engine.ir.sequences import blank, concatenated, inserted, rows_of, sequence_of
 from engine.ir.sizes import constant, dims, static
-from engine.ir.types import SequenceType, TensorType, Type
-from engine.ir.value import Value
 
 _FIRST_CAPACITY = 8
 #: The most trips that are unrolled because each changes the rank of a carried value.

@@ -11,15 +11,15 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from devices import symbolic
-from devices.dtypes import BOOL, I32, I64, limits
-from devices.expr import Expr, Rewriter
-from devices.symbolic import Dim, Shape, Sym, choose, either, flatten, larger, same, smaller
-from engine.ir.primitives import Map
+from devices.kernel import symbolic
+from devices.kernel.dtypes import BOOL, I32, I64, limits
+from devices.kernel.expr import Expr, Rewriter
+from devices.kernel.symbolic import Dim, Shape, Sym, choose, either, flatten, larger, same, smaller
+from engine.graph.primitives import Map
+from engine.graph.types import TensorType
+from engine.graph.value import Value
 from engine.ir.sizes import assume, is_unwieldy, read_sizes
 from engine.ir.tracer import tracer
-from engine.ir.types import TensorType
-from engine.ir.value import Value
 
 _MOST_ELEMENTS = 32
 _DEEPEST = 40

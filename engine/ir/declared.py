@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from devices.symbolic import Dim, Sym, symbol
-from engine.ir.control import Cast
+from devices.kernel.symbolic import Dim, Sym, symbol
+from engine.graph.control import Cast
+from engine.graph.types import ObjectType, OptionalType, SequenceType, TensorType, Type
+from engine.graph.value import Value
 from engine.ir.sizes import constant, invalid
 from engine.ir.tracer import tracer
-from engine.ir.types import ObjectType, OptionalType, SequenceType, TensorType, Type
-from engine.ir.value import Value
 
 ANY_SIZE = symbol("?")
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from devices.dtypes import is_float
-from devices.expr import Expr, Scalar
+from devices.kernel.dtypes import is_float
+from devices.kernel.expr import Expr, Scalar
+from engine.graph.value import Value
 from engine.ir.maps import elementwise, fault, when
-from engine.ir.value import Value
 
 X = TypeVar("X", Value, Expr)
 

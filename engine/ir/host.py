@@ -1,51 +1,12 @@
-"""Host functions: Python code for the operators that have no parallel form."""
+"""Calls of host functions."""
 
-import importlib
-import os
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from devices.dtypes import U64, Array
-from engine.errors import UnsupportedError
-from engine.ir.primitives import Host
+from engine.graph.primitives import Host
+from engine.graph.types import Type
+from engine.graph.value import Value
 from engine.ir.tracer import tracer
-from engine.ir.types import Type
-from engine.ir.value import Value
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-_functions: dict[str, Callable[..., Any]] = {}
-
-
-def host_function(name: str) -> Callable[[F], F]:
-    """Registers a function under a stable name, by which compiled programs refer to it.
-
-    It is given NumPy arrays, which it must not change, and returns one result or a tuple of them.
-    A ValueError, IndexError or KeyError from it becomes an error that names the node.
-    """
-
-    def register(function: F) -> F:
-        _functions[name] = function
-        return function
-
-    return register
-
-
-@host_function("random_key")
-def _random_key() -> Array:
-    """It is here so that a cached model that draws numbers starts without the operators."""
-    return np.array(int.from_bytes(os.urandom(8)), U64)
-
-
-def find_host_function(name: str) -> Callable[..., Any]:
-    if name not in _functions:
-        # A cached program starts without the operators, which register their functions.
-        importlib.import_module("engine.onnx.ops")
-    if name not in _functions:
-        raise UnsupportedError(f"the host function {name!r} is not registered in this process")
-    return _functions[name]
 
 
 def call_host(

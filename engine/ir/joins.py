@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from devices.symbolic import Dim, Sym, substitute, symbols_of
+from devices.kernel.symbolic import Dim, Sym, substitute, symbols_of
 from engine.errors import UnsupportedError
-from engine.ir.control import EmptySequenceType
+from engine.graph.control import EmptySequenceType
+from engine.graph.types import ObjectType, OptionalType, SequenceType, TensorType, Type
 from engine.ir.sizes import invalid
 from engine.ir.tracer import tracer
-from engine.ir.types import ObjectType, OptionalType, SequenceType, TensorType, Type
 
 Equalities = Mapping[Sym, Dim]
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
-from devices.dtypes import F32, I16, I32, DType
-from devices.expr import Expr
-from devices.symbolic import Dim, Shape, product
+from devices.kernel.dtypes import F32, I16, I32, DType
+from devices.kernel.expr import Expr
+from devices.kernel.symbolic import Dim, Shape, product
+from engine.graph.primitives import Conv, MatMul
+from engine.graph.types import TensorType
+from engine.graph.value import Value
 from engine.ir.maps import broadcast_shapes, checked_shape, fold, tabulate
 from engine.ir.movement import (
     expand,
@@ -16,12 +19,9 @@ from engine.ir.movement import (
     transpose,
     unsqueeze,
 )
-from engine.ir.primitives import Conv, MatMul
 from engine.ir.reductions import widened
 from engine.ir.sizes import invalid, require_same, static_size
 from engine.ir.tracer import tracer
-from engine.ir.types import TensorType
-from engine.ir.value import Value
 
 #: With fewer input channels than this, padding first lets a window's row be one long dot product.
 _FEW_CHANNELS = 8

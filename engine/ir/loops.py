@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from devices.dtypes import I64
-from engine.ir.control import If, Loop
-from engine.ir.graph import Block, Node
+from devices.kernel.dtypes import I64
+from engine.graph.control import If, Loop
+from engine.graph.nodes import Block, Node
+from engine.graph.primitives import Check
+from engine.graph.types import TensorType, Type
+from engine.graph.value import Value
 from engine.ir.joins import Arrival, Border, RanksDiffer
-from engine.ir.primitives import Check
 from engine.ir.sizes import assume, constant, invalid, unsupported
 from engine.ir.tracer import Scope, tracer
-from engine.ir.types import TensorType, Type
-from engine.ir.value import Value
 
 #: The most times that a body may be traced, counting those that the loops around it cause.
 MOST_TRACINGS = 256

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from devices import expr as scalar
-from devices.dtypes import BOOL, I64, U64, DType, is_integer
-from devices.expr import Expr, Scalar, lift
-from devices.symbolic import Dim, Shape, Sym, choose, either, flatten, same, var
+from devices.kernel import expr as scalar
+from devices.kernel.dtypes import BOOL, I64, U64, DType, is_integer
+from devices.kernel.expr import Expr, Scalar, lift
+from devices.kernel.symbolic import Dim, Shape, Sym, choose, either, flatten, same, var
+from engine.graph.primitives import Map, counters_for, index_of
+from engine.graph.types import TensorType
+from engine.graph.value import Value
 from engine.ir import content
-from engine.ir.primitives import Map, counters_for, index_of
 from engine.ir.sizes import assume, constant, invalid, require
 from engine.ir.tracer import simplify, tracer
-from engine.ir.types import TensorType
-from engine.ir.value import Value
 
 #: The most axes that a tensor may have.
 MAX_RANK = 24

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import TypeVar
 
-from devices.dtypes import I64, DType
-from devices.expr import Expr, Scalar, index, lift
-from devices.symbolic import Dim, Shape, product
+from devices.kernel.dtypes import I64, DType
+from devices.kernel.expr import Expr, Scalar, index, lift
+from devices.kernel.symbolic import Dim, Shape, product
+from engine.graph.primitives import Reshape
+from engine.graph.types import TensorType
+from engine.graph.value import Value
 from engine.ir import content
 from engine.ir.maps import (
     broadcast_index,
@@ -17,11 +20,8 @@ from engine.ir.maps import (
     when,
     wrap,
 )
-from engine.ir.primitives import Reshape
 from engine.ir.sizes import axes_of, axis_of, invalid, require_same
 from engine.ir.tracer import tracer
-from engine.ir.types import TensorType
-from engine.ir.value import Value
 
 T = TypeVar("T")
 

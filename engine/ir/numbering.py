@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable
 
-from devices.dtypes import STRING
-from engine.ir.graph import Node
-from engine.ir.value import Value
+from devices.kernel.dtypes import STRING
+from engine.graph.nodes import Node
+from engine.graph.value import Value
 
 #: Constants of up to this many elements are compared by their contents.
 _MOST_COMPARED = 64

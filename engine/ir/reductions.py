@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from devices.dtypes import F32, I64, NATIVE, is_float
-from devices.expr import Expr, lift
-from devices.symbolic import Shape, product
+from devices.kernel.dtypes import F32, I64, NATIVE, is_float
+from devices.kernel.expr import Expr, lift
+from devices.kernel.symbolic import Shape, product
+from engine.graph.primitives import Scan, Scatter, Softmax, Sort
+from engine.graph.types import TensorType
+from engine.graph.value import Value
 from engine.ir.functions import exp
 from engine.ir.maps import elementwise, fold, tabulate
 from engine.ir.movement import move_axis
-from engine.ir.primitives import Scan, Scatter, Softmax, Sort
 from engine.ir.sizes import axes_of, axis_of, invalid, require_same
 from engine.ir.tracer import tracer
-from engine.ir.types import TensorType
-from engine.ir.value import Value
 
 
 def widened(x: Value) -> Value:
@@ -72,7 +72,7 @@ def scatter(base: Value, rows: Value, updates: Value, kind: str = "set") -> Valu
 
     A negative row is skipped, and one that is too large is an error.
     """
-    from devices.narrow import wide_dtype  # It imports ml_dtypes, which is slow.
+    from devices.kernel.narrow import wide_dtype  # It imports ml_dtypes, which is slow.
 
     if (base.rank, rows.rank, updates.rank) != (2, 1, 2) or base.dtype != updates.dtype:
         raise invalid(f"cannot scatter {updates.type} into {base.type} at {rows.type}")

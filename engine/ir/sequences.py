@@ -6,13 +6,15 @@ of one. Operations then use those directly, and the sequence is built only if so
 
 from collections.abc import Sequence
 
-from devices.dtypes import BOOL, I64, DType
-from devices.expr import index
-from devices.symbolic import Dim, product
+from devices.kernel.dtypes import BOOL, I64, DType
+from devices.kernel.expr import index
+from devices.kernel.symbolic import Dim, product
 from engine.errors import ShapeError
+from engine.graph.control import Builtin, Cast, EmptySequenceType
+from engine.graph.nodes import Node
+from engine.graph.types import OptionalType, SequenceType, TensorType, Type
+from engine.graph.value import Value
 from engine.ir.branches import integer
-from engine.ir.control import Builtin, Cast, EmptySequenceType
-from engine.ir.graph import Node
 from engine.ir.joins import Arrival, Border
 from engine.ir.loops import Trip, repeat
 from engine.ir.maps import from_dims, in_range, tabulate
@@ -20,8 +22,6 @@ from engine.ir.movement import concat, full, move_axis, replaced, reshape, take,
 from engine.ir.reductions import scatter
 from engine.ir.sizes import axis_of, constant, dims, invalid, require, require_same, static
 from engine.ir.tracer import tracer
-from engine.ir.types import OptionalType, SequenceType, TensorType, Type
-from engine.ir.value import Value
 
 #: A longer sequence is not followed element by element.
 MOST_TRACKED = 128

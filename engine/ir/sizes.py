@@ -6,8 +6,8 @@ from itertools import islice
 
 import numpy as np
 
-from devices.dtypes import I64, Array, DType
-from devices.symbolic import (
+from devices.kernel.dtypes import I64, Array, DType
+from devices.kernel.symbolic import (
     Dim,
     Sym,
     atoms,
@@ -20,11 +20,11 @@ from devices.symbolic import (
     terms,
 )
 from engine.errors import ModelError, ShapeError, UnsupportedError
-from engine.ir.control import Cast
-from engine.ir.primitives import Check, Expect, ReadSizes
+from engine.graph.control import Cast
+from engine.graph.primitives import Check, Expect, ReadSizes
+from engine.graph.types import TensorType
+from engine.graph.value import Value
 from engine.ir.tracer import simplify, tracer
-from engine.ir.types import TensorType
-from engine.ir.value import Value
 
 #: The most elements of a tensor that may be read as sizes.
 MOST_SIZES = 1 << 16
@@ -128,7 +128,7 @@ def read_sizes(value: Value) -> tuple[Dim, ...]:
 
 def static(value: Value) -> Array:
     """The contents of a tensor, now. Unless it is a constant, each value compiles a variant."""
-    from engine.interpreter.probe import sample_of
+    from engine.ir.probe import sample_of
 
     if value.known:
         return value.array()

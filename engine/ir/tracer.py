@@ -7,18 +7,20 @@ again with `Samples` from that run, which steer it to the case that holds.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from devices.kernel import symbols_in
-from devices.symbolic import Dim, Shape, Sym, estimate, product, substitute, symbol
-from engine.ir.graph import Block, Node, Op, Site
+from devices.kernel.kernels import symbols_in
+from devices.kernel.symbolic import Dim, Shape, Sym, estimate, product, substitute, symbol
+from engine.graph.guards import Samples
+from engine.graph.nodes import Block, Node, Op
+from engine.graph.site import Site
+from engine.graph.types import Type
+from engine.graph.value import Value
 from engine.ir.numbering import Numbering
-from engine.ir.types import Type
-from engine.ir.value import Value
 
 #: The most elements that a folded constant may have.
 FOLD_LIMIT = 1 << 28
@@ -26,28 +28,6 @@ FOLD_LIMIT = 1 << 28
 FOLD_FREELY = 4096
 
 _current: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
-
-
-class Respecialise(Exception):
-    """A run broke a guard: `condition` (None for an `Expect`), with symbols at `sizes`."""
-
-    def __init__(self, site: Site, condition: Dim | None, sizes: Mapping[Sym, int]) -> None:
-        super().__init__(str(site))
-        self.site, self.condition, self.sizes = site, condition, dict(sizes)
-
-
-class NeedsInputs(Exception):
-    """A rank or an axis depends on run-time values, so tracing must wait for a call."""
-
-
-@dataclass(frozen=True)
-class Samples:
-    """What is known of the call that a variant is traced for."""
-
-    inputs: Mapping[str, Any] | None = None  # in host memory
-    sizes: Mapping[Sym, int] = field(default_factory=dict)
-    refuted: frozenset[Dim] = frozenset()
-    general: bool = False  # assume nothing
 
 
 @dataclass(eq=False)

@@ -8,15 +8,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from engine.errors import ConfigError, InputError
-from engine.executable import Origin
-from engine.inputs import Port, unknown_name
-from engine.model import Model, load
+from engine.graph.inputs import unknown_name
+from engine.graph.ports import Port
 from engine.ort.options import RunOptions, SessionOptions, warn_unused
 from engine.ort.providers import Provider, choose, provider_of
 from engine.ort.values import IOBinding, OrtValue
+from engine.runtime.executable import Origin
+from engine.runtime.model import Model, load
 
 if TYPE_CHECKING:
-    from engine.profiler import Profiler
+    from engine.tools.profiler import Profiler
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,7 @@ class InferenceSession:
         self._provider_options = options
         self._profiler = None
         if self._options.enable_profiling:
-            from engine import profiler
+            from engine.tools import profiler
 
             self._profiler = profiler.Profiler(self.model)
 

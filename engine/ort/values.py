@@ -13,12 +13,13 @@ import numpy as np
 
 from devices import Context, Device, Tensor, get_device
 from devices.cache import DiskCache
-from devices.dtypes import Array, DType
+from devices.kernel.dtypes import Array, DType
 from devices.registry import adopt
 from engine.config import device_name, resolve
 from engine.errors import InputError
-from engine.inputs import Port, convert, port_of, unknown_name
-from engine.ir.types import TensorType
+from engine.graph.inputs import convert, unknown_name
+from engine.graph.ports import Port, port_of
+from engine.graph.types import TensorType
 from memory import NaiveAllocator
 
 if TYPE_CHECKING:
@@ -245,7 +246,7 @@ def _dtype(element_type: Any) -> DType:
     if not isinstance(element_type, int):
         dtype: DType = np.dtype(element_type)
         return dtype
-    from engine.onnx.protos import dtype_of
+    from engine.frontends.onnx.protos import dtype_of
 
     return dtype_of(element_type)
 

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from functools import partial
 
-from devices.dtypes import F32
-from devices.expr import Expr, Rewriter, const, load, result, walk
-from devices.kernel import MAX_HEAD
-from devices.symbolic import Shape, flatten, product, unflatten
+from devices.kernel.dtypes import F32
+from devices.kernel.expr import Expr, Rewriter, const, load, result, walk
+from devices.kernel.kernels import MAX_HEAD
+from devices.kernel.symbolic import Shape, flatten, product, unflatten
 from engine import ir
-from engine.ir.graph import Block, Node
-from engine.ir.primitives import Attention, Map, MatMul, Reshape, Softmax, counters_for, index_of
+from engine.graph.nodes import Block, Node
+from engine.graph.primitives import Attention, Map, MatMul, Reshape, Softmax, counters_for, index_of
+from engine.graph.value import Value
 from engine.ir.reductions import softmax_by_folds
 from engine.ir.tracer import tracer
-from engine.ir.value import Value
 from engine.passes.editing import rebuilt, users_in
 from engine.passes.indexing import as_map, has_loops, instantiate
 

@@ -9,14 +9,14 @@ from dataclasses import replace
 from functools import partial
 
 from devices.device import Target
-from devices.dtypes import I8, I16, I32, U8, limits
-from devices.expr import Expr, Rewriter, const
-from devices.symbolic import Shape, estimate
+from devices.kernel.dtypes import I8, I16, I32, U8, limits
+from devices.kernel.expr import Expr, Rewriter, const
+from devices.kernel.symbolic import Shape, estimate
 from engine import ir
-from engine.ir.graph import Block, Node
-from engine.ir.primitives import Map, MatMul, Reshape
+from engine.graph.nodes import Block, Node
+from engine.graph.primitives import Map, MatMul, Reshape
+from engine.graph.value import Value
 from engine.ir.tracer import tracer
-from engine.ir.value import Value
 from engine.passes.editing import rebuilt
 
 _BYTES_IN_A_WORD = 4

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from engine.ir.graph import Block, Module, Node
-from engine.ir.primitives import Reshape
+from engine.graph.nodes import Block, Module, Node
+from engine.graph.primitives import Reshape
+from engine.graph.value import Value
 from engine.ir.tracer import Tracer
-from engine.ir.value import Value
 
 BlockPass = Callable[[Block], Block]
 

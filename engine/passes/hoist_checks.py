@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from devices.expr import Rewriter
-from devices.kernel import rewrite, symbols_in
-from devices.symbolic import Dim, Sym, substitute, symbols_of
-from engine.ir.graph import Block, Node
-from engine.ir.primitives import Check, Expect, ReadSizes
-from engine.ir.value import Value
+from devices.kernel.expr import Rewriter
+from devices.kernel.kernels import rewrite, symbols_in
+from devices.kernel.symbolic import Dim, Sym, substitute, symbols_of
+from engine.graph.nodes import Block, Node
+from engine.graph.primitives import Check, Expect, ReadSizes
+from engine.graph.value import Value
 from engine.passes.editing import renaming, with_blocks, with_inputs
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from devices.expr import Expr, Rewriter, load, walk
-from devices.kernel import Counters
-from devices.symbolic import Dim, Shape, Sym, flatten, unflatten, var
-from engine.ir.graph import Node
-from engine.ir.primitives import Map, counters_for, index_of
+from devices.kernel.expr import Expr, Rewriter, load, walk
+from devices.kernel.kernels import Counters
+from devices.kernel.symbolic import Dim, Shape, Sym, flatten, unflatten, var
+from engine.graph.nodes import Node
+from engine.graph.primitives import Map, counters_for, index_of
 
 
 def as_map(node: Node, shape_of: Callable[..., Shape]) -> Map:

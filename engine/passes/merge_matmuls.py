@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from devices.symbolic import estimate
+from devices.kernel.symbolic import estimate
 from engine import ir
-from engine.ir.graph import Block, Node
-from engine.ir.primitives import MatMul
-from engine.ir.value import Value
+from engine.graph.nodes import Block, Node
+from engine.graph.primitives import MatMul
+from engine.graph.value import Value
 from engine.passes.editing import rebuilt
 
 #: A pair is usually a gate and its value, which gain more from keeping their own epilogues.

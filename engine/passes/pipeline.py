@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from devices.device import Target
-from engine.ir.graph import Module
+from engine.graph.nodes import Module
 from engine.passes.attention import expand_softmax, find_attention
 from engine.passes.byte_products import use_byte_products
 from engine.passes.editing import each_block, each_function

@@ -4,9 +4,9 @@ from collections import ChainMap
 from collections.abc import Hashable
 from dataclasses import replace
 
-from engine.ir.graph import Block, Node
-from engine.ir.types import TensorType
-from engine.ir.value import Value
+from engine.graph.nodes import Block, Node
+from engine.graph.types import TensorType
+from engine.graph.value import Value
 from engine.passes.editing import renaming, with_blocks, with_inputs
 
 #: Constants of at most this many bytes are compared by their contents.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import groupby
 
-from engine.ir.graph import Block, Node
+from engine.graph.nodes import Block, Node
 
 
 def group_by_device(block: Block) -> Block:

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from devices.expr import Expr, Rewriter, load, walk
-from devices.symbolic import Sym, estimate, product, var
-from engine.ir.graph import Block, Node
-from engine.ir.primitives import Map, counters_for
-from engine.ir.types import TensorType
-from engine.ir.value import Value
+from devices.kernel.expr import Expr, Rewriter, load, walk
+from devices.kernel.symbolic import Sym, estimate, product, var
+from engine.graph.nodes import Block, Node
+from engine.graph.primitives import Map, counters_for
+from engine.graph.types import TensorType
+from engine.graph.value import Value
 
 _FEWEST_ELEMENTS = 1 << 15
 _SHORTEST_ROW = 32

@@ -8,10 +8,10 @@ import numpy as np
 
 from devices.tensor import AnyTensor, Tensor
 from engine.errors import InputError
-from engine.ir.types import TensorType
+from engine.graph.types import TensorType
+from engine.values import TENSORS, type_key
 from engine.vm.code import FunctionCode
 from engine.vm.residence import Residence
-from engine.vm.values import TENSORS, type_key
 
 
 def writable_directly(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from devices.dtypes import Array
+from devices.kernel.dtypes import Array
 
 
 def _position(sequence: list[Any], position: Array, spare: int = 0) -> int:

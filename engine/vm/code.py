@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from devices.dtypes import Array
-from devices.kernel import Kernel
+from devices.kernel.dtypes import Array
+from devices.kernel.kernels import Kernel
 from devices.segment import Segment
-from engine.ir.types import Type
+from engine.graph.types import Type
 from engine.vm.instructions import Instruction
 
 

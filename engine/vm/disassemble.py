@@ -5,8 +5,8 @@ from dataclasses import fields
 from typing import Any
 
 from devices.segment import Launch, Ref, Segment
-from engine.ir.graph import Site
-from engine.ir.types import TensorType
+from engine.graph.site import Site
+from engine.graph.types import TensorType
 from engine.vm import instructions as ins
 from engine.vm.code import Code, FunctionCode
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from devices.kernel import Kernel
+from devices.kernel.kernels import Kernel
 
 __all__ = ["Event", "Hooks"]
 

@@ -8,10 +8,11 @@ which the instruction clears before it acts, so that it may find itself their on
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from devices.dtypes import Array
-from devices.symbolic import Dim, Shape, Sym
-from engine.ir.graph import Op, Site
-from engine.ir.types import TensorType, Type
+from devices.kernel.dtypes import Array
+from devices.kernel.symbolic import Dim, Shape, Sym
+from engine.graph.nodes import Op
+from engine.graph.site import Site
+from engine.graph.types import TensorType, Type
 
 Registers: TypeAlias = tuple[int, ...]
 
@@ -178,7 +179,7 @@ class Interpret(Sized):
 
 @dataclass(frozen=True)
 class Builtin(Instruction):
-    """An operation on a sequence or an optional; `engine.ir.control.Builtin` lists them."""
+    """An operation on a sequence or an optional; `engine.graph.control.Builtin` lists them."""
 
     name: str
     site: Site

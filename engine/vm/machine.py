@@ -7,7 +7,8 @@ from typing import Any
 from devices.device import Context, KernelFault, Poll
 from devices.tensor import Tensor
 from engine.errors import InputError, RunError
-from engine.ir.graph import Site
+from engine.graph.site import Site
+from engine.values import Closure, map_tensors, wrong_kind
 from engine.vm.blocks import BasicBlock, Routine, prepare
 from engine.vm.buffers import fill, writable_directly
 from engine.vm.code import Code
@@ -15,7 +16,6 @@ from engine.vm.hooks import Hooks
 from engine.vm.instructions import Branch, Call, Fail, Jump, Return, Switch
 from engine.vm.residence import Residence
 from engine.vm.steps import Frame, Loaded, Run, call_python
-from engine.vm.values import Closure, map_tensors, wrong_kind
 
 __all__ = ["Machine"]
 

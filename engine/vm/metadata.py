@@ -10,8 +10,8 @@ from functools import cache
 from typing import Any, NamedTuple, get_args, get_type_hints
 
 from devices.segment import Sizer
-from engine.inputs import Description, Port, Signature, port_of
-from engine.ir.types import dtype_text
+from engine.graph.ports import Description, Port, Signature, port_of
+from engine.graph.types import dtype_text
 from engine.vm.code import Code, PlacedSegment
 
 __all__ = [

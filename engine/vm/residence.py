@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from devices.device import Context, KernelFault
-from devices.dtypes import on_host_only
+from devices.kernel.dtypes import on_host_only
 from devices.tensor import AnyTensor, Tensor
 from engine.errors import InputError
-from engine.vm.values import TENSORS, map_tensors
+from engine.values import TENSORS, map_tensors
 
 
 class Residence:

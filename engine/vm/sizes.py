@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-from devices.evaluate import evaluator
+from devices.kernel.evaluate import evaluator
+from devices.kernel.symbolic import Dim, Sym, substitute, symbols_of
 from devices.segment import Segment
-from devices.symbolic import Dim, Sym, substitute, symbols_of
 from engine.errors import InputError, RunError, ShapeError
-from engine.ir.graph import Site
-from engine.ir.tracer import Respecialise
-from engine.ir.types import ObjectType, OptionalType, SequenceType, TensorType, Type
+from engine.graph.guards import Respecialise
+from engine.graph.site import Site
+from engine.graph.types import ObjectType, OptionalType, SequenceType, TensorType, Type
+from engine.values import TENSORS, has_kind, register_kind, wrong_kind
 from engine.vm.instructions import Condition, ShapeOf
-from engine.vm.values import TENSORS, has_kind, register_kind, wrong_kind
 
 #: Tables that one instruction remembers.
 MOST_TABLES = 256

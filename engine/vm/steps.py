@@ -9,14 +9,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from devices.device import Poll, Program
-from devices.dtypes import Array
+from devices.kernel.dtypes import Array
 from devices.tensor import AnyTensor
 from engine.errors import RunError
+from engine.graph.guards import Respecialise
+from engine.graph.site import Site
+from engine.graph.types import TensorType
+from engine.interpreter.host import find_host_function
 from engine.interpreter.primitives import compute
-from engine.ir.graph import Site
-from engine.ir.host import find_host_function
-from engine.ir.tracer import Respecialise
-from engine.ir.types import TensorType
+from engine.values import Closure, Tagged, is_sole_owner, wrong_kind
 from engine.vm import instructions as ins
 from engine.vm.buffers import check_buffer
 from engine.vm.builtins import BUILTINS, CHANGING
@@ -32,7 +33,6 @@ from engine.vm.sizes import (
     segment_query,
     shapes_query,
 )
-from engine.vm.values import Closure, Tagged, is_sole_owner, wrong_kind
 
 #: A frame is a list of registers, followed by its call's `Run`.
 Frame: TypeAlias = list[Any]

@@ -10,10 +10,10 @@ import numpy as np
 
 from devices import get_device
 from devices.cache import DiskCache
-from devices.expr import Expr
-from devices.kernel import Conv, Kernel
+from devices.kernel.expr import Expr
+from devices.kernel.kernels import Conv, Kernel
+from devices.kernel.symbolic import flatten, symbol
 from devices.segment import Launch, Ref, Segment
-from devices.symbolic import flatten, symbol
 from memory import Lifetime, create_allocator, plan
 
 S0, S1, S2, S3 = SIZES = tuple(symbol(f"s{n}") for n in range(4))

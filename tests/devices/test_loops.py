@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from devices.device import KernelFault
-from devices.dtypes import BOOL, F32, F64, I8, I32, I64, U8, U16, U32, U64
-from devices.expr import LIBM, Expr, const, index, load
-from devices.kernel import Loops, Store
-from devices.symbolic import Sym, larger, smaller, var
+from devices.kernel.dtypes import BOOL, F32, F64, I8, I32, I64, U8, U16, U32, U64
+from devices.kernel.expr import LIBM, Expr, const, index, load
+from devices.kernel.kernels import Loops, Store
+from devices.kernel.symbolic import Sym, larger, smaller, var
 from tests.devices.harness import S0, S1, blank, fold, random, run
 
 pytestmark = pytest.mark.usefixtures("any_device")

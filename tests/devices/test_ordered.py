@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from devices.dtypes import F32, I64
-from devices.expr import load, result
-from devices.kernel import Scan, Scatter, Sort, Store
-from devices.symbolic import var
+from devices.kernel.dtypes import F32, I64
+from devices.kernel.expr import load, result
+from devices.kernel.kernels import Scan, Scatter, Sort, Store
+from devices.kernel.symbolic import var
 from tests.devices.harness import S0, S1, blank, random, run
 
 pytestmark = pytest.mark.usefixtures("any_device")

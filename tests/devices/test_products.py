@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from devices.dtypes import F32, I16, I32
-from devices.expr import load, result
-from devices.kernel import Access, Attention, Conv, MatMul, Store
-from devices.symbolic import var
+from devices.kernel.dtypes import F32, I16, I32
+from devices.kernel.expr import load, result
+from devices.kernel.kernels import Access, Attention, Conv, MatMul, Store
+from devices.kernel.symbolic import var
 from tests.devices.harness import S0, S1, S2, S3, blank, close, dense, random, run
 
 pytestmark = pytest.mark.usefixtures("any_device")

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from engine.onnx.ops import arithmetic
-from engine.onnx.registry import OPERATORS, Operator
+from engine.frontends.onnx.ops import arithmetic
+from engine.frontends.onnx.registry import OPERATORS, Operator
 from tests.engine.random_graphs import check_seed, random_case
 
 

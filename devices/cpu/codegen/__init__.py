@@ -2,7 +2,6 @@
 
 from functools import lru_cache
 
-from devices import kernel as kinds
 from devices.cpu.codegen.attention import AttentionGenerator
 from devices.cpu.codegen.generator import Generator
 from devices.cpu.codegen.loops import LoopsGenerator
@@ -10,6 +9,7 @@ from devices.cpu.codegen.ordered import ScanGenerator, ScatterGenerator, SortGen
 from devices.cpu.codegen.products import ProductGenerator
 from devices.cpu.codegen.winograd import WinogradGenerator, scheme_for
 from devices.cpu.machine import Machine
+from devices.kernel import kernels as kinds
 
 _GENERATORS: dict[type, type[Generator]] = {
     kinds.Loops: LoopsGenerator,

@@ -26,10 +26,10 @@ from devices.cpu.codegen.operations import reduce_lanes
 from devices.cpu.codegen.packing import Packer
 from devices.cpu.codegen.prefetch import prefetch_block
 from devices.cpu.machine import Machine
-from devices.dtypes import F32
-from devices.expr import Expr
-from devices.kernel import Attention, Kernel
-from devices.symbolic import estimate, product, unflatten, var
+from devices.kernel.dtypes import F32
+from devices.kernel.expr import Expr
+from devices.kernel.kernels import Attention, Kernel
+from devices.kernel.symbolic import estimate, product, unflatten, var
 
 _QUERIES, _KEYS = 264, 256
 _PREFETCHED_KEYS = 2  # at most, for each query

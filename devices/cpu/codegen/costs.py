@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from devices.cpu.codegen.maths import FUNCTIONS
-from devices.dtypes import F32
-from devices.expr import LIBM, Expr, children
-from devices.kernel import Store
-from devices.symbolic import Dim, Sym, atoms, estimate, product, stride_of, total, vars_of
+from devices.kernel.dtypes import F32
+from devices.kernel.expr import LIBM, Expr, children
+from devices.kernel.kernels import Store
+from devices.kernel.symbolic import Dim, Sym, atoms, estimate, product, stride_of, total, vars_of
 
 _LIBM_CALL, _POLYNOMIAL, _DIVISION, _ACROSS_LANES = 40, 10, 4, 8
 

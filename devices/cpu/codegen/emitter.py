@@ -22,10 +22,19 @@ from devices.cpu.codegen.builder import (
 )
 from devices.cpu.codegen.maths import fma
 from devices.cpu.codegen.memory import Pointer
-from devices.dtypes import BOOL, I64
-from devices.expr import Expr, children, neutral
-from devices.kernel import Store
-from devices.symbolic import Dim, Sym, atoms, estimate, nonnegative, stride_of, terms, vars_of
+from devices.kernel.dtypes import BOOL, I64
+from devices.kernel.expr import Expr, children, neutral
+from devices.kernel.kernels import Store
+from devices.kernel.symbolic import (
+    Dim,
+    Sym,
+    atoms,
+    estimate,
+    nonnegative,
+    stride_of,
+    terms,
+    vars_of,
+)
 
 #: Folds with this many trips at most are written out, so that their indexes can be hoisted.
 _MOST_UNROLLED, _DEEPEST_UNROLLED = 9, 12

@@ -30,9 +30,9 @@ from devices.cpu.codegen.operations import stored_type
 from devices.cpu.machine import Machine
 from devices.cpu.runtime.layout import THREAD_SCRATCH
 from devices.device import DeviceError
-from devices.dtypes import Array
-from devices.kernel import Kernel, stored_slots
-from devices.symbolic import Dim, Sym
+from devices.kernel.dtypes import Array
+from devices.kernel.kernels import Kernel, stored_slots
+from devices.kernel.symbolic import Dim, Sym
 
 #: The cycles that a task must take to repay handing it, and its data, to another core.
 TASK_CYCLES = 6000

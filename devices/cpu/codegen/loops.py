@@ -7,9 +7,9 @@ from devices.cpu.codegen.builder import ceil_div, smaller
 from devices.cpu.codegen.emitter import STREAMS
 from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tasks
 from devices.cpu.machine import Machine
-from devices.expr import walk
-from devices.kernel import Kernel, Loops
-from devices.symbolic import Dim, Sym, estimate, product, stride_of
+from devices.kernel.expr import walk
+from devices.kernel.kernels import Kernel, Loops
+from devices.kernel.symbolic import Dim, Sym, estimate, product, stride_of
 
 #: Past this many operations an element, one vector keeps a core busy, and code size matters.
 _LONGEST_INTERLEAVED = 40

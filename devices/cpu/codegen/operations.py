@@ -1,8 +1,8 @@
-"""The operations of `devices.expr`, on scalars and vectors alike. None of them can trap."""
+"""The operations of `devices.kernel.expr`, on scalars and vectors alike. None of them can trap."""
 
 from devices.cpu.codegen import maths
 from devices.cpu.codegen.builder import BIT, BYTE, INT, INT32, Type, Value, Variable
-from devices.dtypes import BOOL, F32, DType
+from devices.kernel.dtypes import BOOL, F32, DType
 
 _ROUNDING = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "rint"}
 _FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}

@@ -7,10 +7,10 @@ from devices.cpu.codegen import costs, operations
 from devices.cpu.codegen.builder import INT, Type, Value, Variable, ceil_div, smaller
 from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tasks
 from devices.cpu.machine import Machine
-from devices.dtypes import DType
-from devices.expr import Expr, load, neutral
-from devices.kernel import Kernel, Scan, Scatter, Sort, Store
-from devices.symbolic import flatten, product
+from devices.kernel.dtypes import DType
+from devices.kernel.expr import Expr, load, neutral
+from devices.kernel.kernels import Kernel, Scan, Scatter, Sort, Store
+from devices.kernel.symbolic import flatten, product
 
 _SCAN_CYCLES, _SORT_CYCLES = 4, 30
 

@@ -8,10 +8,10 @@ from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.generator import Frame
 from devices.cpu.codegen.memory import LINE_BYTES, Pointer
 from devices.cpu.codegen.operations import type_of
-from devices.dtypes import Array
-from devices.expr import Expr
-from devices.kernel import Store
-from devices.symbolic import Sym
+from devices.kernel.dtypes import Array
+from devices.kernel.expr import Expr
+from devices.kernel.kernels import Store
+from devices.kernel.symbolic import Sym
 
 
 def aligned_zeros(shape: tuple[int, ...], like: Array) -> Array:

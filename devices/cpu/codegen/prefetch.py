@@ -6,9 +6,9 @@ from devices.cpu.codegen.builder import Int
 from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.memory import LINE_BYTES
 from devices.cpu.codegen.packing import Span
-from devices.expr import Expr, walk
-from devices.kernel import Store
-from devices.symbolic import Sym, atoms, stride_of, vars_of
+from devices.kernel.expr import Expr, walk
+from devices.kernel.kernels import Store
+from devices.kernel.symbolic import Sym, atoms, stride_of, vars_of
 
 
 def prefetch_block(

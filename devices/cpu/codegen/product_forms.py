@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from devices.dtypes import I16, I32, U16, DType
-from devices.expr import Expr, Rewriter, index, load
-from devices.kernel import Access, Conv, Counters, MatMul, Store, rewrite
-from devices.symbolic import Dim, Sym, nonnegative, product, substitute, unflatten, var
+from devices.kernel.dtypes import I16, I32, U16, DType
+from devices.kernel.expr import Expr, Rewriter, index, load
+from devices.kernel.kernels import Access, Conv, Counters, MatMul, Store, rewrite
+from devices.kernel.symbolic import Dim, Sym, nonnegative, product, substitute, unflatten, var
 
 
 @dataclass(frozen=True)

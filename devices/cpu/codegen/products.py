@@ -27,9 +27,9 @@ from devices.cpu.codegen.packing import Packer, pack_panels
 from devices.cpu.codegen.prefetch import prefetch_block
 from devices.cpu.codegen.product_forms import product_of
 from devices.cpu.machine import Machine
-from devices.dtypes import Array
-from devices.kernel import Conv, Kernel, MatMul
-from devices.symbolic import estimate, product, unflatten, var
+from devices.kernel.dtypes import Array
+from devices.kernel.kernels import Conv, Kernel, MatMul
+from devices.kernel.symbolic import estimate, product, unflatten, var
 
 _SLAB_BYTES = 192 << 10
 _MOST_ROWS = 264

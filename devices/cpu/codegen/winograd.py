@@ -19,9 +19,9 @@ from devices.cpu.codegen.maths import fma
 from devices.cpu.codegen.memory import Pointer
 from devices.cpu.codegen.packing import pack_panels
 from devices.cpu.machine import Machine
-from devices.dtypes import F32, Array
-from devices.kernel import Conv, Kernel
-from devices.symbolic import estimate, product
+from devices.kernel.dtypes import F32, Array
+from devices.kernel.kernels import Conv, Kernel
+from devices.kernel.symbolic import estimate, product
 
 Transform = Callable[[Sequence[Value]], list[Value]]
 

@@ -1,23 +1,16 @@
 """The process's one pool of worker threads, and the state of calls. Neither is ever freed."""
 
 import ctypes
-import mmap
 import os
 import threading
 from contextlib import suppress
 
-import numpy as np
-
 from devices.cpu.runtime import layout
-from devices.dtypes import Array
+from devices.kernel.dtypes import Array
+from devices.system.mappings import untouched
 
 _LIBC = ctypes.CDLL(None)
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
-
-
-def untouched(nbytes: int) -> Array:
-    """Zeros that take no memory until they are used."""
-    return np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
 
 
 class Pool:

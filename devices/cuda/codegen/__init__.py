@@ -8,7 +8,7 @@ from devices.cuda.codegen.loops import loops
 from devices.cuda.codegen.module import Module
 from devices.cuda.codegen.ordered import scan, scatter, sort
 from devices.cuda.codegen.products import conv, matmul
-from devices.kernel import Attention, Conv, Kernel, Loops, MatMul, Scan, Scatter, Sort
+from devices.kernel.kernels import Attention, Conv, Kernel, Loops, MatMul, Scan, Scatter, Sort
 
 __all__ = ["FAULT", "SCRATCH", "Code", "KernelCall", "generate"]
 

@@ -2,9 +2,9 @@
 
 from devices.cuda.codegen.function import Function
 from devices.cuda.codegen.module import Module, count
-from devices.dtypes import F32
-from devices.kernel import Attention
-from devices.symbolic import ceil_div
+from devices.kernel.dtypes import F32
+from devices.kernel.kernels import Attention
+from devices.kernel.symbolic import ceil_div
 
 _WARPS = 4
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 from devices.cuda.seam import Gemm, Layout
 from devices.device import DeviceError
-from devices.evaluate import evaluator
+from devices.kernel.evaluate import evaluator
+from devices.kernel.symbolic import Dim, Sym
 from devices.segment import PREPARED_CALLS
-from devices.symbolic import Dim, Sym
 
 #: Slots beside the kernel's own: its scratch memory and the run's fault flag.
 SCRATCH, FAULT = -1, -2

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from functools import lru_cache
 
 from devices.cuda.codegen.scalars import c_type, literal, operation
-from devices.dtypes import BOOL, DType
-from devices.expr import Expr, children, neutral, result
-from devices.kernel import Counters, Store
-from devices.symbolic import NO_VARS, Dim, Sym, nonnegative, terms
+from devices.kernel.dtypes import BOOL, DType
+from devices.kernel.expr import Expr, children, neutral, result
+from devices.kernel.kernels import Counters, Store
+from devices.kernel.symbolic import NO_VARS, Dim, Sym, nonnegative, terms
 
 
 class Function:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from devices.cuda.codegen.code import GemmStep, Matrix
 from devices.cuda.codegen.loops import loops
 from devices.cuda.codegen.module import Module, count
-from devices.dtypes import F32
-from devices.expr import Expr, Rewriter, const, load, result
-from devices.kernel import Counters, Loops, Store, rewrite
-from devices.symbolic import Dim, Sym, flatten, nonnegative, stride_of, substitute
+from devices.kernel.dtypes import F32
+from devices.kernel.expr import Expr, Rewriter, const, load, result
+from devices.kernel.kernels import Counters, Loops, Store, rewrite
+from devices.kernel.symbolic import Dim, Sym, flatten, nonnegative, stride_of, substitute
 
 # Some of the library's kernels put the batch in a grid dimension that goes no higher.
 _MOST_BATCHES = 65535

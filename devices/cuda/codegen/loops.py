@@ -10,10 +10,10 @@ from functools import partial, reduce
 from devices.cuda.codegen.function import Function, certain_parts, counters_of
 from devices.cuda.codegen.module import Module, count
 from devices.cuda.codegen.scalars import c_type, operation
-from devices.dtypes import DType
-from devices.expr import Expr, children, index, neutral, walk
-from devices.kernel import Counters, Loops, Store
-from devices.symbolic import Dim, Sym, ceil_div, estimate, larger, smaller, stride_of, total
+from devices.kernel.dtypes import DType
+from devices.kernel.expr import Expr, children, index, neutral, walk
+from devices.kernel.kernels import Counters, Loops, Store
+from devices.kernel.symbolic import Dim, Sym, ceil_div, estimate, larger, smaller, stride_of, total
 
 THREADS, WARP, MOST_LANES = 256, 32, 512
 _PACK = 4

@@ -8,9 +8,9 @@ from pathlib import Path
 from devices.cuda.codegen.code import FAULT, SCRATCH, Code, KernelStep, Pointer, Step
 from devices.cuda.codegen.function import Function
 from devices.cuda.codegen.scalars import c_type
-from devices.dtypes import DType
-from devices.kernel import Counters, Kernel, Loops
-from devices.symbolic import (
+from devices.kernel.dtypes import DType
+from devices.kernel.kernels import Counters, Kernel, Loops
+from devices.kernel.symbolic import (
     CONDITIONS,
     Dim,
     Sym,

@@ -4,10 +4,10 @@ from devices.cuda.codegen.function import Function
 from devices.cuda.codegen.loops import THREADS, RowGroups, combiner, is_strided, loops
 from devices.cuda.codegen.module import Module, count, given
 from devices.cuda.codegen.scalars import c_type, operation
-from devices.dtypes import I64
-from devices.expr import neutral
-from devices.kernel import Loops, Scan, Scatter, Sort, Store
-from devices.symbolic import Dim, ceil_div, flatten, symbol, total, var
+from devices.kernel.dtypes import I64
+from devices.kernel.expr import neutral
+from devices.kernel.kernels import Loops, Scan, Scatter, Sort, Store
+from devices.kernel.symbolic import Dim, ceil_div, flatten, symbol, total, var
 
 # A sort first orders runs of this length by counting, and then merges runs in pairs.
 _FIRST_RUN = 256

@@ -7,10 +7,10 @@ from devices.cuda.codegen.library import Product, by_library, library_condition
 from devices.cuda.codegen.loops import loops
 from devices.cuda.codegen.module import Module, count
 from devices.cuda.codegen.scalars import c_type
-from devices.dtypes import BOOL, F32, I32
-from devices.expr import Expr, const, index, load
-from devices.kernel import Conv, Loops, MatMul, Store
-from devices.symbolic import Dim, ceil_div, estimate, flatten, stride_of, vars_of
+from devices.kernel.dtypes import BOOL, F32, I32
+from devices.kernel.expr import Expr, const, index, load
+from devices.kernel.kernels import Conv, Loops, MatMul, Store
+from devices.kernel.symbolic import Dim, ceil_div, estimate, flatten, stride_of, vars_of
 
 # As in tile.cuh.
 _TILE_ROWS, _TILE_COLUMNS, _TILE_THREADS = 128, 64, 256

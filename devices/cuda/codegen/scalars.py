@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from devices.dtypes import BOOL, F32, DType, is_float, name_of
-from devices.expr import LIBM
+from devices.kernel.dtypes import BOOL, F32, DType, is_float, name_of
+from devices.kernel.expr import LIBM
 
 _TYPES = {"bool": "bool", "float32": "float", "float64": "double"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}

@@ -12,10 +12,10 @@ from functools import partial
 from itertools import groupby
 
 from devices.device import Target
-from devices.dtypes import on_host_only
-from devices.symbolic import Dim, Sym
-from engine.ir.graph import Block, Node
-from engine.ir.primitives import Launch
+from devices.kernel.dtypes import on_host_only
+from devices.kernel.symbolic import Dim, Sym
+from engine.graph.nodes import Block, Node
+from engine.graph.primitives import Launch
 from engine.passes.editing import with_blocks
 from engine.passes.fusion.epilogues import attach_epilogues
 from engine.passes.fusion.inlining import draft_kernels

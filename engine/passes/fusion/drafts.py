@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from devices import kernel
-from devices.dtypes import I64
-from devices.expr import Expr, load, result
-from devices.kernel import Body, Counters, Store
-from devices.symbolic import Shape, flatten
-from engine.ir import primitives
+from devices.kernel import kernels as kernel
+from devices.kernel.dtypes import I64
+from devices.kernel.expr import Expr, load, result
+from devices.kernel.kernels import Body, Counters, Store
+from devices.kernel.symbolic import Shape, flatten
+from engine.graph import primitives
+from engine.graph.primitives import counters_for, index_of
 from engine.ir.maps import fault, when
-from engine.ir.primitives import counters_for, index_of
 from engine.passes.fusion.layouts import Item
 from engine.passes.indexing import instantiate
 

@@ -8,10 +8,19 @@ loops over the same input, such as its least and its greatest element, are joine
 from collections.abc import Iterator
 from dataclasses import replace
 
-from devices import kernel
-from devices.expr import Expr, Rewriter, walk
-from devices.kernel import Body, Loops, Store, parts, stored_slots
-from devices.symbolic import Dim, Sym, estimate, flatten, product, stride_of, unflatten, vars_of
+from devices.kernel import kernels as kernel
+from devices.kernel.expr import Expr, Rewriter, walk
+from devices.kernel.kernels import Body, Loops, Store, parts, stored_slots
+from devices.kernel.symbolic import (
+    Dim,
+    Sym,
+    estimate,
+    flatten,
+    product,
+    stride_of,
+    unflatten,
+    vars_of,
+)
 from engine.passes.fusion.drafts import Draft
 from engine.passes.fusion.layouts import Region
 from engine.passes.indexing import has_loops

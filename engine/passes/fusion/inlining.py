@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
-from devices.expr import Expr, Rewriter, children, load, walk
-from devices.kernel import Counters, Loops, rewrite
-from devices.symbolic import Sym, estimate, product
-from engine.ir.primitives import Map
+from devices.kernel.expr import Expr, Rewriter, children, load, walk
+from devices.kernel.kernels import Counters, Loops, rewrite
+from devices.kernel.symbolic import Sym, estimate, product
+from engine.graph.primitives import Map
 from engine.passes.fusion.drafts import Draft, first_draft, renumbered
 from engine.passes.fusion.layouts import Item, Region
 from engine.passes.indexing import has_loops, instantiate

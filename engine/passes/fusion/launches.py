@@ -3,18 +3,19 @@
 from collections import Counter
 from dataclasses import replace
 
-from devices import kernel, narrow
 from devices.device import Target
-from devices.dtypes import NATIVE
-from devices.expr import Expr, Rewriter, load, walk
-from devices.kernel import Body, Kernel, Loops, parts, rewrite, stored_slots
-from devices.loop_shapes import tidy_loops
-from devices.symbolic import Dim, Sym, symbol, var
-from engine.ir.graph import Node
-from engine.ir.primitives import Launch, Reshape
+from devices.kernel import kernels as kernel
+from devices.kernel import narrow
+from devices.kernel.dtypes import NATIVE
+from devices.kernel.expr import Expr, Rewriter, load, walk
+from devices.kernel.kernels import Body, Kernel, Loops, parts, rewrite, stored_slots
+from devices.kernel.loop_shapes import tidy_loops
+from devices.kernel.symbolic import Dim, Sym, symbol, var
+from engine.graph.nodes import Node
+from engine.graph.primitives import Launch, Reshape
+from engine.graph.types import TensorType
+from engine.graph.value import Value
 from engine.ir.sizes import constant
-from engine.ir.types import TensorType
-from engine.ir.value import Value
 from engine.passes.fusion.drafts import Draft
 from engine.passes.fusion.epilogues import loaded_slots, loads_in
 from engine.passes.fusion.layouts import Item, Region

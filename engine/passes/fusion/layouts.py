@@ -7,9 +7,9 @@ through activations, pools and joins, and the transposes that ONNX's order impli
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from devices.expr import Expr, Rewriter, children, load, walk
-from devices.kernel import Access, Counters, rewrite
-from devices.symbolic import (
+from devices.kernel.expr import Expr, Rewriter, children, load, walk
+from devices.kernel.kernels import Access, Counters, rewrite
+from devices.kernel.symbolic import (
     Dim,
     Shape,
     Sym,
@@ -20,17 +20,10 @@ from devices.symbolic import (
     stride_of,
     vars_of,
 )
-from engine.ir.graph import Node, Op, Site
-from engine.ir.primitives import (
-    Conv,
-    Map,
-    MatMul,
-    Reshape,
-    Scatter,
-    counters_for,
-    index_of,
-)
-from engine.ir.value import Value
+from engine.graph.nodes import Node, Op
+from engine.graph.primitives import Conv, Map, MatMul, Reshape, Scatter, counters_for, index_of
+from engine.graph.site import Site
+from engine.graph.value import Value
 from engine.passes.indexing import as_map
 
 

@@ -12,12 +12,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from devices.dtypes import on_host_only
-from devices.symbolic import product
+from devices.kernel.dtypes import on_host_only
+from devices.kernel.symbolic import product
 from engine.config import Config, device_name
-from engine.ir.graph import Block, Module, Node
-from engine.ir.types import TensorType
-from engine.ir.value import Value
+from engine.graph.nodes import Block, Module, Node
+from engine.graph.types import TensorType
+from engine.graph.value import Value
 from engine.passes.editing import each_block, each_function
 from engine.passes.place.cuts import Link, worth_moving
 from engine.passes.place.pins import Pins, origins_of

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from engine.errors import ConfigError
-from engine.ir.graph import Module
-from engine.ir.value import Value
+from engine.graph.nodes import Module
+from engine.graph.value import Value
 
 
 class Pins:

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from devices.dtypes import on_host_only
-from devices.symbolic import estimate, product
-from engine.ir import control
-from engine.ir.graph import Block, Module, Node
-from engine.ir.types import TensorType
-from engine.ir.value import Value
+from devices.kernel.dtypes import on_host_only
+from devices.kernel.symbolic import estimate, product
+from engine.graph import control
+from engine.graph.nodes import Block, Module, Node
+from engine.graph.types import TensorType
+from engine.graph.value import Value
 
 #: The cost of a copy apart from its bytes, which only break ties.
 COPY = 1 << 60

@@ -14,10 +14,10 @@ from devices.cpu.codegen import generator_for
 from devices.cpu.codegen.tiles import library_source
 from devices.cpu.codegen.winograd import scheme_for
 from devices.cpu.machine import ARCHITECTURES, host
-from devices.dtypes import F32, I16, I32
-from devices.expr import load, result
-from devices.kernel import Access, Conv, Kernel, MatMul, Store
-from devices.symbolic import var
+from devices.kernel.dtypes import F32, I16, I32
+from devices.kernel.expr import load, result
+from devices.kernel.kernels import Access, Conv, Kernel, MatMul, Store
+from devices.kernel.symbolic import var
 from tests.devices.harness import S0, S1, S2, SIZES, blank, close, dense, random, run
 from tests.devices.test_products import attend
 

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 
-from devices.dtypes import F32
-from devices.expr import Expr, load
-from devices.kernel import Loops, Store
-from devices.symbolic import var
+from devices.kernel.dtypes import F32
+from devices.kernel.expr import Expr, load
+from devices.kernel.kernels import Loops, Store
+from devices.kernel.symbolic import var
 from tests.devices.harness import S0, blank, fold, run
 
 TINY = np.finfo(F32).tiny

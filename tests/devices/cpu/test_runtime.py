@@ -10,13 +10,14 @@ import pytest
 
 from devices import DeviceError
 from devices.cpu import BACKEND, backend, jit
-from devices.cpu.machine import host, usable_cores
+from devices.cpu.machine import host
 from devices.cpu.runtime.pool import POOL
-from devices.dtypes import BOOL, F32, I64
-from devices.expr import Expr, load
-from devices.kernel import Kernel, Loops, Store
+from devices.kernel.dtypes import BOOL, F32, I64
+from devices.kernel.expr import Expr, load
+from devices.kernel.kernels import Kernel, Loops, Store
+from devices.kernel.symbolic import var
 from devices.segment import PREPARED_CALLS, Jump, Launch, Ref, Segment
-from devices.symbolic import var
+from devices.system.cores import usable_cores
 from memory import plan
 from tests.devices.harness import S0, open_context, random, segment_of
 

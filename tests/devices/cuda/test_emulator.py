@@ -10,11 +10,11 @@ import pytest
 from devices import DeviceError, get_device
 from devices.cuda import BACKEND
 from devices.cuda.seam import Libraries
-from devices.dtypes import F32
-from devices.expr import Expr, load
-from devices.kernel import Kernel, Loops, Store
+from devices.kernel.dtypes import F32
+from devices.kernel.expr import Expr, load
+from devices.kernel.kernels import Kernel, Loops, Store
+from devices.kernel.symbolic import var
 from devices.registry import get_backend
-from devices.symbolic import var
 from tests import cuda_emulator
 from tests.cuda_emulator import Violation, bindings, blas
 from tests.devices.harness import open_context

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from devices import get_device
-from devices.dtypes import BF16, BOOL, F16, F32, I64
+from devices.kernel.dtypes import BF16, BOOL, F16, F32, I64
 from devices.registry import adopt
 from tests.devices.harness import by_interface, open_context, random
 

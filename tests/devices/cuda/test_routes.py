@@ -5,10 +5,10 @@ import pytest
 
 from devices.cuda import BACKEND
 from devices.cuda.codegen import code
-from devices.dtypes import F32, I64
-from devices.expr import Expr, index, load, result
-from devices.kernel import Access, Kernel, Loops, MatMul, Store
-from devices.symbolic import var
+from devices.kernel.dtypes import F32, I64
+from devices.kernel.expr import Expr, index, load, result
+from devices.kernel.kernels import Access, Kernel, Loops, MatMul, Store
+from devices.kernel.symbolic import var
 from tests.devices.harness import S0, S1, blank, close, dense, fold, random, run
 
 on_any_gpu = pytest.mark.usefixtures("any_gpu")

@@ -14,11 +14,11 @@ from devices.cache import DiskCache
 from devices.cuda import BACKEND, queue, session
 from devices.cuda.backend import CudaBackend
 from devices.device import KernelFault
-from devices.dtypes import BF16, F32, I64
-from devices.expr import Expr, load
-from devices.kernel import Kernel, Loops, Scatter, Store
+from devices.kernel.dtypes import BF16, F32, I64
+from devices.kernel.expr import Expr, load
+from devices.kernel.kernels import Kernel, Loops, Scatter, Store
+from devices.kernel.symbolic import var
 from devices.segment import Launch, Ref
-from devices.symbolic import var
 from memory import OutOfMemoryError
 from tests import cuda_emulator
 from tests.cuda_emulator import real_compiler

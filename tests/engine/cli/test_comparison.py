@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from devices.expr import Expr, Rewriter
+from devices.kernel.expr import Expr, Rewriter
 from engine.cli.differences import count_nans, difference
-from engine.ir.primitives import Map
-from engine.onnx.registry import OPERATORS
+from engine.frontends.onnx.registry import OPERATORS
+from engine.graph.primitives import Map
 from engine.passes import pipeline
 from engine.passes.editing import each_block
 from tests.engine.samples import normal

@@ -5,7 +5,7 @@ import pytest
 
 from engine.cli.made_up import make_up
 from engine.errors import InputError
-from engine.inputs import Port
+from engine.graph.ports import Port
 
 
 def port(name, dtype, *shape):

@@ -5,7 +5,7 @@ import pytest
 
 import engine
 from devices import get_device
-from tests.engine.onnx.harness import model_of
+from tests.engine.frontends.onnx.harness import model_of
 
 HAS_BYTE_PRODUCTS = get_device("cpu").target("fp32").byte_products
 

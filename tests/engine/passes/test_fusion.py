@@ -5,7 +5,7 @@ import pytest
 
 import engine
 from engine.errors import RunError
-from tests.engine.onnx.harness import assert_same, f32, i64, model_of, normal, oracle
+from tests.engine.frontends.onnx.harness import assert_same, f32, i64, model_of, normal, oracle
 
 
 def kernels(device, text, feed, **weights):

@@ -11,7 +11,7 @@ from devices import DeviceError
 from engine.errors import ConfigError
 from engine.passes.place.cuts import Link, worth_moving
 from tests import cuda_emulator
-from tests.engine.onnx.harness import assert_same, f32, i64, model_of, normal, oracle
+from tests.engine.frontends.onnx.harness import assert_same, f32, i64, model_of, normal, oracle
 from tests.engine.random_graphs import random_case
 from tests.engine.random_graphs.graph import TOLERANCE
 

@@ -6,7 +6,7 @@
 import numpy as np
 
 import engine
-from tests.engine.onnx.harness import assert_same
+from tests.engine.frontends.onnx.harness import assert_same
 from tests.engine.random_graphs.graph import TOLERANCE, Graph, Rejected
 from tests.engine.random_graphs.steps import STEPS
 

@@ -12,7 +12,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from tests.engine.onnx.harness import oracle
+from tests.engine.frontends.onnx.harness import oracle
 
 OPSET = 21
 FEEDS = 2

@@ -3,7 +3,7 @@
 import engine
 from devices.segment import Jump
 from engine.vm.verify import verify
-from tests.engine.onnx.harness import assert_same, model_of, oracle
+from tests.engine.frontends.onnx.harness import assert_same, model_of, oracle
 
 INTERPRETED = {"executor": "interpreter"}
 #: With no planning, every kernel is a segment and the VM runs each loop and branch itself.

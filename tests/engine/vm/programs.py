@@ -4,7 +4,7 @@ import numpy as np
 
 import engine
 from engine import ir
-from tests.engine.onnx.harness import f32, i64, normal
+from tests.engine.frontends.onnx.harness import f32, i64, normal
 
 tensor = engine.Builder.tensor
 COUNT, PAIR, VECTOR = tensor("int64"), tensor("float32", 2), tensor("float32", "n")

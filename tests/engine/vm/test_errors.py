@@ -9,8 +9,8 @@ import pytest
 import engine
 import engine.ort
 from engine import ir
-from engine.vm.values import Closure, Tagged
-from tests.engine.onnx.harness import f32, model_of, normal
+from engine.values import Closure, Tagged
+from tests.engine.frontends.onnx.harness import f32, model_of, normal
 from tests.engine.vm import programs
 from tests.engine.vm.harness import ON_THE_HOST, machine
 from tests.engine.vm.programs import COUNT, PAIR

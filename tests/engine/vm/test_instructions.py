@@ -9,7 +9,7 @@ import engine
 from engine.vm import instructions as ins
 from engine.vm.disassemble import disassemble
 from engine.vm.verify import verify
-from tests.engine.onnx.harness import assert_same, i64, model_of, normal
+from tests.engine.frontends.onnx.harness import assert_same, i64, model_of, normal
 from tests.engine.vm.harness import INTERPRETED, instructions
 from tests.engine.vm.programs import PROGRAMS
 

@@ -11,7 +11,7 @@ import engine
 from engine import ir
 from engine.vm.builtins import BUILTINS
 from engine.vm.residence import Residence
-from tests.engine.onnx.harness import f32, normal
+from tests.engine.frontends.onnx.harness import f32, normal
 from tests.engine.vm import programs
 from tests.engine.vm.harness import instructions, load, machine
 from tests.engine.vm.programs import COUNT, PAIR, tensor

@@ -7,7 +7,7 @@ import pytest
 
 import engine
 from engine import ir
-from tests.engine.onnx.harness import assert_same
+from tests.engine.frontends.onnx.harness import assert_same
 from tests.engine.vm.harness import INTERPRETED, machine
 from tests.engine.vm.programs import COUNT, tensor
 

@@ -1,0 +1,1 @@
+"""The neutral language of kernels: dtypes, sizes, expressions, weight formats and descriptions."""

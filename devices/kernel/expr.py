@@ -1,0 +1,303 @@
+"""Scalar expressions: what a kernel computes for one element.
+
+Operands of an operation have one dtype; there is no implicit promotion.
+
+| op | meaning |
+|---|---|
+| const | the number `attr` |
+| index | the int64 value of `dims[0]` |
+| load | the element at `dims` of buffer `attr` (one flat offset in a kernel) |
+| cast | converts the value. To bool is `!= 0`; float to integer truncates, and gives some value of the type when out of range |
+| bitcast | the same bits as another type of the same size |
+| UNARY, BINARY, COMPARISONS | as in NumPy, but: integer `div` and `rem` truncate as in C, and must not trap on 0 or -1 (a zero divisor is reported by an enclosing `when`); `min` and `max` keep NaN; `round` goes to even; a shift by the width or more gives 0, or the sign; integers wrap |
+| where | `args[1] if args[0] else args[2]`; both sides may be computed |
+| when | the same, but the side not taken loads nothing and raises no fault |
+| fault | yields zero and stores `dims[0]` in the run's fault flag; in a graph `attr` is the message |
+| fold | combines `args[0]` over the counters `dims` with the operation `attr`, in any order |
+| iterate | `args[0]`, then `args[1]` once for each value of the counter `dims[0]`, in order |
+| state | in the step of the `iterate` over `dims[0]`, the value so far |
+| result | in the stores of a matmul, convolution, scan or sort, the value that it produced |
+"""  # noqa: E501
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from devices.kernel import symbolic
+from devices.kernel.dtypes import BOOL, I64, STRING, DType, is_float, limits, name_of
+from devices.kernel.symbolic import NO_VARS, Dim, Sym, digest_of, vars_of
+
+LIBM = ("exp", "log", "tanh", "erf", "expm1", "log1p", "sin", "cos", "tan", "sinh", "cosh")
+LIBM += ("asin", "acos", "atan", "asinh", "acosh", "atanh")  # type: ignore[assignment]
+UNARY = ("neg", "abs", "not", "sqrt", "floor", "ceil", "round", *LIBM)
+BINARY = ("add", "sub", "mul", "div", "rem", "pow", "min", "max", "and", "or", "xor", "shl", "shr")
+COMPARISONS = ("lt", "le", "eq", "ne")
+FOLDS = ("add", "mul", "min", "max")
+
+Scalar: TypeAlias = bool | int | float | str | Sym | np.generic
+
+
+class Arithmetic:
+    """Python's operators, for scalar expressions and for whole tensors alike.
+
+    `==` keeps its usual meaning; compare elements with `equal`. `/` on integers truncates.
+    """
+
+    __slots__ = ()
+    __array_ufunc__ = None
+    dtype: DType
+
+    @classmethod
+    def apply(cls, op: str, *operands: Any) -> Self:
+        raise NotImplementedError
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value that is computed at run time has no truth; use where")
+
+    def __neg__(self) -> Self:
+        return self.apply("neg", self)
+
+    def __abs__(self) -> Self:
+        return self.apply("abs", self)
+
+    def __invert__(self) -> Self:
+        return self.apply("not", self)
+
+    def __add__(self, other: Self | Scalar) -> Self:
+        return self.apply("add", self, other)
+
+    def __radd__(self, other: Scalar) -> Self:
+        return self.apply("add", other, self)
+
+    def __sub__(self, other: Self | Scalar) -> Self:
+        return self.apply("sub", self, other)
+
+    def __rsub__(self, other: Scalar) -> Self:
+        return self.apply("sub", other, self)
+
+    def __mul__(self, other: Self | Scalar) -> Self:
+        return self.apply("mul", self, other)
+
+    def __rmul__(self, other: Scalar) -> Self:
+        return self.apply("mul", other, self)
+
+    def __truediv__(self, other: Self | Scalar) -> Self:
+        return self.apply("div", self, other)
+
+    def __rtruediv__(self, other: Scalar) -> Self:
+        return self.apply("div", other, self)
+
+    def __and__(self, other: Self | Scalar) -> Self:
+        return self.apply("and", self, other)
+
+    def __or__(self, other: Self | Scalar) -> Self:
+        return self.apply("or", self, other)
+
+    def __xor__(self, other: Self | Scalar) -> Self:
+        return self.apply("xor", self, other)
+
+    def __lshift__(self, other: Self | Scalar) -> Self:
+        return self.apply("shl", self, other)
+
+    def __rshift__(self, other: Self | Scalar) -> Self:
+        return self.apply("shr", self, other)
+
+    def __lt__(self, other: Self | Scalar) -> Self:
+        return self.apply("lt", self, other)
+
+    def __le__(self, other: Self | Scalar) -> Self:
+        return self.apply("le", self, other)
+
+    def __gt__(self, other: Self | Scalar) -> Self:
+        return self.apply("lt", other, self)
+
+    def __ge__(self, other: Self | Scalar) -> Self:
+        return self.apply("le", other, self)
+
+
+class Expr(Arithmetic):
+    """An immutable node. Equal structure means equal `digest`, in any process."""
+
+    __slots__ = ("args", "attr", "depth", "digest", "dims", "dtype", "op", "vars")
+    varies = True
+
+    def __init__(
+        self,
+        op: str,
+        dtype: DType,
+        args: tuple[Expr, ...] = (),
+        dims: tuple[Dim, ...] = (),
+        attr: Any = None,
+    ) -> None:
+        self.op, self.dtype, self.args, self.dims, self.attr = op, dtype, args, dims, attr
+        sizes = [(dim.digest,) if isinstance(dim, Sym) else dim for dim in dims]
+        self.digest: int = digest_of(op, name_of(dtype), [arg.digest for arg in args], sizes, attr)
+        self.depth: int = 1 + max((arg.depth for arg in args), default=0)
+        inner = NO_VARS.union(*(arg.vars for arg in args))
+        #: The loop counters that it depends on, less those that it binds.
+        self.vars: frozenset[Sym] = (
+            inner - vars_of(*dims) if op in ("fold", "iterate") else inner | vars_of(*dims)
+        )
+
+    @classmethod
+    def apply(cls, op: str, *operands: Any) -> Expr:
+        """The operation, with Python numbers and sizes taking the other operand's dtype."""
+        selects = op in ("where", "when")
+        head, rest = ([lift(operands[0], BOOL)], operands[1:]) if selects else ([], operands)
+        dtype = next(x.dtype for x in rest if isinstance(x, Expr))
+        args = (*head, *(lift(x, dtype) for x in rest))
+        for arg, wanted in zip(args, [BOOL] * selects + [dtype] * len(rest)):
+            if arg.dtype != wanted:
+                raise TypeError(f"{op} needs {wanted} here, not {arg.dtype}")
+        if op in ("and", "or", "xor", "not", "shl", "shr") and is_float(dtype):
+            raise TypeError(f"{op} needs integers or booleans, not {dtype}")
+        if selects and args[0].op == "const":
+            return args[1 if args[0].attr else 2]
+        return Expr(op, BOOL if op in COMPARISONS else dtype, args)
+
+    def cast(self, dtype: DType) -> Expr:
+        if dtype == self.dtype:
+            return self
+        if self.op == "const" and self.dtype == I64 and dtype == BOOL:
+            return const(self.attr, BOOL)
+        return Expr("cast", dtype, (self,))
+
+    def bitcast(self, dtype: DType) -> Expr:
+        assert dtype.itemsize == self.dtype.itemsize
+        return self if dtype == self.dtype else Expr("bitcast", dtype, (self,))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.op, self.dtype, self.args, self.dims, self.attr)
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.digest == other.digest
+
+    def __repr__(self) -> str:
+        return self._text(8)
+
+    def _text(self, depth: int) -> str:
+        if self.op == "const":
+            return repr(self.attr)
+        if self.op == "load":
+            return f"b{self.attr}[{', '.join(map(str, self.dims))}]"
+        if depth == 0:
+            return "..."
+        head = {"cast": name_of(self.dtype), "fold": f"fold_{self.attr}"}.get(self.op, self.op)
+        parts = [*map(str, self.dims), *(arg._text(depth - 1) for arg in self.args)]
+        return f"{head}({', '.join(parts)})"
+
+
+def const(value: Any, dtype: DType) -> Expr:
+    """`value`, rounded to `dtype`."""
+    if dtype != STRING:
+        with np.errstate(over="ignore"):
+            value = np.array(value).astype(dtype).item()
+    return Expr("const", dtype, attr=value)
+
+
+def index(position: Dim) -> Expr:
+    return (
+        Expr("index", I64, dims=(position,)) if isinstance(position, Sym) else const(position, I64)
+    )
+
+
+def lift(x: Expr | Scalar, dtype: DType) -> Expr:
+    """An expression as it is, or a number or a size as an expression of `dtype`."""
+    if isinstance(x, Expr):
+        return x
+    return index(x).cast(dtype) if isinstance(x, Sym) else const(x, dtype)
+
+
+def load(slot: int, dtype: DType, *position: Dim) -> Expr:
+    return Expr("load", dtype, dims=position, attr=slot)
+
+
+def result(dtype: DType) -> Expr:
+    return Expr("result", dtype)
+
+
+def neutral(kind: str, dtype: DType) -> Expr:
+    """What a fold of no elements gives."""
+    if kind in ("add", "mul"):
+        return const(int(kind == "mul"), dtype)
+    least, greatest = (-math.inf, math.inf) if is_float(dtype) else limits(dtype)
+    return const(least if kind == "max" else greatest, dtype)
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Each distinct subexpression once, those inside indexes too, in a fixed order."""
+    seen: set[Expr] = set()
+    stack = list(reversed(roots))
+    while stack:
+        expr = stack.pop()
+        if expr not in seen:
+            seen.add(expr)
+            yield expr
+            stack += reversed(children(expr))
+
+
+def children(expr: Expr) -> list[Expr]:
+    found = list(expr.args)
+    for dim in expr.dims:
+        if isinstance(dim, Sym) and dim.varies:
+            found += [atom.args[0] for atom in symbolic.atoms(dim) if atom.op == "data"]
+    return found
+
+
+class Rewriter:
+    """Rebuilds expressions and indexes from the leaves up, once for each distinct part.
+
+    `values` replaces atoms (symbols, counters), and `change` may replace each rebuilt node.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[Sym, Dim] | None = None,
+        change: Callable[[Expr], Expr] | None = None,
+    ) -> None:
+        self._dims: dict[Sym, Dim] = dict(values or {})
+        self._exprs: dict[Expr, Expr] = {}
+        self._change = change
+
+    def dim(self, x: Dim) -> Dim:
+        if not isinstance(x, Sym):
+            return x
+        if x not in self._dims:
+            self._dims[x] = symbolic.rebuild(x, self.dim) if x.op == "sum" else self.atom(x)
+        return self._dims[x]
+
+    def atom(self, x: Sym) -> Dim:
+        if x.op == "symbol":
+            return x
+        if x.op == "var":
+            return symbolic.var(x.name, self.dim(x.extent))
+        if x.op == "data":
+            return Sym("data", self.expr(x.args[0]), self.dim(x.extent))
+        args = tuple(map(self.dim, x.args))
+        return x if args == x.args else symbolic.apply(x.op, *args)
+
+    def expr(self, old: Expr) -> Expr:
+        if old not in self._exprs:
+            if old.op in ("when", "where") and (known := self.expr(old.args[0])).op == "const":
+                self._exprs[old] = self.expr(old.args[1 if known.attr else 2])
+            else:
+                new = self._rebuild(old)
+                self._exprs[old] = self._change(new) if self._change else new
+        return self._exprs[old]
+
+    def _rebuild(self, old: Expr) -> Expr:
+        args, dims = tuple(map(self.expr, old.args)), tuple(map(self.dim, old.dims))
+        if args == old.args and dims == old.dims:
+            return old
+        if old.op == "index":
+            return index(dims[0])
+        if old.op == "cast":
+            return args[0].cast(old.dtype)
+        return Expr(old.op, old.dtype, args, dims, old.attr)

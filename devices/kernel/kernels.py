@@ -1,0 +1,269 @@
+"""The device-neutral description of a kernel, from which every back end generates its code.
+
+A kernel's arguments are buffers, numbered by slot, and sizes, which appear in it as the symbols
+`s0`, `s1`, ... Offsets count elements. Any extent may be zero at run time. Every dtype in a kernel
+is one of `dtypes.NATIVE`: narrow types arrive as unsigned integers, with their conversions
+spelled out. A buffer that a `Loops` kernel stores to may share memory with one that it loads only
+at that same offset, so all of an iteration's values are computed before any is stored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+from devices.kernel.dtypes import DType, name_of
+from devices.kernel.expr import Expr, Rewriter, walk
+from devices.kernel.symbolic import Dim, Shape, Sym, atoms, digest_of, flatten, product, total, var
+
+Counters: TypeAlias = tuple[Sym, ...]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Store:
+    slot: int
+    offset: Dim
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Access:
+    """Where an operand of a product lies. The offset is linear in the kernel's counters."""
+
+    slot: int
+    offset: Dim
+
+
+@dataclass(frozen=True)
+class Loops:
+    """Runs the stores for every value of the counters, in any order; the last varies fastest.
+
+    Folds in the stores depend only on the first `rows` counters (and those of enclosing folds),
+    so softmax or a norm is a few folds for each row and then one pass along the other counters.
+    """
+
+    counters: Counters
+    stores: tuple[Store, ...]
+
+    @property
+    def rows(self) -> int:
+        folds = [e for e in walk(*(s.value for s in self.stores)) if e.op == "fold"]
+        used = [n + 1 for n, c in enumerate(self.counters) if any(c in e.vars for e in folds)]
+        return max(used, default=0)
+
+
+@dataclass(frozen=True)
+class MatMul:
+    """For each batch, m and n: `result` is the sum over k of a * b, and the stores run.
+
+    Operands are float32, or int16 (or see `Target.byte_products`) with an int32 result. `a` has
+    stride 1 along k. With `packed`, b's buffer holds what `Target.pack` made of a constant
+    `[groups, k, n]` array, and `b.offset` is the offset in that array. Otherwise b has stride 1
+    along n or along k.
+    """
+
+    batch: Counters
+    m: Sym
+    n: Sym
+    k: Sym
+    a: Access
+    b: Access
+    packed: bool
+    stores: tuple[Store, ...]
+
+
+@dataclass(frozen=True)
+class Conv:
+    """A convolution over channels-last data: a product whose rows are output pixels.
+
+    Slot `x` is dense, `[image, *sizes, group, k]`. Slot `w` is dense, `[group, *window, k, n]`,
+    or with `packed` what `Target.pack` made of it. `pads` are the zeros before each axis; anything
+    past the end is zero too. Dtypes and stores are as in `MatMul`.
+    """
+
+    image: Sym
+    pixel: Counters
+    group: Sym
+    n: Sym
+    k: Sym
+    x: int
+    w: int
+    sizes: Shape
+    window: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: Shape
+    packed: bool
+    stores: tuple[Store, ...]
+
+    @property
+    def taps(self) -> Counters:
+        return tuple(var(f"tap{axis}", size) for axis, size in enumerate(self.window))
+
+    def operands(self) -> tuple[Access, Dim, Access]:
+        """The input element, the condition that it is not padding, and the weight, over `taps`."""
+        at = [
+            total((pixel * stride, tap * dilation, -pad))
+            for pixel, tap, stride, dilation, pad in zip(
+                self.pixel, self.taps, self.strides, self.dilations, self.pads
+            )
+        ]
+        inside = product((i >= 0) * (i < size) for i, size in zip(at, self.sizes))
+        x_shape = (self.image.extent, *self.sizes, self.group.extent, self.k.extent)
+        w_index = (self.group, *self.taps, self.k, self.n)
+        return (
+            Access(self.x, flatten((self.image, *at, self.group, self.k), x_shape)),
+            inside,
+            Access(self.w, flatten(w_index, [counter.extent for counter in w_index])),
+        )
+
+
+@dataclass(frozen=True)
+class Attention:
+    """For each batch, m and e: `result` is the sum over n of softmax_n(score) * value.
+
+    `query` is over (batch, m, d), `key` over (batch, n, d) and `value` over (batch, n, e). In
+    `score`, over (batch, m, n), `result` is the sum over d of query * key. Everything is float32,
+    there are no folds inside, and d and e have fixed extents of at most `MAX_HEAD`. A row whose
+    softmax is NaN (all its scores are -inf, or one is NaN or +inf) has weights of zero with
+    `nan_to_zero`, and is NaN without. No keys at all give zero.
+    """
+
+    batch: Counters
+    m: Sym
+    n: Sym
+    d: Sym
+    e: Sym
+    query: Expr
+    key: Expr
+    value: Expr
+    score: Expr
+    nan_to_zero: bool
+    stores: tuple[Store, ...]
+
+
+MAX_HEAD = 256
+
+
+@dataclass(frozen=True)
+class Scan:
+    """For each row, `result` is `value` folded with `kind` up to and including `along`."""
+
+    rows: Counters
+    along: Sym
+    kind: str
+    value: Expr
+    stores: tuple[Store, ...]
+
+
+@dataclass(frozen=True)
+class Sort:
+    """For each row, writes to the dense int64 slot `out` the positions along `along` in key order.
+
+    The sort is stable, and NaN is greater than every number.
+    """
+
+    rows: Counters
+    along: Sym
+    key: Expr
+    descending: bool
+    out: int
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Updates the dense `[rows, columns]` slot `out` in place, as if one `update` after another.
+
+    For each update with `0 <= row` (an int64 over `update`, already checked to be below the
+    count of rows) and each column, the element becomes `value` if `kind` is "set", or else is
+    combined with it by that fold operation.
+    """
+
+    update: Sym
+    column: Sym
+    row: Expr
+    value: Expr
+    kind: str
+    rows: Dim
+    out: int
+
+
+Body: TypeAlias = Loops | MatMul | Conv | Attention | Scan | Sort | Scatter
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A body and its signature. Alike layers of a model give equal kernels."""
+
+    body: Body
+    buffers: tuple[DType, ...]
+    sizes: Counters
+
+    @cached_property
+    def digest(self) -> str:
+        """Names the kernel in caches and in generated code."""
+        return f"k{digest_of(_key(self)):030x}"
+
+    @property
+    def kind(self) -> str:
+        return type(self.body).__name__.lower()
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+def stored_slots(body: Body) -> list[int]:
+    return [body.out] if isinstance(body, Sort | Scatter) else [s.slot for s in body.stores]
+
+
+def parts(record: Any) -> Iterator[Expr | Sym]:
+    """The expressions and symbolic integers in a record, in a fixed order."""
+    if isinstance(record, Expr | Sym):
+        yield record
+    elif isinstance(record, tuple):
+        for item in record:
+            yield from parts(item)
+    elif is_dataclass(record):
+        for field in fields(record):
+            yield from parts(getattr(record, field.name))
+
+
+def atoms_in(record: Any) -> list[Sym]:
+    """The distinct atoms of every symbolic integer in a record, in a fixed order."""
+    found = list(parts(record))
+    dims = [part for part in found if isinstance(part, Sym)]
+    roots = [part for part in found if isinstance(part, Expr)]
+    roots += [atom.args[0] for dim in dims for atom in atoms(dim) if atom.op == "data"]
+    dims += [dim for expr in walk(*roots) for dim in expr.dims if isinstance(dim, Sym)]
+    return list({atom: None for dim in dict.fromkeys(dims) for atom in atoms(dim)})
+
+
+def symbols_in(record: Any) -> list[Sym]:
+    return [atom for atom in atoms_in(record) if atom.op == "symbol"]
+
+
+def rewrite(record: T, rewriter: Rewriter) -> T:
+    """A record with all of its expressions and symbolic integers rewritten."""
+    new: Any = record
+    if isinstance(record, Expr):
+        new = rewriter.expr(record)
+    elif isinstance(record, Sym):
+        new = rewriter.dim(record)
+    elif isinstance(record, tuple):
+        new = tuple(rewrite(item, rewriter) for item in record)
+    elif is_dataclass(new) and not isinstance(new, type):
+        new = replace(new, **{f.name: rewrite(getattr(new, f.name), rewriter) for f in fields(new)})
+    return new  # type: ignore[no-any-return]
+
+
+def _key(part: Any) -> Any:
+    if isinstance(part, Expr | Sym):
+        return (part.digest,)
+    if isinstance(part, tuple):
+        return [_key(item) for item in part]
+    if is_dataclass(part):
+        return [type(part).__name__, *(_key(getattr(part, field.name)) for field in fields(part))]
+    return name_of(part) if hasattr(part, "itemsize") else part

@@ -1,0 +1,1 @@
+"""The operating system: locks, mappings, cores and fork."""

@@ -1,0 +1,29 @@
+"""Writes a file so that it is whole or absent."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from engine.errors import ModelError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yields a file that takes the place of `path` only once all of it is on the disk."""
+    path = Path(os.path.realpath(os.path.expanduser(path)))
+    if path.exists() and not path.is_file():
+        raise ModelError(f"cannot write {path}: it is not a regular file")
+    partial = path.with_name(f".{path.name[:64]}.{os.urandom(6).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            try:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ModelError(f"cannot write {path}: {error.strerror or error}") from error

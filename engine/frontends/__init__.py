@@ -1,0 +1,1 @@
+"""Each front end turns a kind of source into a graph."""

@@ -1,0 +1,373 @@
+"""Traces an ONNX graph into a graph of primitives, by calling each node's operator."""
+
+from __future__ import annotations
+
+from collections import ChainMap, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, helper
+
+import engine.frontends.onnx.ops  # noqa: F401
+from devices.kernel.dtypes import Array
+from devices.kernel.symbolic import Dim, same
+from engine.errors import EngineError, ModelError, UnsupportedError
+from engine.files.held import Folder
+from engine.frontends.onnx.protos import (
+    declared_port,
+    detach_weights,
+    dtype_of,
+    initializers_of,
+    opsets_of,
+    plain_domain,
+    subgraphs_of,
+    to_array,
+    to_dense,
+)
+from engine.frontends.onnx.registry import Operator, find_operator
+from engine.frontends.onnx.validate import MAX_NESTING, Unsupported, dtype_fault, site_of, validate
+from engine.graph.guards import NeedsInputs, Samples
+from engine.graph.nodes import Function, Module
+from engine.graph.ports import Description, Signature
+from engine.graph.site import Site
+from engine.graph.types import ObjectType, OptionalType, SequenceType, TensorType, Type, dtype_text
+from engine.graph.value import Value
+from engine.ir.probe import confirm_assumptions
+from engine.ir.sizes import assume, constant, with_plain_sizes
+from engine.ir.tracer import Tracer, tracer
+
+#: The unsupported nodes of one kind that an error lists before it only counts them.
+_MOST_LISTED = 20
+
+
+class OnnxGraph:
+    """A parsed and checked model, which can be traced any number of times.
+
+    `folder` has the external data. `weights` are the main graph's initialisers, for a `model` that
+    has already lost them. One that is also an input is a constant unless it is `overridden`.
+    """
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        folder: Folder | Path | None,
+        weights: Mapping[str, Array] | None = None,
+    ) -> None:
+        if weights is None:
+            folder = folder if isinstance(folder, Folder) else Folder(folder)
+            model, weights = detach_weights(model, folder)
+        self.model, self.weights = model, weights
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        if unsupported := validate(model, weights):
+            raise UnsupportedError(self._list(unsupported))
+
+    def describe(self) -> Description:
+        model, graph = self.model, self.model.graph
+        inputs = [declared_port(info.name, info.type) for info in graph.input]
+        signature = Signature(
+            "main",
+            tuple(port for port in inputs if port.name not in self.weights),
+            tuple(declared_port(info.name, info.type) for info in graph.output),
+            tuple(port for port in inputs if port.name in self.weights),
+        )
+        holders = [model.graph, *model.functions]
+        domains = {"", *_domains(holders)}
+        return Description(
+            (signature,),
+            graph.name,
+            model.producer_name,
+            model.domain,
+            model.model_version,
+            model.doc_string,
+            graph.doc_string,
+            tuple((entry.key, entry.value) for entry in model.metadata_props),
+            tuple(sorted(domains, key=str)),
+        )
+
+    def trace(self, samples: Samples, overridden: Collection[str] = ()) -> Module:
+        """Raises NeedsInputs if there are no sample inputs and the graph cannot do without."""
+        state, graph = Tracer(samples), self.model.graph
+        names = {name: constant(array, name=name) for name, array in self.weights.items()}
+        inputs = [i for i in graph.input if i.name not in names or i.name in overridden]
+        with state.scope() as scope:
+            try:
+                scope.params += _parameters(inputs, state)
+                names |= {param.name: param for param in scope.params}
+                walker = Walker(self, opsets_of(self.model.opset_import), ChainMap(names))
+                results = walker.run(graph.node, [output.name for output in graph.output])
+            except EngineError:
+                confirm_assumptions(state)  # the fault may lie in one of them
+                raise
+        result_names = tuple(output.name for output in graph.output)
+        source_names = (*self.weights, *(site_of(node).name for node in graph.node))
+        return Module((Function("main", scope.close(results), result_names, (), source_names),))
+
+    def _list(self, unsupported: Sequence[Unsupported]) -> str:
+        types, kinds = self._known_types(), defaultdict(list)
+        for node, opset in unsupported:
+            kind = f"{node.op_type} (domain {node.domain or 'ai.onnx'}, opset {opset})"
+            dtypes = ", ".join(types.get(name, "?") for name in node.input if name)
+            kinds[kind].append(f'    node "{site_of(node).name}" on ({dtypes})')
+        lines = [f"unsupported nodes ({len(unsupported)}); engine.operator can register them:"]
+        for kind, nodes in kinds.items():
+            lines += [f"  {kind}", *nodes[:_MOST_LISTED]]
+            lines += [f"    and {len(nodes) - _MOST_LISTED} more"] * (len(nodes) > _MOST_LISTED)
+        return "\n".join(lines)
+
+    def _known_types(self) -> dict[str, str]:
+        """What is declared, and what comes of tracing every node of the main graph that can be."""
+        state, graph = Tracer(), self.model.graph
+        names = {name: constant(array) for name, array in self.weights.items()}
+        walker = Walker(self, opsets_of(self.model.opset_import), ChainMap(names))
+        declared = {info.name: info for info in (*graph.value_info, *graph.output, *graph.input)}
+
+        def declare(name: str) -> None:
+            if name in declared and name not in names:
+                with suppress(EngineError):  # The sample gives a rank where none is declared.
+                    names[name] = Value(declared_type(declared[name].type, np.zeros(0), name))
+
+        with state.scope():
+            for node in graph.node:
+                for name in node.input:
+                    declare(name)
+                with suppress(EngineError, NeedsInputs):
+                    walker.run([node], [])
+        types = {name: value.type for name, value in names.items() if value is not None}
+        return {
+            name: dtype_text(t.dtype) if isinstance(t, TensorType) else str(t)
+            for name, t in types.items()
+        }
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. Calling it traces its nodes into the current block."""
+
+    proto: onnx.GraphProto
+    outer: Walker
+
+    def __call__(self, *arguments: Value) -> list[Value]:
+        if len(arguments) != len(self.proto.input):
+            counts = f"takes {len(self.proto.input)} inputs, and is given {len(arguments)}"
+            raise ModelError(tracer().site.explain(f"its subgraph {counts}"))
+        names = {name: constant(x, name=name) for name, x in initializers_of(self.proto).items()}
+        names |= {info.name: value for info, value in zip(self.proto.input, arguments)}
+        walker = self.outer.nested(names=self.outer.names.new_child(names))
+        return walker.run(self.proto.node, [output.name for output in self.proto.output])
+
+
+@dataclass(frozen=True)
+class Walker:
+    """The names and opsets in scope in one graph or function body."""
+
+    source: OnnxGraph
+    opsets: Mapping[str, int]
+    names: ChainMap[str, Any]
+    #: In a function body: the caller's attributes, and the caller's node.
+    attributes: Mapping[str, Any] | None = None
+    caller: Site | None = None
+    depth: int = 0
+
+    def nested(self, **changes: Any) -> Walker:
+        if self.depth >= MAX_NESTING:
+            limit = f"subgraphs and functions nest more than {MAX_NESTING} deep"
+            raise ModelError(tracer().site.explain(limit))
+        return replace(self, depth=self.depth + 1, **changes)
+
+    def run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
+        for node in nodes:
+            inputs = [self.lookup(name) if name else None for name in node.input]
+            typed = tuple((name, v.type) for name, v in zip(node.input, inputs) if v is not None)
+            with tracer().at(self.caller or replace(site_of(node), inputs=typed)):
+                results = self.apply(node, inputs)
+                if len(results) < len(_without_trailing(node.output)):
+                    counts = f"has {len(node.output)} outputs, and gives {len(results)}"
+                    raise ModelError(tracer().site.explain(f"it {counts}"))
+                made = {name: with_plain_sizes(v) for name, v in zip(node.output, results) if name}
+            self.names.update(made)
+        return [self.lookup(name) for name in outputs]
+
+    def lookup(self, name: str) -> Any:
+        if name not in self.names:
+            raise ModelError(f"the value {name!r} is used before anything makes it")
+        return self.names[name]
+
+    def apply(self, node: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
+        domain = plain_domain(node.domain)
+        opset = self.opsets.get(domain, 1)
+        attributes = self.read_attributes(node.attribute)
+        if function := self.source.functions.get((node.domain, node.op_type, node.overload)):
+            return self.expand(function, node, inputs, attributes, self.caller)
+        if fault := dtype_fault(node, opset, inputs):
+            raise ModelError(tracer().site.explain(fault))
+        if operator := find_operator(domain, node.op_type, opset):
+            extras = {"outputs": len(_without_trailing(node.output)), "opset": opset}
+            return _call(operator, _without_trailing(inputs), attributes, extras)
+        if body := _schema_body(node, domain, opset, inputs):
+            schema = onnx.defs.get_schema(node.op_type, opset, domain)
+            defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
+            attributes = self.read_attributes(defaults) | attributes
+            return self.expand(body, node, inputs, attributes, tracer().site)
+        raise UnsupportedError(tracer().site.explain(f"not implemented for opset {opset}"))
+
+    def expand(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: list[Value | None],
+        attributes: dict[str, Any],
+        caller: Site | None,
+    ) -> list[Value]:
+        names: dict[str, Any] = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
+        walker = self.nested(
+            opsets={**self.opsets, **opsets_of(function.opset_import)},
+            names=ChainMap(names),
+            attributes=self.read_attributes(function.attribute_proto) | attributes,
+            caller=caller,
+        )
+        wanted = [name for name, used in zip(function.output, node.output) if used]
+        results = dict(zip(wanted, walker.run(function.node, wanted)))
+        return [results.get(name) for name in function.output]  # type: ignore[misc]
+
+    def read_attributes(self, protos: Sequence[AttributeProto]) -> dict[str, Any]:
+        attributes = {}
+        for proto in protos:
+            if not proto.ref_attr_name:
+                attributes[proto.name] = self.plain(helper.get_attribute_value(proto))
+            elif self.attributes and proto.ref_attr_name in self.attributes:
+                attributes[proto.name] = self.attributes[proto.ref_attr_name]
+        return attributes
+
+    def plain(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(self.plain, value))
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
+        if isinstance(value, onnx.TensorProto):
+            return to_array(value)
+        if isinstance(value, onnx.SparseTensorProto):
+            return to_dense(value)
+        return Subgraph(value, self) if isinstance(value, onnx.GraphProto) else value
+
+
+def declared_type(proto: onnx.TypeProto, sample: Any = None, name: str = "") -> Type:
+    """The type that a graph declares, with new symbols for its free sizes."""
+    kind = proto.WhichOneof("value")
+    if kind == "tensor_type":
+        tensor = proto.tensor_type
+        if tensor.HasField("shape"):
+            sizes = [d.dim_value if d.HasField("dim_value") else -1 for d in tensor.shape.dim]
+            labels = [d.dim_param for d in tensor.shape.dim]
+        elif sample is not None:
+            sizes, labels = [-1] * np.ndim(sample), [""] * np.ndim(sample)
+        else:
+            raise NeedsInputs(f"the rank of {name!r} is not declared")
+        shape = [
+            size if size >= 0 else tracer().symbol(label or f"{name}[{axis}]")
+            for axis, (size, label) in enumerate(zip(sizes, labels))
+        ]
+        return TensorType(dtype_of(tensor.elem_type), tuple(shape))
+    if kind == "sequence_type" and proto.sequence_type.elem_type.HasField("tensor_type"):
+        tensor = proto.sequence_type.elem_type.tensor_type
+        rank = (None,) * len(tensor.shape.dim) if tensor.HasField("shape") else None
+        return SequenceType(dtype_of(tensor.elem_type), rank)
+    if kind == "optional_type":
+        return OptionalType(declared_type(proto.optional_type.elem_type, sample, name))
+    if kind == "map_type":
+        values = proto.map_type.value_type
+        is_plain = values.HasField("tensor_type")
+        return ObjectType("map", dtype_of(values.tensor_type.elem_type) if is_plain else None)
+    return ObjectType("any")
+
+
+def _parameters(inputs: Sequence[onnx.ValueInfoProto], state: Tracer) -> list[Value]:
+    """Exporters reuse the names of sizes wrongly, so equal names are only assumed to be equal."""
+    params = []
+    named: list[tuple[str, Dim]] = []
+    for info in inputs:
+        sample = (state.samples.inputs or {}).get(info.name)
+        if sample is None and state.samples.inputs is not None:
+            sample = np.zeros(())  # An optional tensor that is absent may have any rank.
+        params.append(Value(declared := declared_type(info.type, sample, info.name), info.name))
+        if isinstance(declared, TensorType):
+            actual = zip(declared.shape, () if sample is None else sample.shape)
+            state.input_sizes |= {dim: size for dim, size in actual if not isinstance(dim, int)}
+            labels = (dim.dim_param for dim in info.type.tensor_type.shape.dim)
+            named += [pair for pair in zip(labels, declared.shape) if pair[0] not in ("", "?")]
+    first: dict[str, Dim] = {}
+    for label, dim in named:
+        assume(same(dim, first.setdefault(label, dim)))
+    return params
+
+
+def call_newest(
+    kind: str, inputs: list[Value | None], attributes: dict[str, Any], outputs: int
+) -> Sequence[Value]:
+    """Traces the newest version of the operator "Name" or "domain.Name", with no node."""
+    (domain, _, name), opset = kind.rpartition("."), onnx.defs.onnx_opset_version()
+    if (operator := find_operator(domain, name, opset)) is None:
+        raise UnsupportedError(tracer().site.explain("there is no such operator"))
+    return _call(operator, inputs, attributes, {"outputs": outputs, "opset": opset})[:outputs]
+
+
+def _call(
+    operator: Operator, inputs: list[Any], attributes: dict[str, Any], extras: dict[str, int]
+) -> Sequence[Value]:
+    wanted = {key: value for key, value in extras.items() if key in operator.signature.parameters}
+    try:
+        results = operator.function(*inputs, **attributes | wanted)
+    except EngineError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        # Operators take their inputs and attributes on trust, and a malformed node ends here.
+        raise ModelError(tracer().site.explain(f"it is not valid: {error}")) from error
+    values = list(results) if isinstance(results, list | tuple) else [results]
+    for value in values:
+        if not isinstance(value, Value):
+            cause = f"its operator gives a {type(value).__name__}; it must give values of engine.ir"
+            raise ModelError(tracer().site.explain(cause))
+    return values
+
+
+def _schema_body(
+    node: onnx.NodeProto, domain: str, opset: int, inputs: list[Value | None]
+) -> onnx.FunctionProto | None:
+    """The definition of a standard operator in terms of others, if ONNX has one."""
+    if not onnx.defs.has(node.op_type, opset, domain):
+        return None
+    schema: Any = onnx.defs.get_schema(node.op_type, opset, domain)
+    if versions := [v for v in schema.function_opset_versions if v <= opset]:
+        data = schema.get_function_with_opset_version(max(versions))
+    elif versions := [v for v in schema.context_dependent_function_opset_versions if v <= opset]:
+        types = [_type_proto(value).SerializeToString() for value in inputs]
+        data = schema.get_context_dependent_function_with_opset_version(
+            max(versions), node.SerializeToString(), types
+        )
+    else:
+        return None
+    return onnx.FunctionProto.FromString(data) if data else None
+
+
+def _type_proto(value: Value | None) -> onnx.TypeProto:
+    if value is None or not isinstance(value.type, TensorType):
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else None for size in value.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+
+
+def _domains(holders: Iterable[Any]) -> Iterator[str]:
+    for node in (node for holder in holders for node in holder.node):
+        yield plain_domain(node.domain)
+        yield from _domains(subgraphs_of(node.attribute))
+
+
+def _without_trailing(items: Sequence[Any]) -> list[Any]:
+    kept = list(items)
+    while kept and (kept[-1] is None or kept[-1] == ""):
+        kept.pop()
+    return kept

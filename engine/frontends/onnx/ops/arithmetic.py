@@ -1,0 +1,188 @@
+"""Elementwise arithmetic, comparisons, logic and bitwise operators."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from operator import add, and_, ge, gt, invert, le, lt, mul, neg, or_, sub, xor
+
+from devices.kernel.dtypes import BOOL, F32, F64, I64, NATIVE, U64, is_float, is_signed, limits
+from engine import ir
+from engine.frontends.onnx.registry import operator
+from engine.ir import Expr, Value
+
+#: Constant whole exponents up to this size become multiplications of floats.
+_SMALL_EXPONENT = 4
+
+
+def widen(x: Expr) -> Expr:
+    """An element of a narrow float type as float32; any other as it is."""
+    return x.cast(F32) if is_float(x.dtype) and x.dtype not in NATIVE else x
+
+
+def in_floats(formula: Callable[..., Expr], *operands: Value) -> Value:
+    """Applies a formula in float32 or better, and rounds once to the first operand's dtype."""
+    dtype = operands[0].dtype
+    working = F32 if is_float(dtype) and dtype != F64 else F64
+    return ir.elementwise(
+        lambda *xs: formula(*(x.cast(working) for x in xs)).cast(dtype), *operands
+    )
+
+
+def _register_unary(name: str, function: Callable[[Value], Value]) -> None:
+    operator(name)(lambda x: function(x))
+
+
+def _register_binary(name: str, function: Callable[[Value, Value], Value]) -> None:
+    operator(name, since=7)(lambda a, b: function(a, b))
+
+
+def _register_variadic(name: str, function: Callable[[Expr, Expr], Expr]) -> None:
+    operator(name)(lambda *xs: ir.elementwise(lambda *items: _in_pairs(function, items), *xs))
+
+
+def _in_pairs(function: Callable[[Expr, Expr], Expr], items: tuple[Expr, ...]) -> Expr:
+    """A balanced tree, so that a thousand inputs make no deep expression."""
+    if len(items) <= 3:
+        return reduce(function, items)
+    half = len(items) // 2
+    return function(_in_pairs(function, items[:half]), _in_pairs(function, items[half:]))
+
+
+_FORMULAS: dict[str, Callable[[Expr], Expr]] = {
+    "Sqrt": ir.sqrt, "Floor": ir.floor, "Ceil": ir.ceil, "Round": ir.round_even,
+    "Exp": ir.exp, "Expm1": ir.expm1, "Log": ir.log, "Log1p": ir.log1p, "Erf": ir.erf,
+    "Sin": ir.sin, "Cos": ir.cos, "Tan": ir.tan, "Asin": ir.asin, "Acos": ir.acos, "Atan": ir.atan,
+    "Sinh": ir.sinh, "Cosh": ir.cosh, "Tanh": ir.tanh,
+    "Asinh": ir.asinh, "Acosh": ir.acosh, "Atanh": ir.atanh, "Reciprocal": lambda x: 1 / x,
+}  # fmt: skip
+_UNARY: dict[str, Callable[[Value], Value]] = {
+    "Neg": neg, "Abs": abs, "Not": invert, "BitwiseNot": invert, "IsNaN": ir.is_nan,
+    **{name: partial(in_floats, formula) for name, formula in _FORMULAS.items()},
+}  # fmt: skip
+_BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    "Add": add, "Sub": sub, "Mul": mul, "Div": ir.divide,
+    "Equal": ir.equal, "Less": lt, "LessOrEqual": le, "Greater": gt, "GreaterOrEqual": ge,
+    "And": and_, "Or": or_, "Xor": xor, "BitwiseAnd": and_, "BitwiseOr": or_, "BitwiseXor": xor,
+}  # fmt: skip
+
+for _name, _unary in _UNARY.items():
+    _register_unary(_name, _unary)
+for _name, _binary in _BINARY.items():
+    _register_binary(_name, _binary)
+_register_variadic("Max", ir.maximum)
+_register_variadic("Min", ir.minimum)
+_register_variadic("Sum", add)
+
+
+@operator("Mean")
+def mean(*xs: Value) -> Value:
+    return in_floats(lambda *items: _in_pairs(add, items) / len(items), *xs)
+
+
+@operator("Where")
+def where(condition: Value, x: Value, y: Value) -> Value:
+    return ir.where(condition, x, y)
+
+
+@operator("Sign")
+def sign(x: Value) -> Value:
+    if not is_float(x.dtype) and not is_signed(x.dtype):
+        return ir.minimum(x, 1)
+    return ir.elementwise(lambda v: ir.where(v > 0, 1, ir.where(v < 0, -1, v)), x)
+
+
+@operator("IsInf")
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    def test(v: Expr) -> Expr:
+        if detect_negative and detect_positive:
+            return ir.equal(abs(v), math.inf)
+        if detect_negative or detect_positive:
+            return ir.equal(v, math.inf if detect_positive else -math.inf)
+        return ir.const(False, BOOL)
+
+    return ir.elementwise(lambda v: test(widen(v)), x)
+
+
+@operator("Clip")
+def clip_by_attributes(
+    x: Value, *, min: float = limits(F32)[0], max: float = limits(F32)[1]
+) -> Value:
+    return ir.elementwise(lambda v: ir.clip(v, min, max), x)
+
+
+@operator("Clip", since=11)
+def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    def clamp(v: Expr, least: Expr | None, greatest: Expr | None) -> Expr:
+        v = v if least is None else ir.maximum(v, least)
+        return v if greatest is None else ir.minimum(v, greatest)
+
+    bounds = [None if bound is None else ir.reshape(bound, []) for bound in (low, high)]
+    return ir.elementwise(clamp, x, *bounds)
+
+
+@operator("Mod")
+def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    def floored(x: Expr, y: Expr) -> Expr:
+        rest = ir.remainder(x, y)
+        moved = ir.where(ir.not_equal(rest < 0, y < 0), rest + y, rest)
+        zero = ir.const(0, x.dtype)
+        signed_zero = ir.where(y < 0, -zero, zero) if is_float(x.dtype) else zero
+        return ir.where(ir.equal(rest, 0), signed_zero, moved)
+
+    if fmod not in (0, 1):
+        raise ir.invalid(f"fmod must be 0 or 1, not {fmod}")
+    if fmod or not (is_float(a.dtype) or is_signed(a.dtype)):
+        return ir.remainder(a, b)
+    return ir.elementwise(floored, a, b)
+
+
+@operator("BitShift")
+def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
+    def shift(v: Expr, by: Expr) -> Expr:
+        if is_signed(by.dtype):
+            by = ir.where(by < 0, 8 * by.dtype.itemsize, by)
+        return v << by if direction == "LEFT" else v >> by
+
+    if direction not in ("LEFT", "RIGHT"):
+        raise ir.invalid(f"the direction must be LEFT or RIGHT, not {direction!r}")
+    return ir.elementwise(shift, x, y)
+
+
+@operator("Pow", since=7)
+def power(x: Value, y: Value) -> Value:
+    if y.known and y.size == 1:
+        exponent = float(y.array().item())
+        if is_float(x.dtype) and (exponent == 0.5 or _is_small(abs(exponent))):
+            return in_floats(lambda v, _: constant_power(v, exponent), x, y)
+        if _is_small(exponent):
+            return ir.elementwise(lambda v, _: constant_power(v, exponent), x, y)
+    if not is_float(x.dtype) and not is_float(y.dtype):
+        return ir.elementwise(_integer_power, x, y)
+    return in_floats(ir.power, x, y)
+
+
+def _is_small(exponent: float) -> bool:
+    return exponent in range(1, _SMALL_EXPONENT + 1)
+
+
+def constant_power(x: Expr, exponent: float) -> Expr:
+    if exponent == 0.5:
+        return ir.sqrt(x)
+    if not _is_small(abs(exponent)):
+        return ir.power(x, exponent)
+    return _in_pairs(mul, (1 / x if exponent < 0 else x,) * int(abs(exponent)))
+
+
+def _integer_power(x: Expr, y: Expr) -> Expr:
+    """Squares and multiplies from the exponent's top bit down; it wraps as multiplication does."""
+    width, bits = 8 * y.dtype.itemsize, y.cast(U64)
+
+    def step(trip: ir.Dim, value: Expr) -> Expr:
+        bit = (bits >> ir.index(width - 1 - trip).cast(U64)) & 1
+        return value * value * ir.where(bit.cast(BOOL), x, 1)
+
+    result = ir.iterate(width, ir.const(1, x.dtype), step)
+    if not is_signed(y.dtype):
+        return result
+    # A negative exponent leaves a fraction, which truncates to zero, unless the base is 1 or -1.
+    return ir.where((y < 0) & ir.not_equal(abs(x.cast(I64)), 1), 0, result)

@@ -1,0 +1,61 @@
+"""Operators that read elements at positions that another tensor gives."""
+
+from engine import ir
+from engine.frontends.onnx.registry import operator
+from engine.ir import Expr, Shape, Value
+
+
+@operator("Gather")
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return ir.take(x, indices, axis)
+
+
+@operator("GatherElements", since=11)
+def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = ir.axis_of(axis, x.rank)
+    require_within(indices, x, axis)
+    return ir.tabulate(
+        indices.shape, lambda i: x[ir.replaced(i, axis, ir.wrap(indices[i], x.shape[axis]))]
+    )
+
+
+def require_within(indices: Value, x: Value, axis: int) -> None:
+    """On every axis but `axis`, a position in `indices` must be one in `x` too."""
+    if indices.rank != x.rank:
+        raise ir.invalid("the indices and the data differ in rank")
+    for other, (count, size) in enumerate(zip(indices.shape, x.shape)):
+        if other != axis:
+            ir.require(count <= size, f"the indices are longer than the data on axis {other}")
+
+
+@operator("GatherND", since=11)
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    if not 0 <= batch_dims < min(x.rank, indices.rank):
+        raise ir.invalid(f"batch_dims is {batch_dims}, which the ranks do not allow")
+    depth, outer = ir.static_size(indices.shape[-1]), indices.rank - 1
+    if batch_dims + depth > x.rank:
+        raise ir.invalid(f"an index has {depth} parts, which is more than the data has axes")
+    for axis in range(batch_dims):
+        ir.require_same(x.shape[axis], indices.shape[axis], "the batch sizes")
+
+    def at(i: Shape) -> Expr:
+        parts = [ir.wrap(indices[(*i[:outer], n)], x.shape[batch_dims + n]) for n in range(depth)]
+        return x[(*i[:batch_dims], *parts, *i[outer:])]
+
+    return ir.tabulate([*indices.shape[:-1], *x.shape[batch_dims + depth :]], at)
+
+
+@operator("ReverseSequence", since=10)
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    if {batch_axis, time_axis} != {0, 1} or x.rank < 2 or lengths.rank != 1:
+        raise ir.invalid("the batch and time axes must be 0 and 1, and the lengths a vector")
+    ir.require_same(lengths.shape[0], x.shape[batch_axis], "the count of lengths and the batch")
+
+    def at(i: Shape) -> Expr:
+        length, time = lengths[i[batch_axis]], ir.index(i[time_axis])
+        source = ir.where(time < length, length - 1 - time, time)
+        valid = (length >= 0) & (length <= x.shape[time_axis])
+        fault = ir.fault(x.dtype, "a sequence length is out of range")
+        return ir.when(valid, x[ir.replaced(i, time_axis, source)], fault)
+
+    return ir.tabulate(x.shape, at)

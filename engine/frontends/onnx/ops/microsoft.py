@@ -1,0 +1,256 @@
+"""The fused norms, activations and products of com.microsoft."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from devices.kernel.dtypes import I32, U8, is_float
+from engine import ir
+from engine.frontends.onnx.ops import activations
+from engine.frontends.onnx.ops.attention import broadcast_to, require_shape, rows_at
+from engine.frontends.onnx.ops.convolution import conv
+from engine.frontends.onnx.ops.products import gemm
+from engine.frontends.onnx.registry import operator
+from engine.ir import Dim, Value
+
+DOMAIN = "com.microsoft"
+
+#: What a fused product may end with, and the names of its parameters.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], Sequence[str]]] = {
+    "": (lambda x: x, ()),
+    "Relu": (activations.relu, ()),
+    "Tanh": (ir.tanh, ()),
+    "Sigmoid": (activations.sigmoid, ()),
+    "Softplus": (activations.softplus, ()),
+    "Softsign": (activations.softsign, ()),
+    "HardSwish": (activations.hard_swish, ()),
+    "Elu": (activations.elu, ["alpha"]),
+    "LeakyRelu": (activations.leaky_relu, ["alpha"]),
+    "ThresholdedRelu": (activations.thresholded_relu, ["alpha"]),
+    "HardSigmoid": (activations.hard_sigmoid, ["alpha", "beta"]),
+    "Selu": (activations.selu, ["alpha", "gamma"]),
+}
+
+
+def _inverse_rms(x: Value, axes: list[int], epsilon: float) -> Value:
+    return 1 / ir.sqrt(ir.mean(x * x, axes, keepdims=True) + epsilon)
+
+
+def _row_vector(vector: Value, x: Value, what: str) -> Value:
+    require_shape(vector, [x.shape[-1]], what)
+    return vector.cast(x.dtype)
+
+
+def _normalised(
+    x: Value, gamma: Value, beta: Value | None, epsilon: float, centred: bool = True
+) -> tuple[Value, Value, Value]:
+    """The rows of a widened tensor normalised, with their means and inverse deviations."""
+    mean = ir.mean(x, [-1], keepdims=True) if centred else ir.full([*x.shape[:-1], 1], 0, x.dtype)
+    deviations = x - mean if centred else x
+    inverse = _inverse_rms(deviations, [-1], epsilon)
+    y = deviations * inverse * _row_vector(gamma, x, "gamma")
+    return y if beta is None else y + _row_vector(beta, x, "beta"), mean, inverse
+
+
+def _with_skip(x: Value, skip: Value, bias: Value | None) -> Value:
+    total = ir.widened(x) + broadcast_to(ir.widened(skip), x.shape, "skip")
+    return total if bias is None else total + _row_vector(bias, total, "bias")
+
+
+@operator("SkipLayerNormalization", domain=DOMAIN)
+def skip_layer_normalization(
+    x: Value,
+    skip: Value,
+    gamma: Value,
+    beta: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Value]:
+    total = _with_skip(x, skip, bias)
+    y, mean, inverse = _normalised(total, gamma, beta, epsilon)
+    return [y.cast(x.dtype), mean, inverse, total.cast(x.dtype)]
+
+
+@operator("SkipSimplifiedLayerNormalization", domain=DOMAIN)
+def skip_simplified_layer_normalization(
+    x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> list[Value]:
+    total = _with_skip(x, skip, bias)
+    y, mean, inverse = _normalised(total, gamma, None, epsilon, centred=False)
+    return [y.cast(x.dtype), mean, inverse, total.cast(x.dtype)]
+
+
+@operator("SimplifiedLayerNormalization")
+def simplified_layer_normalization(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Value]:
+    """ONNX Runtime puts this one into the standard domain."""
+    wide = ir.widened(x)
+    inverse = _inverse_rms(wide, list(range(ir.axis_of(axis, x.rank), x.rank)), epsilon)
+    y = wide * inverse * broadcast_to(scale.cast(wide.dtype), x.shape, "the scale")
+    return [y.cast(scale.dtype), inverse]
+
+
+@operator("EmbedLayerNormalization", domain=DOMAIN)
+def embed_layer_normalization(
+    ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    places: Value,
+    segments: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None = None,
+    positions: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> list[Value]:
+    batch, tokens = ids.shape
+    total = ir.widened(rows_at(words, ids))
+    others = [rows_at(places, ir.arange(tokens) if positions is None else positions)]
+    if segments is not None and segment_ids is not None:
+        others.append(rows_at(segments, segment_ids))
+    for other in others:
+        total += broadcast_to(ir.widened(other), total.shape, "an embedding")
+    y, _, _ = _normalised(total, gamma, beta, epsilon)
+    if mask is None:
+        lengths = ir.full([batch], 0, I32)
+    else:
+        lengths = ir.reduce("add", ir.equal(mask, 1).cast(I32), [1])
+    return [y.cast(words.dtype), lengths, total.cast(words.dtype)]
+
+
+def _biased(x: Value, bias: Value | None) -> Value:
+    wide = ir.widened(x)
+    return wide if bias is None else wide + _row_vector(bias, wide, "bias")
+
+
+@operator("Gelu", domain=DOMAIN)
+@operator("BiasGelu", domain=DOMAIN)
+def gelu(x: Value, bias: Value | None = None) -> Value:
+    wide = _biased(x, bias)
+    return (0.5 * wide * (1 + ir.erf(wide * math.sqrt(0.5)))).cast(x.dtype)
+
+
+@operator("FastGelu", domain=DOMAIN)
+def fast_gelu(x: Value, bias: Value | None = None) -> Value:
+    wide = _biased(x, bias)
+    inner = math.sqrt(2 / math.pi) * wide * (1 + 0.044715 * wide * wide)
+    return (0.5 * wide * (1 + ir.tanh(inner))).cast(x.dtype)
+
+
+@operator("QuickGelu", domain=DOMAIN)
+def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
+    wide = ir.widened(x)
+    return (wide * ir.sigmoid(wide * alpha)).cast(x.dtype)
+
+
+@operator("BiasSplitGelu", domain=DOMAIN)
+def bias_split_gelu(x: Value, bias: Value) -> Value:
+    values, gates = ir.split(_biased(x, bias), -1, [x.shape[-1] // 2] * 2)
+    return (values * gelu(gates)).cast(x.dtype)
+
+
+@operator("GemmFastGelu", domain=DOMAIN)
+def gemm_fast_gelu(x: Value, weights: Value, bias: Value | None = None) -> Value:
+    return fast_gelu(ir.matmul(x, weights), bias)
+
+
+@operator("FusedMatMul", domain=DOMAIN)
+def fused_matmul(
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    def arranged(x: Value, rows_first: int, transposed: int) -> Value:
+        x = ir.move_axis(x, 0, -2) if rows_first else x
+        return ir.widened(ir.move_axis(x, -1, -2) if transposed and x.rank > 1 else x)
+
+    y = ir.matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))
+    return (y if alpha == 1 else y * alpha).cast(a.dtype)
+
+
+def _activated(x: Value, name: str, *listed: float, **named: float) -> Value:
+    if name == "Clip":
+        return ir.clip(x, *listed)
+    if name not in _ACTIVATIONS:
+        raise ir.unsupported(f"the activation {name!r} is not implemented")
+    function, keywords = _ACTIVATIONS[name]
+    return function(x, **dict(zip(keywords, listed)), **named)
+
+
+@operator("FusedConv", domain=DOMAIN)
+def fused_conv(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **attributes: Any,
+) -> Value:
+    y = conv(x, w, bias, **attributes)
+    return _activated(y if residual is None else y + residual, activation, *activation_params)
+
+
+@operator("FusedGemm", domain=DOMAIN)
+def fused_gemm(*operands: Value, activation: str = "", **attributes: Any) -> Value:
+    keys = [key for key in ("alpha", "beta", "gamma") if f"activation_{key}" in attributes]
+    parameters = {key: attributes.pop(f"activation_{key}") for key in keys}
+    return _activated(gemm(*operands, **attributes, opset=13), activation, **parameters)
+
+
+def unpacked_fields(packed: Value, bits: int, count: Dim) -> Value:
+    """The first `count` fields of each row of bytes, in which the low bits come first."""
+    *rows, width = packed.shape
+    ir.require(width * (8 // bits) >= count, "a packed row has fewer than ", count, " elements")
+    shifts = ir.constant(range(0, 8, bits), U8)
+    fields = (ir.reshape(packed, [*rows, width, 1]) >> shifts) & (2**bits - 1)
+    return ir.narrow(ir.reshape(fields, [*rows, width * (8 // bits)]), -1, 0, count)
+
+
+@operator("MatMulNBits", domain=DOMAIN)
+def matmul_n_bits(
+    a: Value,
+    b: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,  # it allows less precision than float32, and never demands it
+    weight_prepacked: int = 0,
+) -> Value:
+    if bits not in (2, 4, 8) or weight_prepacked or b.dtype != U8:
+        raise ir.unsupported("the weights must be 2, 4 or 8 bits in uint8, and not prepacked")
+    if min(K, N, block_size) < 1:
+        raise ir.invalid("K, N and block_size must be positive")
+    wide, blocks = ir.widened(a), ir.ceil_div(K, block_size)
+
+    def unpacked(packed: Value, count: Dim) -> Value:
+        return unpacked_fields(ir.reshape(packed, [N, packed.size // N]), bits, count)
+
+    def by_element(by_block: Value) -> Value:
+        table = ir.reshape(by_block, [N, blocks]).cast(wide.dtype)
+        if groups is None:
+            return ir.tabulate([N, K], lambda i: table[i[0], i[1] // block_size])
+        ir.require(groups.shape[0] >= K, "g_idx has fewer than ", K, " elements")
+        return ir.tabulate([N, K], lambda i: table[i[0], groups[i[1]]])
+
+    if zero_points is not None and not is_float(zero_points.dtype):
+        zero_points = unpacked(zero_points, blocks)
+    zero = 2 ** (bits - 1) if zero_points is None else by_element(zero_points)
+    weights = (unpacked(b, K).cast(wide.dtype) - zero) * by_element(scales)
+    return _biased(ir.matmul(wide, ir.transpose(weights, [1, 0])), bias).cast(a.dtype)

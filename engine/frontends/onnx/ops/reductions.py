@@ -1,0 +1,182 @@
+"""Reductions, running folds, and the softmax family."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+from devices.kernel.dtypes import F64, I64, is_float
+from engine import ir
+from engine.frontends.onnx.registry import operator
+from engine.ir import Dim, Expr, Shape, Value
+
+Reduction: TypeAlias = Callable[[Value, Sequence[int], bool], Value]
+
+#: How many earlier results each pass of LogCumSumExp combines, but for the last.
+_RADIX = 32
+
+
+def _floats(x: Value) -> Value:
+    return x if is_float(x.dtype) else x.cast(F64)
+
+
+def _sum_square(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+    return ir.reduce("add", x * x, axes, keepdims)
+
+
+def _finite_or_zero(peak: Expr) -> Expr:
+    """What to subtract before `exp`: an infinite maximum would turn every term into NaN."""
+    return ir.where(abs(peak) < math.inf, peak, 0)
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+    x = _floats(x)
+    peak = ir.elementwise(_finite_or_zero, ir.reduce("max", x, axes, keepdims=True))
+    total = ir.reduce("add", ir.elementwise(lambda v, top: ir.exp(v - top), x, peak), axes, True)
+    result = ir.elementwise(lambda s, top: ir.log(s) + top, total, peak)
+    return result if keepdims else ir.squeeze(result, axes)
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceSum": partial(ir.reduce, "add"),
+    "ReduceProd": partial(ir.reduce, "mul"),
+    "ReduceMax": partial(ir.reduce, "max"),
+    "ReduceMin": partial(ir.reduce, "min"),
+    "ReduceMean": ir.mean,
+    "ReduceSumSquare": _sum_square,
+    "ReduceL1": lambda x, axes, keep: ir.reduce("add", abs(x), axes, keep),
+    "ReduceL2": lambda x, axes, keep: ir.sqrt(_sum_square(_floats(x), axes, keep)),
+    "ReduceLogSum": lambda x, axes, keep: ir.log(ir.reduce("add", _floats(x), axes, keep)),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+def _register_reduction(name: str, reduction: Reduction) -> None:
+    @operator(name)
+    def by_attribute(x: Value, *, axes: Sequence[int] = (), keepdims: int = 1) -> Value:
+        return reduction(ir.widened(x), axes or range(x.rank), bool(keepdims)).cast(x.dtype)
+
+    @operator(name, since=13 if name == "ReduceSum" else 18)
+    def by_input(
+        x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Value:
+        chosen = [] if axes is None or axes.size == 0 else ir.static_ints(axes)
+        if not chosen and not noop_with_empty_axes:
+            chosen = list(range(x.rank))
+        return reduction(ir.widened(x), chosen, bool(keepdims)).cast(x.dtype)
+
+
+for _name, _reduction in _REDUCTIONS.items():
+    _register_reduction(_name, _reduction)
+
+
+def position_of(
+    kind: str, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Value:
+    """Where the "min" or the "max" lies along an axis. NaN counts as both."""
+    axis = ir.axis_of(axis, x.rank)
+    length, others = x.shape[axis], ir.replaced(x.shape, axis)
+    ir.require(ir.larger(length, ir.same(ir.product(others), 0)) > 0, f"axis {axis} is empty")
+    best = ir.reduce(kind, x, [axis], keepdims=True)
+
+    def at(i: Shape) -> Expr:
+        def candidate(r: Shape) -> Expr:
+            item = x[ir.replaced(i, axis, *r)]
+            found = ir.equal(item, best[i])
+            found = found | ir.is_nan(item) if is_float(x.dtype) else found
+            return ir.where(found, ir.index(r[0]), 0 if select_last_index else length - 1)
+
+        return ir.fold("max" if select_last_index else "min", [length], candidate)
+
+    positions = ir.tabulate(best.shape, at)
+    return positions if keepdims else ir.squeeze(positions, [axis])
+
+
+operator("ArgMax")(partial(position_of, "max"))
+operator("ArgMin")(partial(position_of, "min"))
+
+
+def _running(kind: str, x: Value, along: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    axis = ir.axis_of(ir.static_ints(ir.reshape(along, []))[0], x.rank)
+    length = x.shape[axis]
+
+    def ordered(v: Value) -> Value:
+        return ir.narrow(v, axis, length - 1, length, -1) if reverse else v
+
+    def previous(i: Shape) -> Expr:
+        return ir.when(i[axis] >= 1, items[ir.replaced(i, axis, i[axis] - 1)], int(kind == "mul"))
+
+    items = ordered(x)
+    return ordered(
+        ir.cumulative(kind, ir.tabulate(x.shape, previous) if exclusive else items, axis)
+    )
+
+
+operator("CumSum")(partial(_running, "add"))
+operator("CumProd")(partial(_running, "mul"))
+
+
+@operator("LogCumSumExp")
+def log_cum_sum_exp(x: Value, *, axis: int = 0) -> Value:
+    """No one shift suits every prefix, so windows that grow with each pass take their own."""
+    axis = ir.axis_of(axis, x.rank)
+    result = ir.widened(x)
+    for step in (1, _RADIX, _RADIX**2):
+        count = ir.ceil_div(x.shape[axis], step)
+        if count not in (0, 1):
+            count = count if step == _RADIX**2 else ir.smaller(count, _RADIX)
+            result = _window_log_sum_exp(result, axis, count, step)
+    return result.cast(x.dtype)
+
+
+def _window_log_sum_exp(x: Value, axis: int, count: Dim, step: int) -> Value:
+    def item(i: Shape, r: Shape) -> Expr:
+        return ir.padded(x, ir.replaced(i, axis, i[axis] - r[0] * step), -math.inf)
+
+    peak = ir.tabulate(
+        x.shape, lambda i: _finite_or_zero(ir.fold("max", [count], partial(item, i)))
+    )
+    return ir.tabulate(
+        x.shape,
+        lambda i: peak[i] + ir.log(ir.fold("add", [count], lambda r: ir.exp(item(i, r) - peak[i]))),
+    )
+
+
+def log_softmax(x: Value, axis: int) -> Value:
+    """The maxima are counted apart, lest their terms of 1 swallow the small ones."""
+    wide = ir.widened(x)
+    shifted = wide - ir.reduce("max", wide, [axis], keepdims=True)
+    maxima = ir.elementwise(lambda v: ir.equal(v, 0).cast(v.dtype), shifted)
+    others = ir.elementwise(lambda v: ir.where(ir.equal(v, 0), 0, ir.exp(v)), shifted)
+    sums = [ir.reduce("add", terms, [axis], keepdims=True) for terms in (maxima, others)]
+    logarithm = ir.elementwise(lambda count, rest: ir.log1p(count - 1 + rest), *sums)
+    return (shifted - logarithm).cast(x.dtype)
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    axis = ir.axis_of(axis, x.rank)
+    if x.size == 0:
+        return x
+    best = position_of("max", x, axis=axis)
+    return ir.tabulate(
+        x.shape,
+        lambda i: ir.equal(best[ir.replaced(i, axis, 0)], ir.lift(i[axis], I64)).cast(x.dtype),
+    )
+
+
+def _register_along_axis(name: str, function: Callable[[Value, int], Value]) -> None:
+    @operator(name)
+    def flattening(x: Value, *, axis: int = 1) -> Value:
+        """Before opset 13, every axis from `axis` on counts as one."""
+        first = ir.axis_of(axis, x.rank)
+        rows = ir.reshape(x, [*x.shape[:first], ir.product(x.shape[first:])])
+        return ir.reshape(function(rows, -1), x.shape)
+
+    @operator(name, since=13)
+    def along_axis(x: Value, *, axis: int = -1) -> Value:
+        return function(x, axis)
+
+
+_register_along_axis("Softmax", ir.softmax)
+_register_along_axis("LogSoftmax", log_softmax)
+_register_along_axis("Hardmax", _hardmax)

@@ -1,0 +1,117 @@
+"""Writes the list of operators: `python -m engine.frontends.onnx.reference > docs/operators.md`."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import onnx
+
+from engine.frontends.onnx.forest import MAX_DEPTH
+from engine.frontends.onnx.ops.detection import MOST_SAMPLES
+from engine.frontends.onnx.ops.signal import MAX_LENGTH
+from engine.frontends.onnx.registry import OPERATORS, Operator
+from engine.ir.maps import MAX_RANK
+from engine.ir.sizes import MOST_SIZES
+from engine.ir.tracer import FOLD_FREELY
+
+#: The oldest opset of the standard domain that the list covers.
+OLDEST_OPSET = 7
+
+_INTRODUCTION = f"""\
+# Operators
+
+Generated from the registry, for opsets {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}, by
+`python -m engine.frontends.onnx.reference > docs/operators.md`. You can
+[add an operator](extending.md#an-operator) from Python.
+
+| Kind | Meaning |
+|---|---|
+| Compiled | Written over the primitives, so it runs as generated code on every device. |
+| Host functions | Python code on the host; a device copies its tensors there and back. The lookups of `ai.onnx.ml` need it only for strings. |
+| Function bodies | Expanded into other operators by ONNX's own definition, and then compiled. |
+| Missing | Refused when a model is loaded. |
+
+A number after a name is the first opset that is served, where ONNX defines earlier ones.
+"""  # noqa: E501
+_NOTES = f"""\
+## What ONNX leaves open
+
+- Max, Min, their reductions and MaxPool keep NaN. TopK and Unique sort it last; ArgMax and ArgMin
+  pick it.
+- An index out of range and an integer divisor of zero are errors that name the node. Integers wrap.
+- Scatters apply their updates in order, so the last of several writes to one element stays.
+- float16, bfloat16 and the narrower floats are computed in float32, and rounded after each node.
+- A random operator with a `seed` gives the same draws on every run and every device.
+- A constant of more than {FOLD_FREELY:,} elements is folded only if it is at most four times the
+  size of its operands.
+
+## Limits
+
+Those on a model as a whole are in [the API's page](api.md#limits-on-a-model).
+
+| What | Limit |
+|---|---|
+| Axes of a tensor | {MAX_RANK} |
+| Elements of a tensor that is read as sizes | {MOST_SIZES:,} |
+| Points of a DFT or an STFT | {MAX_LENGTH:,} |
+| Samples along one side of a bin of RoiAlign | {MOST_SAMPLES:,} |
+| Depth of a decision tree | {MAX_DEPTH:,} |
+
+## How they are checked
+
+| Check | Command |
+|---|---|
+| ONNX's own tests, less those in `tests/engine/frontends/onnx/known_failures.toml` | `pytest tests/engine/frontends/onnx/test_conformance.py` |
+| Random graphs against ONNX's reference evaluator and ONNX Runtime | `python -m tests.engine.random_graphs 5000` |
+| Compile time of long chains | `python -m bench.chains` |
+"""  # noqa: E501
+
+
+def _built_in(domain: str, name: str) -> list[Operator]:
+    versions = OPERATORS.get((domain, name), {}).values()
+    return [version for version in versions if version.built_in]
+
+
+def _entry(domain: str, name: str, schemas: list[Any]) -> tuple[str, str]:
+    """The kind of an operator, and its text in the list."""
+    operators = _built_in(domain, name)
+    served = [operator.since for operator in operators]
+    for schema in schemas:
+        served += schema.function_opset_versions + schema.context_dependent_function_opset_versions
+    if not served:
+        return "Missing", name
+    defined = min((schema.since_version for schema in schemas), default=min(served))
+    whole = min(served) <= max(defined, 1 if domain else OLDEST_OPSET)
+    kind = "Compiled" if operators else "Function bodies"
+    if any(operator.on_host for operator in operators):
+        kind = "Host functions"
+    return kind, name if whole else f"{name} ({min(served)})"
+
+
+def _section(domain: str, entries: Iterable[tuple[str, str]]) -> str:
+    names = defaultdict(list)
+    for kind, text in entries:
+        names[kind].append(text)
+    parts = [f"## `{domain or 'ai.onnx'}`"]
+    for kind in ("Compiled", "Host functions", "Function bodies", "Missing"):
+        if names[kind]:
+            parts.append(
+                textwrap.fill(f"**{kind}** ({len(names[kind])}): {', '.join(names[kind])}", 100)
+            )
+    return "\n\n".join(parts) + "\n"
+
+
+def operators_page() -> str:
+    """Operators that a user has registered are left out."""
+    schemas: dict[tuple[str, str], list[Any]] = {key: [] for key in OPERATORS if _built_in(*key)}
+    for schema in onnx.defs.get_all_schemas_with_history():
+        schemas.setdefault((schema.domain, schema.name), []).append(schema)
+    entries = defaultdict(list)
+    for domain, name in sorted(schemas):
+        entries[domain].append(_entry(domain, name, schemas[domain, name]))
+    return "\n".join([_INTRODUCTION, *(_section(*item) for item in entries.items()), _NOTES])
+
+
+if __name__ == "__main__":
+    print(operators_page(), end="")

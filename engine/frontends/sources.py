@@ -1,0 +1,155 @@
+"""Where a program comes from: an ONNX model or a Builder's module, which can be traced again."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import devices
+import engine
+import memory
+from devices.cache import DiskCache, source_digest
+from devices.kernel.dtypes import Array
+from engine.files.arrays import detached
+from engine.files.held import Folder, HeldFile
+from engine.graph.guards import Samples
+from engine.graph.nodes import Module
+from engine.graph.ports import Description, Signature, port_of
+from engine.storage.codec import decode, encode
+
+if TYPE_CHECKING:
+    from engine.frontends.onnx.importer import OnnxGraph
+
+
+def release() -> str:
+    """Names this very code. Whatever was compiled by other code is compiled again."""
+    return source_digest(*(Path(package.__path__[0]) for package in (engine, devices, memory)))
+
+
+@dataclass(frozen=True)
+class Portable:
+    """A program as any release can read it: a module, or an ONNX model without its `weights`."""
+
+    graph: Module | bytes
+    weights: Mapping[str, Array]
+
+
+class Source(ABC):
+    """Callers hold the compile lock."""
+
+    description: Description
+    #: A digest of all its contents, or None if its compiled programs are not to be cached.
+    identity: str | None = None
+
+    @abstractmethod
+    def trace(self, samples: Samples, overridden: Collection[str] = ()) -> Module:
+        """Raises NeedsInputs if there are no sample inputs and the graph cannot do without."""
+
+    @abstractmethod
+    def portable(self) -> Portable:
+        """What a saved file keeps of it."""
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of what was parsed. The next trace parses it again."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_graph": None}
+
+
+class OnnxSource(Source):
+    """An ONNX model. If the cache has met it before, it is not parsed until it is traced."""
+
+    def __init__(self, file: HeldFile, folder: Folder, cache: DiskCache) -> None:
+        self._file, self._folder = file, folder
+        self._graph: OnnxGraph | None = None
+        key = f"description {release()} {file.digest(cache)}"
+        if (known := cache.get(key)) is None:
+            known = encode((self._parsed().describe(), tuple(folder.files)))
+            cache.put(key, known)
+        self.description, locations = decode(known)
+        files = [file, *map(folder.open, locations)]
+        self.identity = " ".join(held.digest(cache) for held in files)
+
+    def trace(self, samples: Samples, overridden: Collection[str] = ()) -> Module:
+        return self._parsed().trace(samples, overridden)
+
+    def portable(self) -> Portable:
+        graph = self._parsed()
+        return Portable(graph.model.SerializeToString(), graph.weights)
+
+    def close(self) -> None:
+        self._graph = None
+
+    def _parsed(self) -> OnnxGraph:
+        from engine.frontends.onnx.importer import OnnxGraph
+        from engine.frontends.onnx.protos import parse_model
+
+        if self._graph is None:
+            model = parse_model(self._file.array().data, self._file.label)
+            self._graph = OnnxGraph(model, self._folder)
+        return self._graph
+
+
+class ModuleSource(Source):
+    """A module that is already traced, and so has one variant."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self.description = Description(
+            tuple(
+                Signature(
+                    function.name,
+                    tuple(port_of(param.name, param.type) for param in function.body.params),
+                    tuple(
+                        port_of(name, result.type)
+                        for name, result in zip(function.result_names, function.body.results)
+                    ),
+                )
+                for function in module.functions
+            )
+        )
+
+    def trace(self, samples: Samples, overridden: Collection[str] = ()) -> Module:
+        return self._module
+
+    def portable(self) -> Portable:
+        used = (value for f in self._module.functions for value in f.body.captures())
+        weights: dict[str, Array] = {}
+        for number, value in enumerate(dict.fromkeys(used)):
+            if value.data is not None:
+                is_usable = value.name and value.name not in weights
+                weights[value.name if is_usable else f"{value.name}#{number}"] = value.data
+        return Portable(self._module, weights)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle would recurse along the graph, and the codec does not.
+        return _decoded, (encode(self._module),)
+
+
+def repinned(module: Module, moves: Mapping[str, str]) -> Module:
+    """The module with the parameters that were pinned to one device pinned to another."""
+    return Module(
+        tuple(
+            replace(f, pins=tuple((name, moves.get(device, device)) for name, device in f.pins))
+            for f in module.functions
+        )
+    )
+
+
+def detach_constants(module: Module) -> None:
+    """Copies a module's constants out of their files, which may then be written over."""
+    pending = [value for function in module.functions for value in function.body.captures()]
+    seen = set(pending)
+    while pending:
+        value = pending.pop()
+        value.data = None if value.data is None else detached(value.data)
+        operands = set(value.recipe.inputs if value.recipe else ()) - seen
+        seen |= operands
+        pending += operands
+
+
+def _decoded(document: bytes) -> ModuleSource:
+    return ModuleSource(decode(document))

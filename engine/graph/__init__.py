@@ -1,0 +1,1 @@
+"""Nodes, types, functions and ports: data only."""

@@ -1,0 +1,71 @@
+"""What a model takes and gives."""
+
+from dataclasses import dataclass
+
+from devices.kernel.dtypes import DType
+from engine.graph.types import OptionalType, SequenceType, TensorType, Type, dtype_text
+
+_ONNX_NAMES = {"float32": "float", "float64": "double"}
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output, as the model declares it.
+
+    `type` is in ONNX's notation, such as "tensor(float)" or "seq(tensor(int64))". `dtype` and
+    `shape` are those of the innermost tensor, or None where they are not declared. A size is a
+    number, a name, or None.
+    """
+
+    name: str
+    type: str
+    dtype: DType | None = None
+    shape: tuple[int | str | None, ...] | None = None
+
+    def __str__(self) -> str:
+        if self.dtype is None or not self.type.startswith("tensor("):
+            return self.type
+        if self.shape is None:
+            return f"{dtype_text(self.dtype)}[...]"
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
+        return f"{dtype_text(self.dtype)}[{sizes}]"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A function's ports. `overridable` inputs have a default, which is stored in the model."""
+
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    overridable: tuple[Port, ...] = ()
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a model says of itself. `domains` are those of the operators that it uses."""
+
+    functions: tuple[Signature, ...]
+    name: str = ""
+    producer: str = ""
+    domain: str = ""
+    version: int = 0
+    doc: str = ""
+    graph_doc: str = ""
+    properties: tuple[tuple[str, str], ...] = ()
+    domains: tuple[str, ...] = ()
+
+
+def port_of(name: str, declared: Type) -> Port:
+    """The port of a value in a graph."""
+    if isinstance(declared, OptionalType):
+        inner = port_of(name, declared.inner)
+        return Port(name, f"optional({inner.type})", inner.dtype, inner.shape)
+    if not isinstance(declared, TensorType | SequenceType):
+        return Port(name, declared.key)
+    element = dtype_text(declared.dtype)
+    text = f"tensor({_ONNX_NAMES.get(element, element)})"
+    if isinstance(declared, SequenceType):
+        return Port(name, f"seq({text})", declared.dtype)
+    shape = tuple(size if isinstance(size, int) else str(size) for size in declared.shape)
+    return Port(name, text, declared.dtype, shape)

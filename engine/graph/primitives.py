@@ -1,0 +1,162 @@
+"""The primitives that every operator is written over. Control forms are in `control.py`."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from devices.kernel.dtypes import Array
+from devices.kernel.expr import Expr
+from devices.kernel.kernels import Counters, Kernel
+from devices.kernel.symbolic import Dim, Shape, Sym, var
+from engine.graph.nodes import Op
+
+
+def counters_for(shape: Shape, prefix: str = "i") -> Counters:
+    return tuple(var(f"{prefix}{axis}", size) for axis, size in enumerate(shape))
+
+
+def index_of(counters: Counters) -> Shape:
+    """The counters as an index, in which an axis of size 1 is plainly 0."""
+    return tuple(0 if counter.extent == 1 else counter for counter in counters)
+
+
+@dataclass(frozen=True)
+class Compute(Op):
+    computes: ClassVar[bool] = True
+
+
+@dataclass(frozen=True)
+class Map(Compute):
+    """The element at `counters` is `body`, whose loads read the inputs by number.
+
+    Elementwise operations, data movement and, through folds, reductions are all maps.
+    """
+
+    counters: Counters
+    body: Expr
+
+    def __str__(self) -> str:
+        return f"Map[{', '.join(map(str, self.counters))}] {self.body}"
+
+
+@dataclass(frozen=True)
+class Reshape(Compute):
+    """The same elements, in row-major order, in the shape of the output."""
+
+
+@dataclass(frozen=True)
+class MatMul(Compute):
+    """`[*batch, m, k]` by `[*batch, k, n]`, where the second's batch sizes may be 1.
+
+    Operands are float32, or int16 for an int32 result.
+    """
+
+
+@dataclass(frozen=True)
+class Conv(Compute):
+    """`[image, *sizes, groups * k]` by `[groups, *window, k, n]`: `[image, *out, groups * n]`.
+
+    `pads` come before each axis; the output's shape implies those after. Dtypes are MatMul's.
+    """
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: Shape
+
+
+@dataclass(frozen=True)
+class Softmax(Compute):
+    """Along the last axis. It is a primitive only until attention has been recognised."""
+
+
+@dataclass(frozen=True)
+class Attention(Compute):
+    """Over `[*batch, m, d]`, `[*batch, d, n]`, `[*batch, n, e]` and whatever `score` loads.
+
+    `score` is over `counters` (batch, m, n). Only a pass makes it; see its kernel.
+    """
+
+    counters: Counters
+    score: Expr
+    nan_to_zero: bool
+
+
+@dataclass(frozen=True)
+class Scan(Compute):
+    """The inclusive running fold along the last axis."""
+
+    kind: str
+
+
+@dataclass(frozen=True)
+class Sort(Compute):
+    """The int64 positions that sort the last axis, stably, with NaN as the greatest."""
+
+    descending: bool
+
+
+@dataclass(frozen=True)
+class Scatter(Compute):
+    """`base[r, c]` with `updates[n, c]` applied, in order, to the int64 `rows[n]`.
+
+    `kind` is "set" or a fold operation. A negative row is skipped, and one too large is a fault.
+    """
+
+    kind: str
+
+
+@dataclass(frozen=True)
+class Check(Op):
+    """Fails unless `condition` holds: with a ShapeError, or if it was only `assumed` by asking for
+    another variant. From here on, the atom `solves[0]` may be replaced by `solves[1]`."""
+
+    effect: ClassVar[bool] = True
+    condition: Dim
+    message: tuple[str | Dim, ...] = ()
+    assumed: bool = False
+    solves: tuple[Sym, Dim] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Expect(Op):
+    """Asks for another variant unless its input equals `value`, which the code depends on."""
+
+    effect: ClassVar[bool] = True
+    value: Array
+
+
+@dataclass(frozen=True)
+class ReadSizes(Op):
+    """Binds `symbols` to the elements of an integer tensor."""
+
+    effect: ClassVar[bool] = True
+    symbols: tuple[Sym, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Host(Op):
+    """Calls a registered Python function with the inputs, in host memory, and `attributes`."""
+
+    name: str
+    attributes: tuple[tuple[str, Any], ...] = ()
+
+
+@dataclass(frozen=True)
+class Launch(Op):
+    """A kernel, after fusion. Its slots are the node's inputs and then its outputs, all dense.
+
+    `sizes` are its size arguments. If there are `faults`, it takes one more, `base`, and stores
+    `base + n` for `faults[n]`. With `updates`, the last input has no slot of its own: the output
+    must start as a copy of it, or be that very memory if nothing else needs it. `in_place` lists
+    the (output, input) pairs that may share memory. `nodes` names what it computes.
+    """
+
+    computes: ClassVar[bool] = True
+    kernel: Kernel
+    sizes: Shape
+    faults: tuple[str, ...] = ()
+    updates: bool = False
+    in_place: tuple[tuple[int, int], ...] = ()
+    nodes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"Launch {self.kernel.kind} {self.kernel.digest[:9]} {list(self.sizes)}"

@@ -1,0 +1,56 @@
+"""The types of values in a graph."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from devices.kernel.dtypes import STRING, DType
+from devices.kernel.symbolic import Shape, Sym
+
+
+def dtype_text(dtype: DType) -> str:
+    return "string" if dtype == STRING else dtype.name
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{dtype_text(self.dtype)}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class SequenceType:
+    """A list of tensors. `shape` has what all share: None for a size, or a rank, that differs."""
+
+    dtype: DType
+    shape: tuple[int | Sym | None, ...] | None = None
+
+    def __str__(self) -> str:
+        return f"sequence of {dtype_text(self.dtype)}"
+
+
+@dataclass(frozen=True)
+class OptionalType:
+    """A value of the type `inner`, or None. Sizes in `inner` are only a hint."""
+
+    inner: "Type"
+
+    def __str__(self) -> str:
+        return f"optional {self.inner}"
+
+
+@dataclass(frozen=True)
+class ObjectType:
+    """Any other value, by its type key: "map", "tuple", "closure", or "any" if it is not known."""
+
+    key: str = "any"
+    #: For a map of scalars, the dtype of its values.
+    dtype: DType | None = None
+
+    def __str__(self) -> str:
+        return self.key
+
+
+Type: TypeAlias = TensorType | SequenceType | OptionalType | ObjectType

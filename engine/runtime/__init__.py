@@ -1,0 +1,1 @@
+"""Executables, models and the VM as users meet them."""

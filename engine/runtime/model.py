@@ -1,0 +1,320 @@
+"""Models: an executable bound to devices and allocators, which many threads may call."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy import ndarray
+
+from devices.device import Context, Poll, Progress
+from devices.kernel.dtypes import STRING
+from devices.registry import get_device
+from devices.tensor import Tensor
+from engine.config import Config
+from engine.errors import CancelledError, ConfigError, InputError
+from engine.files.arrays import drop_pages
+from engine.frontends.sources import detach_constants
+from engine.graph.guards import NeedsInputs, Respecialise, Samples
+from engine.graph.inputs import prepare, unknown_name
+from engine.graph.ports import Port, Signature
+from engine.graph.site import Site
+from engine.runtime.executable import Executable, Family, Origin, PathLike, Variant, open_executable
+from engine.runtime.variants import COMPILE_LOCK, MOST_VARIANTS, Variants
+from engine.storage.saved import Constants
+from memory import Stats, create_allocator
+
+if TYPE_CHECKING:
+    from engine.vm.hooks import Hooks
+
+#: `Machine.invoke`, or the interpreter's equivalent.
+Invoke = Callable[..., list[Any]]
+
+
+class Model:
+    """Make one with `engine.load`. Run state lives in each call, so calls may overlap."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable = executable
+        self.config: Config = executable.config
+        #: The main device's name, also where "auto" was asked for.
+        self.device: str = self.config.device
+        self._signatures = {
+            function.name: function for function in executable.description.functions
+        }
+        self._families: dict[Family, Variants[_Runner]] = {}
+        self._binding = _Binding(executable)
+        #: The variant of "main" that served the last plain call, and the names of its inputs.
+        self._hot: Invoke | None = None
+        main = self._signatures.get("main")
+        self._names = tuple(port.name for port in main.inputs) if main else ()
+        self._output_names = tuple(port.name for port in main.outputs) if main else ()
+        self._is_plain = main is not None and all(map(_is_plain, main.inputs))
+        with executable.compiling():
+            runner = self._open()
+        self._hot = runner.invoke if runner and self._is_plain else None
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return self.signature().inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return self.signature().outputs
+
+    def signature(self, function: str = "main") -> Signature:
+        if function not in self._signatures:
+            known = [Port(name, "function") for name in self._signatures]
+            raise InputError(unknown_name("function", function, known))
+        return self._signatures[function]
+
+    def __call__(self, feed: Mapping[str, Any] | None = None, /, **inputs: Any) -> dict[str, Any]:
+        """Runs the model, and returns its outputs by name.
+
+        The keyword `timeout` is in seconds, unless the model has an input of that name.
+        """
+        timeout = None if "timeout" in self._names else inputs.pop("timeout", None)
+        if feed is not None:
+            if type(feed) is not dict and not isinstance(feed, Mapping):
+                names = ", ".join(map(repr, self._names))
+                raise InputError(f"give inputs by name, as keywords or in a dict: {names}")
+            inputs = {**feed, **inputs}
+        return dict(zip(self._output_names, self.run(inputs, timeout)))
+
+    def run(
+        self,
+        feed: Mapping[str, Any],
+        timeout: float | None = None,
+        *,
+        poll: Poll | None = None,
+        to_host: bool | None = None,
+    ) -> list[Any]:
+        """Runs the model, and returns its outputs in order. See `invoke` for the options."""
+        # Every nanosecond here is paid by every call, so this only tries the last variant on
+        # arrays that are ready. The VM checks them, and `invoke` finds out what went wrong.
+        hot = self._hot
+        if timeout is not None:
+            poll = _with_deadline(timeout, poll)
+        if poll is not None:
+            poll()
+        if hot is not None and type(feed) is dict:
+            arguments = []
+            for name in self._names:
+                value = feed.get(name)
+                if type(value) is not ndarray or not value.flags.carray:
+                    break
+                arguments.append(value)
+            else:
+                if len(feed) == len(arguments):
+                    try:
+                        return hot("main", arguments, poll=poll)
+                    except (Respecialise, InputError):
+                        pass
+        return self.invoke("main", feed, poll=poll, to_host=to_host)
+
+    def invoke(
+        self,
+        function: str,
+        feed: Mapping[str, Any],
+        *,
+        timeout: float | None = None,
+        poll: Poll | None = None,
+        outputs: Sequence[Any] | None = None,
+        hooks: Hooks | None = None,
+        to_host: bool | None = None,
+    ) -> list[Any]:
+        """Runs any function, and returns its results in order.
+
+        `poll` is called now and then, and raises to stop the run. `outputs` are buffers for the
+        results, or None for some. Results stay on their device unless `to_host`, which by default
+        they do if any input is on a device.
+        """
+        signature = self.signature(function)
+        prepared = prepare(signature, feed)
+        family = _family_of(signature, prepared, split=hooks is not None)
+        if to_host is None:
+            to_host = not any(isinstance(value, Tensor) for value in prepared.values())
+        if timeout is not None:
+            poll = _with_deadline(timeout, poll)
+        if poll is not None:
+            poll()
+
+        def attempt(runner: _Runner) -> list[Any]:
+            invoke, names = runner.open()
+            arguments = [prepared[name] for name in names[function]]
+            results = invoke(
+                function, arguments, outputs=outputs, poll=poll, hooks=hooks, to_host=to_host
+            )
+            if self._is_plain and function == "main" and not (family.split or family.overridden):
+                self._hot = invoke
+            return results
+
+        def samples() -> dict[str, Any]:
+            return {name: self._binding.to_host(value) for name, value in prepared.items()}
+
+        return self._variants(family).run(attempt, samples)
+
+    def memory_stats(self) -> dict[str, Stats]:
+        """The counters of each device's allocator."""
+        contexts = dict(self._binding.contexts)
+        return {name: context.allocator.stats() for name, context in contexts.items()}
+
+    def trim(self) -> None:
+        """Gives back all memory that is only cached."""
+        for context in list(self._binding.contexts.values()):
+            context.trim()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.executable,)
+
+    def __repr__(self) -> str:
+        return f"<Model {self.executable.description.name!r} on {self.device}>"
+
+    def _open(self) -> _Runner | None:
+        """Gets the usual variant ready, so that a bad model or setting fails at load."""
+        if self.config.executor == "interpreter":
+            try:
+                runner = self._binding.build(Family(), Samples())
+            except NeedsInputs:
+                return None
+            self._variants(Family()).known = (runner,)
+            return runner
+        self._binding.context(self.device)
+        code = self.executable.code
+        for runner in reversed(self._variants(Family()).known):
+            if code is not None and runner.variant() is code:
+                runner.open()
+                return runner
+        return None
+
+    def _variants(self, family: Family) -> Variants[_Runner]:
+        if (variants := self._families.get(family)) is not None:
+            return variants
+        with COMPILE_LOCK:
+            variants = Variants(partial(self._binding.build, family))
+            if self.config.executor == "vm":
+                listed = self.executable.variants(family)
+                variants.known = tuple(_Runner(self._binding, variant) for variant in listed)
+            if len(self._families) >= MOST_VARIANTS:
+                del self._families[next(key for key in self._families if key != Family())]
+            return self._families.setdefault(family, variants)
+
+
+class _Binding:
+    """The contexts that all of a model's variants share."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable = executable
+        self.contexts: dict[str, Context] = {}
+
+    def context(self, name: str) -> Context:
+        with COMPILE_LOCK:
+            if name not in self.contexts:
+                device, config = get_device(name), self.executable.config
+                settings = config.for_device(name)
+                try:
+                    allocator = create_allocator(
+                        settings.allocator,
+                        device.memory,
+                        limit=settings.memory_limit,
+                        idle_limit=settings.idle_limit,
+                    )
+                except ValueError as error:
+                    raise ConfigError(str(error)) from error
+                target, cache = self.executable.target(name), self.executable.cache
+                self.contexts[name] = device.open(target, allocator, cache, config.threads)
+            return self.contexts[name]
+
+    def to_host(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(self.to_host, value))
+        return self.context(value.device).to_host(value) if isinstance(value, Tensor) else value
+
+    def build(self, family: Family, samples: Samples) -> _Runner:
+        with self.executable.compiling():
+            if self.executable.config.executor == "vm":
+                return _Runner(self, self.executable.build(family, samples))
+            from engine.interpreter.executor import Interpreter
+
+            module = self.executable.source.trace(samples, family.overridden)
+            detach_constants(module)
+        runner = _Runner(self, lambda: None)
+        runner.names = {f.name: [param.name for param in f.body.params] for f in module.functions}
+        runner.invoke = Interpreter(module, self.to_host).invoke
+        return runner
+
+
+class _Runner:
+    """One variant, which is loaded onto the devices when it is first tried."""
+
+    def __init__(self, binding: _Binding, variant: Variant) -> None:
+        self.variant, self._binding = variant, binding
+        self.invoke: Invoke | None = None
+        #: The parameters of each function, in order.
+        self.names: dict[str, list[str]] = {}
+
+    def open(self) -> tuple[Invoke, dict[str, list[str]]]:
+        if self.invoke is None:
+            with COMPILE_LOCK:
+                self.invoke = self.invoke or self._load()
+        return self.invoke, self.names
+
+    def _load(self) -> Invoke:
+        from engine.vm.machine import Machine
+
+        if (code := self.variant()) is None:
+            raise Respecialise(Site(), None, {})
+        contexts = [self._binding.context(name) for name in code.devices]
+        self.names = {f.name: [param.name for param in f.params] for f in code.functions}
+        machine = Machine(code, contexts, self._binding.executable.config.max_call_depth)
+        drop_pages(constant.array for constant in code.constants if constant.device != code.host)
+        return machine.invoke
+
+
+def load(
+    model: Origin,
+    *,
+    config: PathLike | Config | None = None,
+    constants: Constants | None = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> Model:
+    """Opens a model and compiles it, unless it is in the cache.
+
+    `model` is an ONNX or saved file's path or bytes, "hf://owner/repo/file.onnx", a Builder's
+    module or an Executable. `settings` (device, allocator, threads, placement, ...) override the
+    ENGINE_* variables and the TOML file `config`. `constants` has a saved file's late-bound
+    constants. `progress` is called with the kernels done and to do, while any are compiled.
+    """
+    return Model(open_executable(model, config, constants, None, progress, settings))
+
+
+def _is_plain(port: Port) -> bool:
+    return port.type.startswith("tensor(") and port.dtype != STRING
+
+
+def _family_of(signature: Signature, prepared: Mapping[str, Any], split: bool) -> Family:
+    overridden = [port for port in signature.overridable if port.name in prepared]
+    ranks = tuple(
+        len(prepared[port.name].shape) if prepared[port.name] is not None else -1
+        for port in (*signature.inputs, *overridden)
+        if port.shape is None and port.type.startswith(("tensor(", "optional(tensor("))
+    )
+    return Family(tuple(port.name for port in overridden), ranks, split)
+
+
+def _with_deadline(timeout: float, poll: Poll | None) -> Poll:
+    if not isinstance(timeout, int | float | np.number) or not timeout > 0:
+        raise ConfigError(f"timeout: expected a number of seconds above zero, not {timeout!r}")
+    deadline = time.monotonic() + timeout
+
+    def check() -> None:
+        if time.monotonic() > deadline:
+            raise CancelledError(f"the run took longer than its timeout of {timeout} s")
+        if poll is not None:
+            poll()
+
+    return check

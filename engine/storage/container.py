@@ -1,0 +1,103 @@
+"""The container: a versioned header, aligned sections, and a table of them with checksums."""
+
+import hashlib
+import json
+import struct
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import BinaryIO
+
+from devices.kernel.dtypes import Array
+from engine.errors import ModelError
+from engine.files.arrays import ALIGNMENT, bytes_of
+from engine.files.held import HeldFile
+
+MAGIC = b"\x89ENGINE\n"
+VERSION = 1
+#: The magic, the version, and the offset, length and SHA-256 of the table, which ends the file.
+_HEADER = struct.Struct("<8sQQQ32s")
+_HASHING_THREADS = 4
+_THREADED_BYTES = 16 << 20
+
+
+def checksum(data: bytes | Array) -> str:
+    return hashlib.sha256(data if isinstance(data, bytes) else bytes_of(data).data).hexdigest()
+
+
+def write_container(file: BinaryIO, sections: Iterable[tuple[str, bytes | Array]]) -> None:
+    table, offset = {}, file.write(bytes(_HEADER.size))
+    for name, data in sections:
+        offset += file.write(bytes(-offset % ALIGNMENT))
+        raw = data if isinstance(data, bytes) else bytes_of(data)
+        table[name] = offset, len(raw), checksum(raw)
+        offset += file.write(raw if isinstance(raw, bytes) else raw.data)
+    text = json.dumps(table).encode()
+    file.write(text)
+    file.seek(0)
+    file.write(_HEADER.pack(MAGIC, VERSION, offset, len(text), hashlib.sha256(text).digest()))
+
+
+def is_container(file: HeldFile) -> bool:
+    return file.read(0, len(MAGIC)) == MAGIC
+
+
+class Container:
+    """An open container. A section is checked the first time that it is asked for."""
+
+    def __init__(self, file: HeldFile) -> None:
+        self.file = file
+        self._checked: set[str] = set()
+        if not is_container(file):
+            raise ModelError(f"{file.label} is not a file of Tensor Engine's")
+        if file.size < _HEADER.size:
+            raise self.damaged("it is truncated")
+        _, version, offset, length, digest = _HEADER.unpack(file.read(0, _HEADER.size))
+        if version != VERSION:
+            raise ModelError(
+                f"{file.label} has format version {version}, and this release reads version "
+                f"{VERSION}: it is damaged, or needs a newer Tensor Engine"
+            )
+        if offset + length != file.size:
+            raise self.damaged(f"it has {file.size} bytes, and should have {offset + length}")
+        text = file.read(offset, length)
+        if hashlib.sha256(text).digest() != digest:
+            raise self.damaged("its table fails its checksum")
+        #: Stands for all the contents, since the table has the checksum of each section.
+        self.digest: str = digest.hex()
+        try:
+            self.table = {name: (int(a), int(b), c) for name, (a, b, c) in json.loads(text).items()}
+        except (ValueError, TypeError, AttributeError, RecursionError):
+            raise self.damaged("its table cannot be read") from None
+        if not all(0 <= start <= start + size <= offset for start, size, _ in self.table.values()):
+            raise self.damaged("a section lies outside it")
+
+    def check(self, names: Iterable[str]) -> None:
+        """Compares sections with their checksums, without making their pages resident."""
+        wanted = [name for name in dict.fromkeys(names) if name not in self._checked]
+        if missing := [name for name in wanted if name not in self.table]:
+            raise self.damaged(f"its section {missing[0]!r} is missing")
+        if sum(self.table[name][1] for name in wanted) < _THREADED_BYTES:
+            sound = list(map(self._is_sound, wanted))
+        else:
+            with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+                sound = list(pool.map(self._is_sound, wanted))
+        if not all(sound):
+            raise self.damaged(f"its section {wanted[sound.index(False)]!r} fails its checksum")
+        self._checked.update(wanted)
+
+    def read(self, name: str) -> bytes:
+        self.check([name])
+        return self.file.read(*self.table[name][:2])
+
+    def mapped(self, name: str) -> Array:
+        """A section's bytes, read-only."""
+        self.check([name])
+        offset, length, _ = self.table[name]
+        return self.file.array()[offset : offset + length]
+
+    def damaged(self, cause: str) -> ModelError:
+        return ModelError(f"{self.file.label} is damaged: {cause}")
+
+    def _is_sound(self, name: str) -> bool:
+        offset, length, expected = self.table[name]
+        return bool(self.file.hash(offset, length) == expected)

@@ -1,0 +1,135 @@
+"""The whole-program cache, which lets a second start skip ONNX and the compiler."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+from devices.cache import DiskCache
+from devices.kernel.dtypes import Array
+from engine.errors import ModelError, UnsupportedError
+from engine.files.arrays import detached
+from engine.files.held import HeldFile
+from engine.runtime.variants import MOST_VARIANTS
+from engine.storage.codec import INLINE_BYTES, decode, encode
+from engine.storage.container import Container, checksum, write_container
+
+if TYPE_CHECKING:
+    from engine.vm.code import Code
+
+#: Fewer new bytes of constants than this stay in a variant's own entry, and are not mapped.
+_PACK_BYTES = 1 << 18
+
+
+class ProgramCache:
+    """The variants of one model under one set of options.
+
+    A family's entry lists its variants. A variant's entry has its code, in which a large array is
+    "PACK/CHECKSUM": a section of a pack of weights, which later variants may refer to as well.
+    """
+
+    def __init__(self, cache: DiskCache, key: str) -> None:
+        self._cache, self._key = cache, key
+        #: The pack of each checksum that has been met.
+        self._homes: dict[str, str] = {}
+        self._packs: dict[str, Container] = {}
+        #: For a cache that cannot be written: each constant's bytes, by checksum.
+        self._unstored: WeakValueDictionary[str, Array] = WeakValueDictionary()
+
+    def listed(self, family: str) -> list[str] | None:
+        """The names of a family's variants, newest first; None if it was never compiled."""
+        entry = self._cache.get(f"variants {self._key} {family}")
+        return None if entry is None else list(json.loads(entry))
+
+    def enlist(self, family: str, *names: str) -> None:
+        listed = list(dict.fromkeys([*names, *(self.listed(family) or ())]))[:MOST_VARIANTS]
+        self._cache.put(f"variants {self._key} {family}", json.dumps(listed).encode())
+
+    def load(self, name: str) -> Code | None:
+        """None if any part of the variant is gone or damaged."""
+        if (entry := self._cache.get(f"variant {name}")) is None:
+            return None
+        header, _, document = entry.partition(b"\n")
+        if not all(self._open(pack, sums) for pack, sums in json.loads(header).items()):
+            return None
+        code: Code = decode(document, self._fetch)
+        return code
+
+    def store(self, family: str, code: Code) -> Code:
+        """Returns equal code, whose constants are mapped and are shared with other variants."""
+        arrays = [constant.array for constant in code.constants]
+        sums = {
+            id(a): checksum(a) for a in arrays if not a.dtype.hasobject and a.nbytes > INLINE_BYTES
+        }
+        self._write_pack({sums[id(a)]: a for a in arrays if id(a) in sums})
+        sizes = {sums[id(a)]: a.nbytes for a in arrays if id(a) in sums}
+        if sum(size for digest, size in sizes.items() if digest not in self._homes) < _PACK_BYTES:
+            with suppress(UnsupportedError):  # A host function's attribute may be anything.
+                self._write_code(family, code, sums)
+        return with_constants(
+            code, lambda a: self._shared(a, sums[id(a)]) if id(a) in sums else detached(a)
+        )
+
+    def _write_pack(self, arrays: Mapping[str, Array]) -> None:
+        evicted = [pack for pack in self._packs if self._cache.path(f"weights {pack}") is None]
+        self._homes = {digest: pack for digest, pack in self._homes.items() if pack not in evicted}
+        self._packs = {pack: opened for pack, opened in self._packs.items() if pack not in evicted}
+        new = {digest: arrays[digest] for digest in sorted(arrays.keys() - self._homes.keys())}
+        if sum(array.nbytes for array in new.values()) < _PACK_BYTES:
+            return
+        pack = checksum(" ".join(new).encode())
+        if not self._open(pack, list(new)):
+            with self._cache.writing(f"weights {pack}") as file:
+                write_container(file, new.items())
+            self._open(pack, list(new))
+
+    def _write_code(self, family: str, code: Code, sums: Mapping[int, str]) -> None:
+        needed: dict[str, list[str]] = {}
+
+        def place(array: Array) -> str | None:
+            digest = sums.get(id(array), "")
+            if digest not in self._homes:
+                return None
+            needed.setdefault(self._homes[digest], []).append(digest)
+            return f"{self._homes[digest]}/{digest}"
+
+        document = encode(code, place)
+        entry = json.dumps(needed).encode() + b"\n" + document
+        self._cache.put(f"variant {(name := checksum(entry))}", entry)
+        self.enlist(family, name)
+
+    def _open(self, pack: str, sums: list[str]) -> bool:
+        try:
+            if pack not in self._packs:
+                if (path := self._cache.path(f"weights {pack}")) is None:
+                    return False
+                self._packs[pack] = Container(HeldFile(path))
+            self._packs[pack].check(sums)
+        except ModelError:
+            self._packs.pop(pack, None)
+            self._homes = {digest: home for digest, home in self._homes.items() if home != pack}
+            self._cache.discard(f"weights {pack}")
+            return False
+        self._homes |= dict.fromkeys(sums, pack)
+        return True
+
+    def _fetch(self, name: str) -> Array:
+        pack, _, digest = name.partition("/")
+        return self._packs[pack].mapped(digest)
+
+    def _shared(self, array: Array, digest: str) -> Array:
+        if digest in self._homes:
+            data = self._packs[self._homes[digest]].mapped(digest)
+            return data.view(array.dtype).reshape(array.shape)
+        first = self._unstored.get(digest)
+        if first is None or (first.dtype, first.shape) != (array.dtype, array.shape):
+            first = self._unstored[digest] = detached(array)
+        return first
+
+
+def with_constants(code: Code, change: Callable[[Array], Array]) -> Code:
+    return replace(code, constants=tuple(replace(c, array=change(c.array)) for c in code.constants))

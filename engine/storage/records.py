@@ -1,0 +1,50 @@
+"""The types of record that a file may hold, and their tags. A tag never changes with the code."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from typing import Any
+
+from engine.errors import ModelError, UnsupportedError
+
+#: The records that every release reads: for each module, their tags, which end in the class's name.
+_STABLE = {
+    "engine.graph.ports": "inputs.Description inputs.Port inputs.Signature",
+    "engine.graph.types": "types.ObjectType types.OptionalType types.SequenceType types.TensorType",
+    "engine.graph.nodes": "graph.Block graph.Function graph.Module graph.Node",
+    "engine.graph.site": "graph.Site",
+    "engine.graph.control": """control.Builtin control.Call control.Cast control.EmptySequenceType
+        control.Fail control.GetField control.GetTag control.If control.Loop control.MakeClosure
+        control.MakeTuple control.Switch""",
+    "engine.graph.primitives": """primitives.Check primitives.Conv primitives.Expect primitives.Host
+        primitives.Map primitives.MatMul primitives.ReadSizes primitives.Reshape primitives.Scan
+        primitives.Scatter primitives.Softmax primitives.Sort""",
+}
+#: Only the release that wrote compiled code reads it, so these modules' records go by their paths.
+_COMPILED = (
+    "memory.planner",
+    "devices.kernel.kernels",
+    "devices.segment",
+    "engine.graph.primitives",
+    "engine.vm.code",
+    "engine.vm.instructions",
+)
+_HOMES = {tag: (m, tag.partition(".")[2]) for m, tags in _STABLE.items() for tag in tags.split()}
+_TAGS = {home: tag for tag, home in _HOMES.items()}
+
+
+def tag_of(kind: type) -> str:
+    module, name = home = kind.__module__, kind.__name__
+    if home not in _TAGS and not (module in _COMPILED and is_dataclass(kind)):
+        raise UnsupportedError(f"a value of type {name} cannot be saved")
+    return _TAGS.get(home, f"{module}:{name}")
+
+
+def record_for(tag: str) -> Callable[..., Any]:
+    """What makes the record from its fields by name. Its module is imported only now."""
+    module, name = _HOMES.get(tag) or tag.partition(":")[::2]
+    is_listed = tag in _HOMES or module in _COMPILED
+    record = vars(importlib.import_module(module)).get(name) if is_listed else None
+    if not (isinstance(record, type) and is_dataclass(record)):
+        raise ModelError(f"a saved program has a record of the unknown type {tag!r}")
+    return record

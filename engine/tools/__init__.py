@@ -1,0 +1,1 @@
+"""What is built on models: the profiler, comparison, inspection and the Ray predictor."""

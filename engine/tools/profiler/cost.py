@@ -1,0 +1,101 @@
+"""The arithmetic and the memory traffic of one launch, counted from its kernel's description."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from devices.kernel.dtypes import is_float
+from devices.kernel.expr import BINARY, UNARY, Expr, walk
+from devices.kernel.kernels import Attention, Conv, Kernel, MatMul, Scan, Scatter, Sort, parts
+from devices.kernel.symbolic import Dim, Sym, atoms, flatten, substitute, vars_of
+
+#: The most counters of an offset whose extremes are all tried.
+_MOST_COUNTERS = 8
+
+
+class Cost(NamedTuple):
+    flops: int
+    nbytes: int
+
+
+@lru_cache(maxsize=4096)
+def cost_of(kernel: Kernel, sizes: tuple[int, ...]) -> Cost:
+    """What the description asks for, whatever shortcut or padding a back end adds.
+
+    A multiply-add is two operations and `exp` is one. An element that is read often counts once.
+    """
+    values = dict(zip(kernel.sizes, sizes))
+    exprs = list(walk(*(part for part in parts(kernel.body) if isinstance(part, Expr))))
+    offsets = defaultdict(list)
+    for slot, offset in _accesses(kernel, exprs):
+        offsets[slot].append(offset)
+    return Cost(
+        sum(each * _trips(counters, values) for each, counters in _arithmetic(kernel, exprs)),
+        sum(_elements(at, values) * kernel.buffers[slot].itemsize for slot, at in offsets.items()),
+    )
+
+
+def _arithmetic(kernel: Kernel, exprs: list[Expr]) -> Iterator[tuple[int, Iterable[Sym]]]:
+    """Operations, each with the counters that it is repeated over."""
+    body, result = kernel.body, frozenset[Sym]()
+    match body:
+        case MatMul():
+            result = frozenset((*body.batch, body.m, body.n))
+            yield 2, (*result, body.k)
+        case Conv():
+            result = frozenset((body.image, *body.pixel, body.group, body.n))
+            yield 2 * math.prod(body.window), (*result, body.k)
+        case Attention():
+            result = frozenset((*body.batch, body.m, body.e))
+            yield 2, (*body.batch, body.m, body.n, body.d)
+            yield 2, (*result, body.n)
+        case Scan():
+            result = frozenset((*body.rows, body.along))
+            yield 1, result
+    for expr in filter(lambda expr: is_float(expr.dtype), exprs):
+        if expr.op == "fold":
+            yield 1, expr.vars | vars_of(*expr.dims)
+        elif expr.op in UNARY or expr.op in BINARY:
+            yield 1, result if result and not isinstance(body, Attention) else expr.vars
+
+
+def _accesses(kernel: Kernel, exprs: list[Expr]) -> Iterator[tuple[int, Dim]]:
+    """The slot and the offset of each load and store."""
+    body = kernel.body
+    yield from ((expr.attr, expr.dims[0]) for expr in exprs if expr.op == "load")
+    if isinstance(body, Sort | Scatter):
+        index = (*body.rows, body.along) if isinstance(body, Sort) else (body.update, body.column)
+        yield body.out, flatten(index, [counter.extent for counter in index])
+        return
+    yield from ((store.slot, store.offset) for store in body.stores)
+    if isinstance(body, MatMul | Conv):
+        a, b = (body.a, body.b) if isinstance(body, MatMul) else body.operands()[::2]
+        yield from ((operand.slot, operand.offset) for operand in (a, b))
+
+
+def _elements(offsets: list[Dim], values: Mapping[Sym, int]) -> int:
+    """How many are accessed, though no more than lie between the first and the last."""
+    count, reached = 0, []
+    for offset in offsets:
+        counters = vars_of(offset)
+        count += _trips(counters, values)
+        if len(counters) > _MOST_COUNTERS or any(atom.op == "data" for atom in atoms(offset)):
+            reached += [0, math.inf]
+            continue
+        for corner in product(*((0, _extent(counter, values) - 1) for counter in counters)):
+            at = substitute(offset, {**values, **dict(zip(counters, corner))})
+            reached.append(at if isinstance(at, int) else math.inf)
+    return int(min(count, max(reached) - min(0, min(reached)) + 1))
+
+
+def _trips(counters: Iterable[Sym], values: Mapping[Sym, int]) -> int:
+    return math.prod(_extent(counter, values) for counter in counters)
+
+
+def _extent(counter: Sym, values: Mapping[Sym, int]) -> int:
+    """An extent that depends on the data, or on another counter, counts as one trip."""
+    extent = substitute(counter.extent, values)
+    return max(extent, 0) if isinstance(extent, int) else 1

@@ -1,0 +1,116 @@
+"""The predictor, by itself and on a real local Ray."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import engine
+from tests import stand_in
+from tests.engine.samples import ROOT, assert_close, dense, dense_answer, normal, proto, tokens
+
+TEXTS = ["the man", "a song", "money rates bank the crowd", "the man"]
+
+
+def run_jobs(folder):
+    """In a process of its own, since Ray leaves threads and signal handlers behind."""
+    # Unless this file names its provider, Ray asks the clouds' metadata services where it is,
+    # even with usage reports off.
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    settings = {
+        "HOME": str(folder),
+        "PYTHONPATH": str(ROOT),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps it on loopback.
+        "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
+    # Its sockets' paths must be short.
+    with tempfile.TemporaryDirectory() as ray_folder, (folder / "log").open("w") as log:
+        arguments = [folder, ROOT / "examples/embed_parquet.py", ray_folder]
+        job = subprocess.Popen(
+            [sys.executable, "-P", ROOT / "tests/engine/tools/ray_jobs.py", *arguments],
+            env=os.environ | settings,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            job.wait(timeout=600)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)
+    assert job.returncode == 0, (folder / "log").read_text()[-5000:]
+
+
+def test_two_workers_give_what_one_process_does_even_if_one_is_killed(tmp_path):
+    repo = stand_in.write_repo(tmp_path / "repo")
+    model = engine.load(repo / "onnx/model.onnx", device="cpu")
+    feed = {stand_in.NAMES[name]: value for name, value in tokens(48, 7).items()}
+    feed["token_type_ids"] = np.zeros((48, 7), np.int64)
+    np.savez(tmp_path / "table.npz", row=np.arange(48), **feed)
+    pq.write_table(pa.table({"id": range(4), "text": TEXTS}), tmp_path / "texts.parquet")
+    (wanted,) = model.run(feed)
+
+    run_jobs(tmp_path)
+
+    for job, processes in (("calm", 2), ("killed", 3)):
+        with np.load(tmp_path / f"{job}.npz") as got:
+            assert sorted(got["row"]) == list(range(48))
+            assert_close(got["last_hidden_state"], wanted[got["row"]])
+            assert len(set(got["pid"])) >= 2
+            assert set(got["threads"]) == {1}
+        loads = (tmp_path / job / "loads").read_text().split()
+        assert 2 <= len(loads) == len(set(loads)) <= processes
+        assert (tmp_path / job / "killed").exists() == (job == "killed")
+
+    table = pq.read_table(tmp_path / "vectors").sort_by("id").to_pydict()
+    assert table["text"] == TEXTS
+    for text, vector in zip(TEXTS, table["embedding"]):
+        ids = np.array([[stand_in.WORDS.index(word) for word in text.split()]])
+        states = model.run(dict(zip(feed, (ids, np.ones_like(ids), np.zeros_like(ids)))))[0]
+        total = states[0].sum(axis=0)
+        assert_close(np.asarray(vector, np.float32), total / np.linalg.norm(total))
+
+
+@pytest.fixture
+def predictor():
+    from engine.ray import Predictor
+
+    return lambda model, **options: Predictor(model, device="cpu", **options)
+
+
+def lists(rows):
+    column = np.empty(len(rows), object)
+    column[:] = list(rows)
+    return column
+
+
+def test_columns_of_lists_in_any_width_feed_the_model(predictor):
+    x = normal(3, 24)
+    result = predictor(dense())({"x": lists(x.astype(np.float64)), "id": np.arange(3)})
+    assert list(result) == ["id", "y"]
+    assert_close(result["y"], dense_answer(x))
+
+
+def test_bad_batches_name_their_cause(predictor):
+    text = "g (int32[N,2] x) => (int32[N,2] y, int64[2] s) { y = Neg(x)  s = Shape(x) }"
+    with pytest.raises(engine.InputError, match="unknown output 'z'"):
+        predictor(proto(text), outputs=["z"])
+    with pytest.raises(engine.InputError, match=r"'s' has the shape \[2\], and the batch has 3"):
+        predictor(proto(text))({"x": np.ones((3, 2), np.int64)})
+    negate = predictor(proto(text), outputs=["y"])
+    with pytest.raises(engine.InputError, match="rows of 'x' differ in length"):
+        negate({"x": lists([[1, 2], [3]])})
+    with pytest.raises(engine.InputError, match="expected int32"):
+        negate({"x": np.array([[1 << 40, 0]])})
+    with pytest.raises(engine.InputError, match="missing input: 'x'"):
+        negate({"text": np.ones(3)})
+    assert negate({"x": lists([[1, 2]])})["y"].tolist() == [[-1, -2]]
