@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from engine.frontends.onnx.registry import operator
     from engine.runtime.executable import Executable, compile
     from engine.runtime.model import Model, load
+    from engine.runtime.stream import Stream
     from engine.runtime.virtual_machine import VirtualMachine
     from engine.tools.profiler import Profiler
     from engine.values import register_kind
@@ -45,6 +46,7 @@ __all__ = [
     "Profiler",
     "RunError",
     "ShapeError",
+    "Stream",
     "UnsupportedError",
     "VirtualMachine",
     "compile",
@@ -64,6 +66,7 @@ _HOMES = {name: "engine.errors" for name in __all__ if name.endswith("Error")} |
     "Model": "engine.runtime.model",
     "OutOfMemoryError": "memory",
     "Profiler": "engine.tools.profiler",
+    "Stream": "engine.runtime.stream",
     "VirtualMachine": "engine.runtime.virtual_machine",
     "compile": "engine.runtime.executable",
     "load": "engine.runtime.model",

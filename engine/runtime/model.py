@@ -23,6 +23,7 @@ from engine.graph.inputs import prepare, unknown_name
 from engine.graph.ports import Port, Signature
 from engine.graph.site import Site
 from engine.runtime.executable import Executable, Family, Origin, PathLike, Variant, open_executable
+from engine.runtime.stream import Stream
 from engine.runtime.variants import COMPILE_LOCK, MOST_VARIANTS, Variants
 from engine.storage.saved import Constants
 from memory import Stats, create_allocator
@@ -156,6 +157,15 @@ class Model:
             return {name: self._binding.to_host(value) for name, value in prepared.items()}
 
         return self._variants(family).run(attempt, samples)
+
+    def stream(
+        self, carry: Mapping[str, str] | None = None, *, last: Mapping[str, int] | None = None
+    ) -> Stream:
+        """A stream that feeds each output in `carry` to its input; `*` may stand in both names.
+
+        By default present.* goes to past_key_values.*. See `Stream` for `last`.
+        """
+        return Stream(self, carry, last)
 
     def memory_stats(self) -> dict[str, Stats]:
         """The counters of each device's allocator."""
