@@ -36,7 +36,7 @@ from engine.ir.sizes import constant, invalid
 from engine.ir.tracer import Tracer, tracer
 from engine.values import TENSORS, Closure, Tagged, type_keys
 
-__all__ = ["Builder", "Constructor", "Function"]
+__all__ = ["Builder", "Constructor", "ModuleFunction"]
 
 #: A type, or a name: one of the builder's data types, or a type key such as "closure" or "any".
 Declared: TypeAlias = Type | str
@@ -45,7 +45,7 @@ Results: TypeAlias = Any
 
 
 @dataclass(eq=False)
-class Function:
+class ModuleFunction:
     """A function of a module. Calling it inside another, or inside itself, adds a call."""
 
     name: str
@@ -119,11 +119,11 @@ class Builder:
     """Collects functions; `module()` gives what `engine.compile` and `engine.load` take."""
 
     def __init__(self) -> None:
-        self._functions: dict[str, Function] = {}
+        self._functions: dict[str, ModuleFunction] = {}
         self._data: set[str] = set()
-        self._traced: dict[Function, graph.Function] = {}
+        self._traced: dict[ModuleFunction, graph.Function] = {}
         #: The functions that are being traced, and the named sizes of the last.
-        self._open: list[Function] = []
+        self._open: list[ModuleFunction] = []
         self._names = declared.Names()
 
     @staticmethod
@@ -156,14 +156,14 @@ class Builder:
         *params: Declared,
         returns: Declared | Sequence[Declared] | None = None,
         devices: Mapping[str, str] | None = None,
-    ) -> Callable[[Callable[..., Results]], Function]:
+    ) -> Callable[[Callable[..., Results]], ModuleFunction]:
         """Adds a function, named as the Python one is, given the type of each parameter.
 
         It returns a value, a tuple of them, or a dict that names them. A recursive one must
         declare what it `returns`. `devices` pins parameters, by name.
         """
 
-        def add(body: Callable[..., Results]) -> Function:
+        def add(body: Callable[..., Results]) -> ModuleFunction:
             name, names = body.__name__, list(inspect.signature(body).parameters)
             if name in self._functions:
                 raise ModelError(f"there is already a function {name!r}")
@@ -173,7 +173,7 @@ class Builder:
                 raise ModelError(f"devices: {name!r} has no parameter {min(unknown)!r}")
             pins = {param: device_name(device) for param, device in (devices or {}).items()}
             results = None if returns is None else _listed(returns)
-            function = Function(name, self, body, dict(zip(names, params)), results, pins)
+            function = ModuleFunction(name, self, body, dict(zip(names, params)), results, pins)
             return self._functions.setdefault(name, function)
 
         return add
@@ -264,7 +264,7 @@ class Builder:
         """Ends a branch or a function, by raising a RunError with this message."""
         branches.fail(f"{tracer().site}: {message}")
 
-    def closure(self, function: Function | Value, *arguments: Any) -> Any:
+    def closure(self, function: ModuleFunction | Value, *arguments: Any) -> Any:
         """A function or a closure with its leading arguments; outside a function, an argument."""
         if isinstance(function, Value):
             op, inputs = control.MakeClosure(None), [function, *_values(arguments)]
@@ -296,7 +296,7 @@ class Builder:
             for t in given
         ]
 
-    def _trace(self, function: Function) -> None:
+    def _trace(self, function: ModuleFunction) -> None:
         if function in self._open:
             raise ModelError(f"{function.name!r} calls itself, so it must declare what it returns")
         # A module has one variant, so nothing may be assumed of sizes.
@@ -313,7 +313,7 @@ class Builder:
             self._open.pop()
             self._names = outer
 
-    def _finish(self, function: Function, given: Results) -> graph.Function:
+    def _finish(self, function: ModuleFunction, given: Results) -> graph.Function:
         scope, names = tracer().scopes[-1], self._names
         results = _listed(list(given.values()) if isinstance(given, Mapping) else given)
         if function._returns is None:

@@ -169,7 +169,7 @@ class Driver:
 
     def moduleGetFunction(self, module, funcname):
         device, source = self._machine.objects[module]
-        return self._machine.register((device, native.Function(source, funcname)))
+        return self._machine.register((device, native.NativeKernel(source, funcname)))
 
     def launchKernel(
         self, f, grid_dim_x, grid_dim_y, grid_dim_z, block_dim_x, block_dim_y, block_dim_z,

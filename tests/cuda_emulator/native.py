@@ -35,7 +35,7 @@ def build(source):
     return _compile("\n".join(lines), _KERNEL_FLAGS)
 
 
-class Function:
+class NativeKernel:
     """A kernel. `types` are its parameters' C types."""
 
     def __init__(self, source, name):

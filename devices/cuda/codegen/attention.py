@@ -1,6 +1,6 @@
 """Fused attention. The kernel itself is in attention.cuh; this fills in its operands."""
 
-from devices.cuda.codegen.function import Function
+from devices.cuda.codegen.function import CudaFunction
 from devices.cuda.codegen.module import Module, count
 from devices.kernel.dtypes import F32
 from devices.kernel.kernels import Attention
@@ -20,7 +20,7 @@ def attention(module: Module, body: Attention) -> None:
     tiles = ceil_div(body.m.extent, rows * _WARPS)
     m, n, d, e = (body.m,), (body.n,), (body.d,), (body.e,)
 
-    function = Function()
+    function = CudaFunction()
     batch, tile = function.split("idx(blockIdx.x)", tiles)
     function.locate(batch, body.batch)
     for name, groups, operand in (

@@ -11,7 +11,7 @@ from devices.kernel.kernels import Counters, Store
 from devices.kernel.symbolic import NO_VARS, Dim, Sym, nonnegative, terms
 
 
-class Function:
+class CudaFunction:
     """Records which buffers, sizes and indexes its text uses, so that a launch can be made."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ A map gives each thread up to four neighbouring elements. With folds, each row g
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 
-from devices.cuda.codegen.function import Function, certain_parts, counters_of
+from devices.cuda.codegen.function import CudaFunction, certain_parts, counters_of
 from devices.cuda.codegen.module import Module, count
 from devices.cuda.codegen.scalars import c_type, operation
 from devices.kernel.dtypes import DType
@@ -30,7 +30,7 @@ def loops(module: Module, body: Loops, enabled: Dim = 1) -> None:
     if folds:
         _rows(module, body, folds, enabled)
         return
-    function = Function()
+    function = CudaFunction()
     sweep = _Sweep(function, body.counters, roots, body.stores)
     sweep.write("thread_index()", None)
     blocks = ceil_div(sweep.steps, THREADS)
@@ -58,7 +58,7 @@ class RowGroups:
         self._module, self._threads = module, threads
         self._blocks = ceil_div(count(rows) * lanes, threads)
 
-        self.function = function = Function()
+        self.function = function = CudaFunction()
         function.line(f"const int lanes = {function.dim(lanes)};")
         function.line("const int lane = threadIdx.x & (lanes - 1);")
         function.line("const idx row = uidx(thread_index()) / uidx(lanes);")
@@ -97,7 +97,7 @@ def _rows(module: Module, body: Loops, folds: Sequence[Expr], enabled: Dim) -> N
     groups.run("rows", enabled * (count(inner) > 0))
 
 
-def _group_fold(function: Function, fold: Expr) -> str:
+def _group_fold(function: CudaFunction, fold: Expr) -> str:
     part = function.variable(fold.dtype, function.value(neutral(fold.attr, fold.dtype)))
     sweep = _Sweep(function, counters_of(fold), fold.args, ())
     sweep.write("lane", "lanes", lambda: function.accumulate(part, fold))
@@ -113,7 +113,11 @@ class _Sweep:
     """Shares out the values of some counters, in packs of four where memory is contiguous."""
 
     def __init__(
-        self, function: Function, counters: Counters, roots: Sequence[Expr], stores: Sequence[Store]
+        self,
+        function: CudaFunction,
+        counters: Counters,
+        roots: Sequence[Expr],
+        stores: Sequence[Store],
     ) -> None:
         self._function, self._counters, self._stores = function, counters, stores
         self._loads: list[Expr] = []

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from devices.cuda.codegen.code import FAULT, SCRATCH, Code, KernelStep, Pointer, Step
-from devices.cuda.codegen.function import Function
+from devices.cuda.codegen.function import CudaFunction
 from devices.cuda.codegen.scalars import c_type
 from devices.kernel.dtypes import DType
 from devices.kernel.kernels import Counters, Kernel, Loops
@@ -54,7 +54,7 @@ class Module:
         self._headers[header] = None
 
     def define(
-        self, label: str, function: Function, blocks: Dim, threads: Dim, most_threads: int
+        self, label: str, function: CudaFunction, blocks: Dim, threads: Dim, most_threads: int
     ) -> KernelStep:
         """Adds a finished function to the source, and gives the step that would launch it."""
         name = f"{label}{len(self._functions)}_{self.kernel.digest[:9]}"

@@ -1,6 +1,6 @@
 """Kernels in which order matters: scan, stable sort, and scatter. All are deterministic."""
 
-from devices.cuda.codegen.function import Function
+from devices.cuda.codegen.function import CudaFunction
 from devices.cuda.codegen.loops import THREADS, RowGroups, combiner, is_strided, loops
 from devices.cuda.codegen.module import Module, count, given
 from devices.cuda.codegen.scalars import c_type, operation
@@ -42,7 +42,7 @@ def sort(module: Module, body: Sort) -> int:
     # Each pass writes to the other buffer, and the last must write to `out`.
     spare = module.temporary(I64, size * (length > _FIRST_RUN))
     width, left = symbol("run width"), symbol("passes left")
-    function = Function()
+    function = CudaFunction()
     function.slots |= {keys, spare, body.out}
     function.stored |= {spare, body.out}
     function.line(f"const bool odd = {function.dim(left)} & 1;")
@@ -65,7 +65,7 @@ def scatter(module: Module, body: Scatter) -> None:
     order = module.temporary(I64, updates)
     rows = sort(module, Sort((), body.update, body.row, False, order))
 
-    function = Function()
+    function = CudaFunction()
     function.slots |= {rows, order, body.out}
     function.stored.add(body.out)
     rank = var("rank of update", updates)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from devices.cuda.codegen.function import Function
+from devices.cuda.codegen.function import CudaFunction
 from devices.cuda.codegen.library import Product, by_library, library_condition
 from devices.cuda.codegen.loops import loops
 from devices.cuda.codegen.module import Module, count
@@ -99,7 +99,7 @@ def _by_tiles(module: Module, product: Product, enabled: Dim) -> None:
     module.include("tile")
     dtype = F32 if product.a.dtype == F32 else I32
     rows, column, depth = product.rows, (product.column,), product.depth
-    function = Function()
+    function = CudaFunction()
     rest, across = function.split("idx(blockIdx.x)", ceil_div(count(column), _TILE_COLUMNS))
     batch, down = function.split(rest, ceil_div(count(rows), _TILE_ROWS))
     function.locate(batch, product.batch)
