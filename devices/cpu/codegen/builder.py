@@ -15,6 +15,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+_BITS = {"half": 16, "float": 32, "double": 64, "ptr": 64}
+
 
 class Type(NamedTuple):
     element: str
@@ -25,11 +27,11 @@ class Type(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        return self.element in ("float", "double")
+        return self.element in ("half", "float", "double")
 
     @property
     def bits(self) -> int:
-        return {"float": 32, "double": 64, "ptr": 64}.get(self.element) or int(self.element[1:])
+        return _BITS.get(self.element) or int(self.element[1:])
 
     @property
     def suffix(self) -> str:
@@ -42,6 +44,7 @@ class Type(NamedTuple):
 
 
 VOID, POINTER, FLOAT, DOUBLE = Type("void"), Type("ptr"), Type("float"), Type("double")
+HALF, INT16 = Type("half"), Type("i16")
 BIT, BYTE, INT32, INT = Type("i1"), Type("i8"), Type("i32"), Type("i64")
 
 
@@ -50,14 +53,14 @@ class Value:
 
     __slots__ = ("depth", "fn", "text", "type")
 
-    def __init__(self, fn: Function, type: Type, text: str, depth: int = 0) -> None:
+    def __init__(self, fn: Procedure, type: Type, text: str, depth: int = 0) -> None:
         self.fn, self.type, self.text, self.depth = fn, type, text, depth
 
     def __str__(self) -> str:
         return f"{self.type} {self.text}"
 
     def __bool__(self) -> bool:
-        raise TypeError("a value of generated code has no truth; use Function.when or select")
+        raise TypeError("a value of generated code has no truth; use Procedure.when or select")
 
     def _arithmetic(self, op: str, a: Operand, b: Operand) -> Value:
         return self.fn.binary(f"f{op}" if self.type.is_float else op, a, b)
@@ -216,14 +219,17 @@ class Scope:
     known: dict[Hashable, Value] = field(default_factory=dict)
 
 
-class Function:
-    def __init__(self, name: str, *parameters: Type) -> None:
-        self.name = name
+class Procedure:
+    """One LLVM function, for a processor with these `features`."""
+
+    def __init__(self, name: str, features: frozenset[str], *parameters: Type) -> None:
+        self.name, self.features = name, features
         self.parameters = [Value(self, type, f"%p{n}") for n, type in enumerate(parameters)]
         self.scopes = [Scope(0)]
         self.declarations: dict[str, None] = {}
         self._places: list[str] = []
         self._numbers = count()
+        self._secret: Value | None = None
 
     @property
     def definition(self) -> str:
@@ -299,6 +305,15 @@ class Function:
         self._places.append(f"{name} = alloca {type}")
         return Value(self, POINTER, name)
 
+    def hidden(self, mask: Value) -> Value:
+        """The same mask, of which LLVM can prove nothing."""
+        if self._secret is None:
+            with self.outside(0):
+                place = self.place(BIT)
+                self.effect(VOID, f"store volatile i1 0, {place}")
+                self._secret = self.effect(BIT, f"load volatile i1, {place}")
+        return mask ^ self._secret
+
     def range(self, start: Int, stop: Int, step: Int = 1) -> Iterator[Int]:
         """A loop of generated code, written as `for i in fn.range(...)`."""
         fixed = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
@@ -349,7 +364,7 @@ class Function:
         self.scopes += inner
 
 
-def module_text(functions: Sequence[Function], *extra: str) -> str:
+def module_text(functions: Sequence[Procedure], *extra: str) -> str:
     declarations = {line: None for fn in functions for line in fn.declarations}
     return "\n".join([*(fn.definition for fn in functions), *declarations, *extra, ""])
 

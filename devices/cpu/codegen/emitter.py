@@ -12,8 +12,8 @@ from devices.cpu.codegen.builder import (
     BIT,
     INT,
     INT32,
-    Function,
     Int,
+    Procedure,
     Value,
     Variable,
     depth_of,
@@ -57,7 +57,7 @@ class Lanes:
 class Emitter:
     """A point in generated code: the values of the counters, and the lanes that are active."""
 
-    fn: Function
+    fn: Procedure
     width: int  # lanes in one register
     buffers: Sequence[Pointer]
     fault: Pointer

@@ -15,8 +15,8 @@ from devices.cpu.codegen.builder import (
     BYTE,
     INT,
     POINTER,
-    Function,
     Int,
+    Procedure,
     Type,
     Value,
     ceil_div,
@@ -139,7 +139,7 @@ class Generator(ABC):
 
     def source(self) -> str:
         kernel = self.kernel
-        fn = Function(kernel.digest, POINTER, INT, INT, POINTER)
+        fn = Procedure(kernel.digest, self.machine.features, POINTER, INT, INT, POINTER)
         arguments, task, tasks, scratch = fn.parameters
         words = Pointer(arguments, POINTER, fixed=True)
         fault, helper, workspace, *addresses = (

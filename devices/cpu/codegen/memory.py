@@ -62,5 +62,10 @@ class Pointer:
         fn = self.address.fn
         if mask is None and self.address.type.lanes == 1:
             return None
-        everything = fn.constant(BIT.by(lanes), 1)
-        return [self.address, fn.constant(INT32, 1), everything if mask is None else mask]
+        if mask is None:
+            mask = fn.constant(BIT.by(lanes), 1)
+        elif "avx512f" in fn.features:
+            # LLVM 22 folds a conversion into a masked access, and if the mask is a constant with
+            # one lane, makes that a scalar access of the unconverted width.
+            mask = fn.hidden(mask)
+        return [self.address, fn.constant(INT32, 1), mask]

@@ -12,11 +12,11 @@ from devices.cpu.codegen.builder import (
     BYTE,
     FLOAT,
     INT,
+    INT16,
     INT32,
     POINTER,
-    Function,
     Int,
-    Type,
+    Procedure,
     Value,
     Variable,
     ceil_div,
@@ -28,7 +28,6 @@ from devices.cpu.codegen.maths import fma
 from devices.cpu.codegen.memory import LINE_BYTES, Pointer
 from devices.cpu.machine import Machine
 
-INT16 = Type("i16")
 #: By the elements in a word.
 LIBRARIES = {1: "tiles_f32", 2: "tiles_i16", 4: "tiles_i8"}
 #: Row pointers must stay in general registers.
@@ -76,7 +75,7 @@ def panel_width(panel: Int, columns: Int, width: int) -> Int:
     return smaller(columns - panel * width, width)
 
 
-def strips(fn: Function, rows: Int, most: int) -> Iterator[tuple[Int, Int, Int]]:
+def strips(fn: Procedure, rows: Int, most: int) -> Iterator[tuple[Int, Int, Int]]:
     """Loops over rows in strips of even height: the number, first row and height of each."""
     count = ceil_div(rows, most)
     least, taller = rows // count, rows % count
@@ -130,7 +129,7 @@ def library_source(name: str, machine: Machine) -> str:
             types = [
                 POINTER if n in ("table", "b", "c", "ahead") else INT for n in Operands._fields
             ]
-            fn = Function(f"{name}_{rows}x{vectors}", *types)
+            fn = Procedure(f"{name}_{rows}x{vectors}", machine.features, *types)
             _Tile(fn, machine, rows, vectors, depth=depth).write()
             functions.append(fn)
             entries.append(f"ptr @{fn.name}")
@@ -139,7 +138,9 @@ def library_source(name: str, machine: Machine) -> str:
 
 
 class _Tile:
-    def __init__(self, fn: Function, machine: Machine, rows: int, vectors: int, depth: int) -> None:
+    def __init__(
+        self, fn: Procedure, machine: Machine, rows: int, vectors: int, depth: int
+    ) -> None:
         self.fn, self.machine, self.rows, self.vectors = fn, machine, rows, vectors
         self.given, self.depth = Operands(*fn.parameters), depth
         self.word = FLOAT if depth == 1 else INT32
