@@ -1,6 +1,7 @@
 """Settings for every test, and the `device` fixture."""
 
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import pytest
 _CACHE = Path(tempfile.gettempdir()) / f"tensor-engine-tests-{os.getuid()}"
 os.environ.setdefault("ENGINE_CACHE_DIR", str(_CACHE))
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# A background job starts with Ctrl-C ignored, and would pass that on to the processes it starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -2,24 +2,24 @@
 
 import os
 import re
+import sys
 from functools import cache
 from pathlib import Path
 
-from devices import DeviceError
+import pytest
+
 from devices.cache import DiskCache
 from devices.cuda.seam import Libraries
 from devices.cuda.target import OLDEST_ARCH, compiler_options
 
 _libraries = Libraries()
+needed = pytest.mark.skipif(sys.platform == "darwin", reason="NVRTC has no build for macOS")
 
 
 @cache
 def architectures():
-    """The oldest and the newest that we support, or none if NVRTC is not installed."""
-    try:
-        _, known = _libraries.compiler()
-    except DeviceError:
-        return ()
+    """The oldest and the newest that we support. Raises if NVRTC is not installed."""
+    _, known = _libraries.compiler()
     return f"sm_{OLDEST_ARCH}", f"sm_{max(known)}"
 
 
@@ -36,6 +36,8 @@ def compile_log(source, arch):
 
 def check(sources):
     """Fails unless every kernel compiles, with no registers spilled to memory."""
+    if sources and sys.platform == "darwin":
+        pytest.skip("the kernels ran on the emulator, but NVRTC has no build for macOS")
     for source in sources:
         for arch in architectures():
             log = compile_log(source, arch)

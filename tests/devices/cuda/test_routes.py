@@ -67,3 +67,8 @@ def test_precision(precision):
         lambda bias, residual: Expr.apply("max", TOTAL + bias + residual, 0), precision
     )
     close(got, np.maximum(product + bias + residual, 0), 1e-5 if precision == "fp32" else 3e-2)
+
+
+def test_each_precision_rounds_in_its_own_way(emulator):
+    sums = [linear(lambda *_: TOTAL, each)[0].tobytes() for each in ("fp32", "tf32", "fp16")]
+    assert len(set(sums)) == 3

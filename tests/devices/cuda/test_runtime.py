@@ -226,7 +226,7 @@ print([name for name in sys.modules if name.startswith(("cupy", "devices.cuda.co
     assert "no NVIDIA driver" in output and output.endswith("[]\n")
 
 
-@pytest.mark.skipif(not real_compiler.architectures(), reason="NVRTC is not installed")
+@real_compiler.needed
 def test_compiling_needs_no_gpu_and_is_cached(tmp_path):
     cache, kernels, reports = DiskCache(tmp_path), [mapping(X + 1)] * 2, []
     before = counters["compiles"]

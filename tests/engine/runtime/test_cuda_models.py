@@ -201,6 +201,15 @@ def test_each_precision(gpu, build, precision):
     check(model, build, 1e-4 if precision == "fp32" else 5e-2)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+@pytest.mark.parametrize("build", [encoder, resnet])
+def test_the_precision_reaches_the_products(emulator, build, precision):
+    """On the emulator only: a real cuBLAS may keep float32 for small products."""
+    y = engine.load(build(), device="cuda:0", precision=precision)(FEEDS[build](2))["y"]
+    error = np.linalg.norm(y - on_cpu(build, 2)) / np.linalg.norm(y)
+    assert (error > 1e-5) == (precision != "fp32"), error
+
+
 def test_minilm_needs_at_most_60_launches_and_then_one_graph(emulator):
     model, counts = engine.load(minilm(), device="cuda:0"), emulator.counts
     model(tokens(1))
@@ -230,7 +239,7 @@ def test_a_strided_gpu_input(gpu):
     np.testing.assert_allclose(y.numpy(), on_cpu(resnet, 2), atol=1e-4)
 
 
-@pytest.mark.skipif(not real_compiler.architectures(), reason="NVRTC is not installed")
+@real_compiler.needed
 @pytest.mark.parametrize("build", [encoder, resnet])
 def test_compiling_for_an_absent_gpu_fills_the_cache(build, tmp_path):
     compiled = []

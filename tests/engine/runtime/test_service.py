@@ -193,21 +193,17 @@ def test_a_timeout_stops_an_endless_loop(looping):
             looping(ENDLESS, timeout=timeout)
 
 
-@pytest.fixture
 def ctrl_c():
-    """A background job starts with the signal ignored."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield lambda: signal.raise_signal(signal.SIGINT)
-    signal.signal(signal.SIGINT, previous)
+    signal.raise_signal(signal.SIGINT)
 
 
-def test_ctrl_c_stops_an_endless_loop(looping, ctrl_c):
+def test_ctrl_c_stops_an_endless_loop(looping):
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.1, ctrl_c).start()
         looping(ENDLESS)
 
 
-def test_ctrl_c_is_not_lost_while_a_tensor_is_freed(ctrl_c, monkeypatch):
+def test_ctrl_c_is_not_lost_while_a_tensor_is_freed(monkeypatch):
     model, presses, free = load(counter(), plan_memory=False), [ctrl_c], PooledAllocator.free
 
     def free_and_press(allocator, address):
