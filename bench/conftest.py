@@ -7,6 +7,13 @@ import pytest
 from bench.models import zoo
 
 
+def pytest_collection_modifyitems(items):
+    """Building a model takes minutes, so the tests' time limit does not apply."""
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.timeout(0))
+
+
 def pytest_addoption(parser):
     parser.addoption("--zoo", type=Path, default=zoo.FOLDER, help="where the models are kept")
 

@@ -1,19 +1,24 @@
 """Single operations beside the peers, on two threads: pytest bench/test_kernels.py -k conv"""
 
+from importlib.util import find_spec
+
 import numpy as np
 import onnx
 import pytest
 
+from bench.models.cases import floats
 from bench.models.race import relative_error
-from bench.models.runtimes import RUNTIMES, installed
-from bench.models.zoo import floats, from_text
+from bench.models.runtimes import RUNTIMES
+from bench.models.zoo import from_text
 
 THREADS = 2
 
 
-@pytest.fixture(params=installed())
+@pytest.fixture(params=RUNTIMES)
 def timed(request, benchmark, tmp_path):
     """Times a graph's body, given the shapes of its inputs and weights, and checks its answer."""
+    if not find_spec(request.param):
+        pytest.skip(f"{request.param} is not installed")
 
     def time(body, inputs, weights, flops=0):
         random = np.random.default_rng(0)
@@ -21,8 +26,8 @@ def timed(request, benchmark, tmp_path):
         ports = ", ".join(f"float{list(shape)} {name}" for name, shape in inputs.items())
         path = str(tmp_path / "model.onnx")
         onnx.save(from_text(f"g ({ports}) => (float[] y) {{ {body} }}", stored), path)
-        wanted = RUNTIMES["onnxruntime"](path, 1)(feed)
-        run = RUNTIMES[request.param](path, THREADS)
+        wanted = RUNTIMES["onnxruntime"](path, 1, "fp32")(feed)
+        run = RUNTIMES[request.param](path, THREADS, "fp32")
         assert relative_error(run(feed), wanted) < 1e-4
         benchmark.group = f"{request.node.originalname[5:]} {request.node.callspec.params['case']}"
         benchmark(run, feed)

@@ -1,31 +1,73 @@
 """`python -m bench.models` runs, and would notice a wrong answer."""
 
 import math
+import os
 import subprocess
 import sys
 
 import numpy as np
+import onnx
 
-from bench.models import ceiling, zoo
+from bench.models import race, zoo
+from bench.models.cases import exact_of
+from bench.models.ceiling import Ceiling
 from bench.models.race import relative_error
+from bench.models.work import Work, work_of
 from tests.engine.samples import ROOT
 
 
-def test_the_smallest_model_is_built_and_raced(tmp_path):
+def test_the_smallest_model_is_raced_and_a_missing_peer_is_reported(tmp_path):
+    (tmp_path / "openvino.py").write_text("raise ImportError('it is not installed')")
     options = ["--zoo", tmp_path, "--rounds", "1", "--seconds", "0", "--threads", "1"]
     command = [sys.executable, "-m", "bench.models", "mlp", *options]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "GFLOP/s" in done.stdout
+    assert "GOP/s" in done.stdout
     name, ours, theirs, _, ratio, floor, *_ = done.stdout.splitlines()[-1].split()
     assert name == "mlp/1" and min(map(float, (ours, theirs, ratio, floor))) > 0
+    assert "mlp/1: the ratio leaves out openvino: it is not installed" in done.stderr
 
 
 def test_a_models_work_is_that_of_its_products(tmp_path):
     (case,) = zoo.cases_of("mlp", tmp_path)
-    weights = 32 * 64 + 64 * 64 + 64 * 8
-    flops, nbytes = ceiling.work_of(case)
-    assert 2 * weights <= flops < 2.1 * weights and 4 * weights <= nbytes < 8 * weights
+    weights, work = 32 * 64 + 64 * 64 + 64 * 8, work_of(case)
+    assert 2 * weights <= work.product_operations < 2.1 * weights
+    assert work.weight_bytes == 4 * (weights + 64 + 64 + 8)
+
+
+def test_the_floor_is_set_by_the_right_ceiling():
+    ceiling = Ceiling({"fp32": 10, "int8": 40}, bytes_per_second=1)
+    assert ceiling.floor(Work(400, 10, 5), zoo.arithmetic_of("resnet50", "fp32")) == (41, "fp32")
+    assert ceiling.floor(Work(400, 10, 5), zoo.arithmetic_of("vit_int8", "fp32")) == (11, "int8")
+    assert ceiling.floor(Work(40, 0, 5), "int8") == (5, "memory")
+
+
+def test_decoding_never_repeats_a_length():
+    lengths = []
+
+    def run(feed):
+        past = feed["past_key_values.0.key"]
+        assert feed["position_ids"] == len(past) == feed["attention_mask"].size - 1
+        lengths.append(len(past))
+        return [None, np.append(past, 0)]
+
+    feed = {"attention_mask": np.ones((1, 3)), "position_ids": np.array([[2]])}
+    times = race.time_decoding(run, feed | {"past_key_values.0.key": np.zeros(2)})
+    assert len(times) > 1 and lengths == list(range(2, 3 + len(times)))
+
+
+def test_a_narrow_model_is_judged_against_its_exact_form(tmp_path):
+    onnx.save(
+        zoo.from_text("g (float[2] x) => (float[2] y) { y = Neg(x) }", {}), exact_of(tmp_path / "1")
+    )
+    np.savez(tmp_path / "1.npz", x=np.ones(2, np.float32))
+    laps = {
+        name: race.Lap(0, 0, 0, [np.full(2, value, np.float32)])
+        for name, value in {"engine": -1.5, "onnxruntime": -1.25}.items()
+    }
+    error, tolerance = race.judge(tmp_path / "1.npz", laps, race.Rules(1, 1, 0, "fp32"))
+    assert error == 0.5 and 0.25 < tolerance < 0.33
 
 
 def test_a_wrong_answer_has_a_large_error():

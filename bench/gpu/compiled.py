@@ -68,16 +68,19 @@ def _work(name: str, precision: str, emulated: bool) -> None:
     case = Case(name, small=emulated)
     place(case, precision, emulated)
     if emulated:
-        function = torch.compile(case, backend="eager", dynamic=False)
+        function = torch.compile(case, backend="eager", dynamic=case.decodes)
+    elif case.decodes:  # CUDA graphs would be recorded again for each length.
+        function = torch.compile(case, dynamic=True)
     else:
         function = torch.compile(case, mode="reduce-overhead", dynamic=False)
-    calls = {batch: caller(function, case, batch) for batch in batches(emulated)}
-    for call in calls.values():
-        call()
+    for batch in batches(emulated):
+        call = caller(function, case, batch)
+        call(), call()  # A decoder's second call has a cache of its own making.
     print("ready", file=report, flush=True)
     input()
-    for batch, call in calls.items():
-        line = f"  {name:10} {precision} batch {batch:2}  compiled {milliseconds(call):8.3f}"
+    for batch in batches(emulated):
+        median = milliseconds(caller(function, case, batch), case.steps)
+        line = f"  {name:10} {precision} batch {batch:2}  compiled {median:8.3f}"
         print(line, file=report, flush=True)
 
 

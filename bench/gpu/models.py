@@ -1,7 +1,7 @@
 """The models, built from their configurations with seeded random weights, and PyTorch's calls."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,9 @@ class Case(torch.nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.name, self.length, self.side = name, 8 if small else 128, 32 if small else 224
+        self.decodes = name == "gpt2-step"
+        #: A decoder is timed over a fixed number of calls, so every runtime sees the same lengths.
+        self.steps = self.length // 2 if self.decodes else None
         self.model = _build(name, small)
         self.eval().requires_grad_(False)
 
@@ -35,7 +38,7 @@ class Case(torch.nn.Module):
         return {"input_ids": tokens[:, :1].contiguous(), **past}
 
     def forward(self, first: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        if self.name != "gpt2-step":
+        if not self.decodes:
             return (self.model(first, *rest)[0],)
         cache = transformers.DynamicCache()
         for layer, (keys, values) in enumerate(zip(rest[::2], rest[1::2])):
@@ -46,13 +49,15 @@ class Case(torch.nn.Module):
     def export(self, path: Path) -> None:
         """With the tracing exporter, which takes seconds and needs no other package."""
         feed = self.feed(2)
+        axes = {name: {0: "batch"} for name in feed}
+        axes |= {name: {0: "batch", 2: "past"} for name in feed if name.startswith("past")}
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
                 self,
                 tuple(feed.values()),
                 path,
                 input_names=list(feed),
-                dynamic_axes={name: {0: "batch"} for name in feed},
+                dynamic_axes=axes,
                 opset_version=18,
                 dynamo=False,
             )
@@ -73,11 +78,25 @@ def caller(function: Callable[..., Any], case: Case, batch: int) -> Callable[[],
         for tensor in case.feed(batch).values()
     ]
 
-    def call() -> Any:
+    def run(inputs: Sequence[Any]) -> Any:
         with torch.no_grad():
             outputs = function(*inputs)
         if like.is_cuda:
             torch.cuda.synchronize()
+        return outputs
+
+    return repeated(run, inputs, case)
+
+
+def repeated(
+    run: Callable[[Sequence[Any]], Any], inputs: list[Any], case: Case
+) -> Callable[[], Any]:
+    """A decoder's call gets the cache of the call before it, so that no length comes twice."""
+
+    def call() -> Any:
+        outputs = run(inputs)
+        if case.decodes:
+            inputs[1:] = outputs[1:]
         return outputs
 
     return call

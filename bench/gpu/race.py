@@ -1,14 +1,14 @@
 """Checks the engine's answers against PyTorch's, and times it beside PyTorch eager."""
 
 import time
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import engine
-from bench.gpu.models import Case, Feed, caller, place
+from bench.gpu.models import Case, Feed, caller, place, repeated
 from bench.gpu.timing import PRECISIONS, batches, milliseconds
 from devices import get_device
 from devices.cache import DiskCache
@@ -33,12 +33,13 @@ def against_eager(name: str, folder: Path, emulated: bool, deadline: float) -> N
         for batch in batches(emulated):
             if time.monotonic() > deadline:
                 raise TimeoutError("out of time")
-            call = partial(model, _on_gpu(case.feed(batch), folder, emulated))
-            ours, eager = milliseconds(call), milliseconds(caller(case, case, batch))
+            feed = _on_gpu(case.feed(batch), folder, emulated)
+            calls = _engine_caller(model, feed, case), caller(case, case, batch)
+            ours, eager = (milliseconds(call, case.steps) for call in calls)
             error = np.max(
                 [
                     np.abs(got.numpy() - want).max() / np.abs(want).max()
-                    for got, want in zip(call().values(), wanted[batch], strict=True)
+                    for got, want in zip(model.run(feed), wanted[batch], strict=True)
                 ]
             )
             print(
@@ -48,6 +49,10 @@ def against_eager(name: str, folder: Path, emulated: bool, deadline: float) -> N
             if not error <= _TOLERANCE[precision]:
                 wrong.append(f"{precision} at batch {batch}")
     assert not wrong, f"wrong answers in {', '.join(wrong)}"
+
+
+def _engine_caller(model: engine.Model, feed: dict[str, Any], case: Case) -> Callable[[], Any]:
+    return repeated(lambda inputs: model.run(dict(zip(feed, inputs))), list(feed.values()), case)
 
 
 def _on_gpu(feed: Feed, folder: Path, emulated: bool) -> dict[str, Any]:

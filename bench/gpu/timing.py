@@ -12,12 +12,13 @@ def batches(emulated: bool) -> tuple[int, int]:
     return (1, 2) if emulated else (1, 32)
 
 
-def milliseconds(call: Callable[[], object]) -> float:
-    """The median time of `call`, which must itself wait for the GPU."""
+def milliseconds(call: Callable[[], object], calls: int | None = None) -> float:
+    """The median time of `call`, which must itself wait for the GPU, over `calls` or a while."""
+    least, most = calls or 3, calls or _MOST_CALLS
     for _ in range(_WARM_UPS):
         call()
     times: list[float] = []
-    while len(times) < 3 or (len(times) < _MOST_CALLS and sum(times) < _SECONDS):
+    while len(times) < least or (len(times) < most and sum(times) < _SECONDS):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

@@ -5,13 +5,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import llvmlite.binding as llvm
 import numpy as np
 
-import engine
-from devices.kernel.kernels import Conv, MatMul
+from bench.models.work import Work
 
 #: Enough independent sums to keep two multiply-add units with a latency of five cycles busy.
 _CHAINS = 12
@@ -22,54 +20,81 @@ _STREAMED_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Ceiling:
-    flops_per_second: float
+    #: Operations a second, by arithmetic: "fp32", "bf16" and "int8".
+    rates: dict[str, float]
     bytes_per_second: float
 
-    def floor(self, flops: int, weight_bytes: int) -> float:
-        """The seconds that the arithmetic takes, or reading each weight once, if that is more."""
-        return max(flops / self.flops_per_second, weight_bytes / self.bytes_per_second)
+    def floor(self, work: Work, arithmetic: str) -> tuple[float, str]:
+        """The seconds that the arithmetic takes, or reading each weight once, and which is more."""
+        attention = "fp32" if arithmetic == "int8" else arithmetic
+        computing = work.product_operations / self.rates[arithmetic]
+        computing += work.attention_operations / self.rates[attention]
+        return max((computing, arithmetic), (work.weight_bytes / self.bytes_per_second, "memory"))
+
+
+@dataclass(frozen=True)
+class _Instruction:
+    """A multiply-add of vectors with 32-bit lanes. `step` makes %bN of %aN and %x, for sum N."""
+
+    arithmetic: str
+    lanes: int
+    element: str
+    products_per_lane: int
+    step: str
 
 
 def measure(threads: int) -> Ceiling:
-    rates = [_arithmetic(lanes, threads) for lanes in (4, 8, 16)]
+    rates = dict.fromkeys(("fp32", "bf16", "int8"), 0.0)
+    for each in _instructions():
+        rates[each.arithmetic] = max(rates[each.arithmetic], _rate(each, threads))
+    # Narrow numbers can always be multiplied as float32.
+    rates = {arithmetic: max(rate, rates["fp32"]) for arithmetic, rate in rates.items()}
     parts = np.array_split(np.ones(_STREAMED_BYTES // 4, np.float32), threads)
-    return Ceiling(max(rates), _STREAMED_BYTES / _fastest(lambda n: parts[n].max(), threads))
+    return Ceiling(rates, _STREAMED_BYTES / _fastest(lambda n: parts[n].max(), threads))
 
 
-def work_of(case: Path) -> tuple[int, int]:
-    """The operations in a call's products, and the bytes of their weights."""
-    model = engine.load(case.with_name("model.onnx"), device="cpu")
-    profiler = engine.Profiler(model)
-    profiler.run(dict(np.load(case)))
-    products = ("matmul", "conv", "attention")
-    flops = sum(each.flops for each in profiler.operations if each.kind in products)
-    code, weights = model.executable.code, set()
-    for placed in code.segments:
-        for launch in placed.segment.launches:
-            body = launch.kernel.body
-            if isinstance(body, MatMul | Conv):
-                ref = launch.buffers[body.w if isinstance(body, Conv) else body.b.slot]
-                weights |= {placed.constants[ref.index]} if ref.space == "constant" else set()
-    return flops, sum(code.constants[number].array.nbytes for number in weights)
+def _instructions() -> list[_Instruction]:
+    """Those that this processor has."""
+    has, found = llvm.get_host_cpu_features(), []
+    for lanes in (4, 8, 16):
+        f32 = f"<{lanes} x float>"
+        step = f"%bN = call {f32} @llvm.fmuladd.v{lanes}f32({f32} %x, {f32} %x, {f32} %aN)"
+        found.append(_Instruction("fp32", lanes, "float", 1, step))
+
+    def assembly(arithmetic: str, lanes: int, products_per_lane: int, text: str) -> None:
+        i32 = f"<{lanes} x i32>"
+        step = f'%bN = call {i32} asm "{text}", "=x,0,x,~{{xmm15}}"({i32} %aN, {i32} %x)'
+        found.append(_Instruction(arithmetic, lanes, "i32", products_per_lane, step))
+
+    for feature, lanes, spare in ("avx2", 8, "%ymm15"), ("avx512bw", 16, "%zmm15"):
+        if has.get(feature):
+            pairs = f"vpmaddubsw $2, $2, {spare}; vpmaddwd $2, {spare}, {spare}"
+            assembly("int8", lanes, 4, f"{pairs}; vpaddd {spare}, $0, $0")
+    if has.get("avxvnni"):
+        assembly("int8", 8, 4, "{vex} vpdpbusd $2, $2, $0")
+    if has.get("avx512vnni"):
+        assembly("int8", 16, 4, "vpdpbusd $2, $2, $0")
+    if has.get("avx512bf16"):
+        assembly("bf16", 16, 2, "vdpbf16ps $2, $2, $0")
+    return found
 
 
-def _arithmetic(lanes: int, threads: int) -> float:
-    """The rate of a loop that does nothing but multiply and add in registers."""
-    vector, chains = f"<{lanes} x float>", range(_CHAINS)
+def _rate(instruction: _Instruction, threads: int) -> float:
+    """The operations a second of a loop that does nothing but multiply and add in registers."""
+    lanes, chains = instruction.lanes, range(_CHAINS)
+    vector = f"<{lanes} x {instruction.element}>"
     lines = [
-        f"declare {vector} @llvm.fmuladd.v{lanes}f32({vector}, {vector}, {vector})",
+        f"declare {vector} @llvm.fmuladd.v{lanes}f32({vector}, {vector}, {vector})"
+        * (instruction.element == "float"),
         f'define void @spin(ptr %data) "min-legal-vector-width"="{32 * lanes}" {{',
         "entry:",
-        *(f"%s{n} = load volatile {vector}, ptr %data, align 4" for n in (*chains, "x")),
+        f"%x = load volatile {vector}, ptr %data, align 4",
+        *(f"%s{n} = load volatile {vector}, ptr %data, align 4" for n in chains),
         "br label %loop",
         "loop:",
         "%trip = phi i64 [0, %entry], [%next, %loop]",
         *(f"%a{n} = phi {vector} [%s{n}, %entry], [%b{n}, %loop]" for n in chains),
-        *(
-            f"%b{n} = call {vector} @llvm.fmuladd.v{lanes}f32"
-            f"({vector} %sx, {vector} %sx, {vector} %a{n})"
-            for n in chains
-        ),
+        *(instruction.step.replace("N", str(n)) for n in chains),
         "%next = add i64 %trip, 1",
         f"%done = icmp eq i64 %next, {_TRIPS}",
         "br i1 %done, label %exit, label %loop",
@@ -79,6 +104,7 @@ def _arithmetic(lanes: int, threads: int) -> float:
     ]
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     features = llvm.get_host_cpu_features().flatten()
     machine = llvm.Target.from_default_triple().create_target_machine(
         llvm.get_host_cpu_name(), features
@@ -88,7 +114,7 @@ def _arithmetic(lanes: int, threads: int) -> float:
         spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.get_function_address("spin"))
         data = np.zeros((threads, 64), np.float32)
         seconds = _fastest(lambda thread: spin(data[thread].ctypes.data), threads)
-    return 2 * lanes * _CHAINS * _TRIPS * threads / seconds
+    return 2 * lanes * instruction.products_per_lane * _CHAINS * _TRIPS * threads / seconds
 
 
 def _fastest(work: Callable[[int], object], threads: int) -> float:

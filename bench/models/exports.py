@@ -5,15 +5,39 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageClassification, DynamicCache
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    DynamicCache,
+    MobileNetV2Config,
+)
 
-from bench.models.zoo import Cases, Feed, Random, floats
+from bench.models.cases import Cases, Feed, Random, floats
 
 _FREE = torch.export.Dim.DYNAMIC
 
 
 def image_classifier(repo: str, path: Path, random: Random) -> Cases:
-    model = AutoModelForImageClassification.from_pretrained(repo)
+    return _classifier(AutoModelForImageClassification.from_pretrained(repo), path, random)
+
+
+def mobilenet(path: Path, random: Random) -> Cases:
+    """MobileNetV2, a depthwise network, with seeded random weights."""
+    torch.manual_seed(0)
+    config = MobileNetV2Config(num_labels=1000, tf_padding=False)
+    model = AutoModelForImageClassification.from_config(config).train()
+    # Without statistics of real activations, the signal would vanish within a few layers. A bias
+    # keeps most of them off the clip's bend, where an untrained network magnifies every rounding.
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+            torch.nn.init.constant_(layer.bias, 1.5)
+    with torch.no_grad():
+        model(torch.from_numpy(floats(random, 4, 3, 224, 224)))
+    return _classifier(model, path, random)
+
+
+def _classifier(model: torch.nn.Module, path: Path, random: Random) -> Cases:
     feed = {"pixel_values": floats(random, 2, 3, 224, 224)}
     _export(model, feed, ({0: _FREE},), ["logits"], path)
     return {"1": {"pixel_values": floats(random, 1, 3, 224, 224)}}

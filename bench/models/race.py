@@ -1,4 +1,4 @@
-"""Checks one case's answers against ONNX Runtime's, and times each runtime on it."""
+"""Judges one case's answers, and times each runtime on it."""
 
 import math
 import statistics
@@ -8,12 +8,26 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.models.runtimes import RUNTIMES, installed
+from bench.models.cases import Feed, exact_of, is_decoding, next_step
+from bench.models.runtimes import RUNTIMES
+from engine.cli.peer import Runner, open_onnxruntime
 from engine.cli.trial import in_new_process, peak_resident, time_calls
 from engine.errors import EngineError
 
-#: Of an output's norm. In an int8 model a flipped rounding compounds, so its check is loose.
-_TOLERANCE, _INT8_TOLERANCE = 1e-3, 0.2
+#: Of an output's norm.
+_TOLERANCE = 1e-3
+#: In narrow numbers a flipped rounding compounds, so our error is held to a multiple of a peer's.
+_NARROW_TOLERANCE, _NARROW_SLACK = 3e-3, 1.3
+#: The same for every runtime, so that all see the same lengths.
+_DECODING_STEPS = 64
+
+
+@dataclass(frozen=True)
+class Rules:
+    threads: int
+    rounds: int
+    seconds: float
+    precision: str
 
 
 @dataclass(frozen=True)
@@ -31,7 +45,9 @@ class Result:
     seconds: dict[str, float]
     last: dict[str, Lap]
     error: float
-    is_right: bool
+    tolerance: float
+    #: Why a peer has no time.
+    absent: dict[str, str]
 
     @property
     def ratio(self) -> float:
@@ -40,22 +56,22 @@ class Result:
         return min(peers) / self.seconds["engine"]
 
 
-def race(case: Path, threads: int, rounds: int, seconds: float) -> Result:
+def race(case: Path, rules: Rules) -> Result:
     """Each runtime gets a process of its own, in turns, because the peers' idle threads spin."""
-    laps: dict[str, list[Lap]] = {name: [] for name in installed()}
-    for _ in range(rounds):
+    laps: dict[str, list[Lap]] = {name: [] for name in RUNTIMES}
+    absent = {}
+    for _ in range(rules.rounds):
         for name in list(laps):
             try:
-                laps[name].append(in_new_process(_lap, name, case, threads, seconds))
-            except (RuntimeError, EngineError):
+                laps[name].append(in_new_process(_lap, name, case, rules))
+            except (ImportError, RuntimeError, EngineError) as error:
                 if name != "openvino":  # It does not take every model.
                     raise
+                absent[name] = " ".join(str(error).split())[-200:]
                 del laps[name]
     last = {name: each[-1] for name, each in laps.items()}
-    error = relative_error(last["engine"].outputs, last["onnxruntime"].outputs)
     best = {name: min(lap.median for lap in each) for name, each in laps.items()}
-    tolerance = _INT8_TOLERANCE if "int8" in case.parent.name else _TOLERANCE
-    return Result(best, last, error, error <= tolerance)
+    return Result(best, last, *judge(case, last, rules), absent)
 
 
 def relative_error(got: list[np.ndarray], wanted: list[np.ndarray]) -> float:
@@ -65,16 +81,52 @@ def relative_error(got: list[np.ndarray], wanted: list[np.ndarray]) -> float:
     return float(np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs]))
 
 
-def _lap(runtime: str, case: Path, threads: int, seconds: float) -> Lap:
+def time_decoding(run: Runner, feed: Feed) -> list[float]:
+    """Each step is fed the cache of the one before, so no length comes twice."""
+    outputs, times = run(feed), []
+    for _ in range(_DECODING_STEPS):
+        feed = next_step(feed, outputs)
+        start = time.perf_counter()
+        outputs = run(feed)
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def judge(case: Path, laps: dict[str, Lap], rules: Rules) -> tuple[float, float]:
+    """The engine's error, and the most that it may be."""
+    wanted, tolerance = laps["onnxruntime"].outputs, _TOLERANCE
+    if exact_of(case).exists():
+        wanted = in_new_process(_exact_outputs, case, rules.threads)
+        theirs = relative_error(laps["onnxruntime"].outputs, wanted)
+        tolerance = _NARROW_TOLERANCE + _NARROW_SLACK * theirs
+    if rules.precision == "bf16" and "openvino" in laps:
+        tolerance += _NARROW_SLACK * relative_error(laps["openvino"].outputs, wanted)
+    return relative_error(laps["engine"].outputs, wanted), tolerance
+
+
+def _lap(runtime: str, case: Path, rules: Rules) -> Lap:
     feed = dict(np.load(case))
     start = time.perf_counter()
-    run = RUNTIMES[runtime](str(case.with_name("model.onnx")), threads)
+    run = RUNTIMES[runtime](str(case.with_name("model.onnx")), rules.threads, rules.precision)
     run(feed)
     first_answer = time.perf_counter() - start
-    median = statistics.median(time_calls(lambda: run(feed), seconds))
-    # The same buffers with new contents, so that a remembered answer would be wrong.
+    if is_decoding(case):
+        times = time_decoding(run, feed)
+    else:
+        times = time_calls(lambda: run(feed), rules.seconds)
+    outputs = _judged_outputs(run, feed)
+    return Lap(
+        statistics.median(times), first_answer, peak_resident(), list(map(np.array, outputs))
+    )
+
+
+def _exact_outputs(case: Path, threads: int) -> list[np.ndarray]:
+    return _judged_outputs(open_onnxruntime(str(exact_of(case)), threads), dict(np.load(case)))
+
+
+def _judged_outputs(run: Runner, feed: Feed) -> list[np.ndarray]:
+    """From the same buffers with new contents, so that a remembered answer would be wrong."""
     for value in feed.values():
         if value.size > 3:
             value[...] = np.flip(value)
-    outputs = run(feed)
-    return Lap(median, first_answer, peak_resident(), [np.array(output) for output in outputs])
+    return run(feed)

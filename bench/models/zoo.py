@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -10,9 +9,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper, parser
 
-Feed = dict[str, np.ndarray]
-Cases = dict[str, Feed]
-Random = np.random.Generator
+from bench.models.cases import Cases, Feed, Maker, Random, exact_of, floats
+from bench.models.narrowing import halved, int4_decoder, quantised
 
 FOLDER = Path("build/zoo")
 _MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -31,8 +29,9 @@ def cases_of(name: str, folder: Path) -> list[Path]:
     return sorted((folder / name).glob("*.npz"))
 
 
-def floats(random: Random, *shape: int, scale: float = 1.0) -> np.ndarray:
-    return (random.standard_normal(shape) * scale).astype(np.float32)
+def arithmetic_of(name: str, precision: str) -> str:
+    """What the model lets its products be computed in."""
+    return "int8" if name.endswith(("_int8", "_int4")) else precision
 
 
 def tokens(random: Random, batch: int, length: int) -> Feed:
@@ -99,6 +98,7 @@ def _minilm(path: Path, random: Random) -> Cases:
 
 def _minilm_int8(path: Path, random: Random) -> Cases:
     _download(_MINILM, "onnx/model_quantized.onnx", path)
+    _download(_MINILM, "onnx/model.onnx", exact_of(path))
     return {"1x128": tokens(random, 1, 128)}
 
 
@@ -109,19 +109,27 @@ def _piper(path: Path, random: Random) -> Cases:
     return {"64": feed | {"scales": np.array([0, 1, 0], np.float32)}}
 
 
-def _exported(kind: str, repo: str, path: Path, random: Random) -> Cases:
+def _exported(kind: str, *arguments: object) -> Cases:
     from bench.models import exports
 
-    return getattr(exports, kind)(repo, path, random)
+    return getattr(exports, kind)(*arguments)
 
 
-MODELS: dict[str, Callable[[Path, Random], Cases]] = {
+_resnet50 = partial(_exported, "image_classifier", "microsoft/resnet-50")
+_vit = partial(_exported, "image_classifier", "google/vit-base-patch16-224")
+
+MODELS: dict[str, Maker] = {
     "mlp": _mlp,
     "loop_rnn": _loop_rnn,
     "minilm": _minilm,
-    "minilm_int8": _minilm_int8,
     "piper": _piper,
-    "resnet50": partial(_exported, "image_classifier", "microsoft/resnet-50"),
-    "vit": partial(_exported, "image_classifier", "google/vit-base-patch16-224"),
+    "resnet50": _resnet50,
+    "vit": _vit,
     "distilgpt2": partial(_exported, "decoder", "distilbert/distilgpt2"),
+    "minilm_fp16": partial(halved, _minilm),
+    "minilm_int8": _minilm_int8,
+    "resnet50_int8": partial(quantised, _resnet50),
+    "mobilenet_int8": partial(quantised, partial(_exported, "mobilenet")),
+    "vit_int8": partial(quantised, _vit),
+    "smollm2_int4": partial(int4_decoder, "HuggingFaceTB/SmolLM2-360M-Instruct"),
 }
