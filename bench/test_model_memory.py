@@ -14,7 +14,7 @@ from bench.models.zoo import MODELS, tokens
 from devices import Context
 from devices.kernel.evaluate import evaluator
 from devices.segment import Launch
-from engine.cli.trial import in_new_process
+from engine.tools.trial import in_new_process
 from memory import Lifetime, peak_live_bytes
 
 MIB = 1 << 20

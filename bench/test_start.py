@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from engine.cli.trial import in_new_process, measure, open_engine
+from engine.tools.trial import in_new_process, measure, open_engine
 
 MOST_SECONDS = {"minilm": 8, "resnet50": 8, "piper": 30}
 

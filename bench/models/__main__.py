@@ -14,7 +14,7 @@ from bench.models import ceiling, zoo
 from bench.models.race import Rules, race
 from bench.models.runtimes import RUNTIMES
 from bench.models.work import work_of
-from engine.cli.trial import in_new_process
+from engine.tools.trial import in_new_process
 
 _COLUMNS = [*(f"{name} ms" for name in RUNTIMES), "ratio", "floor ms", "  bound", "share"]
 _COLUMNS += ["error, allowed", "start s, ours/ORT", "peak MiB, ours/ORT"]

@@ -10,9 +10,9 @@ import numpy as np
 
 from bench.models.cases import Feed, exact_of, is_decoding, next_step
 from bench.models.runtimes import RUNTIMES
-from engine.cli.peer import Runner, open_onnxruntime
-from engine.cli.trial import in_new_process, peak_resident, time_calls
 from engine.errors import EngineError
+from engine.tools.peer import Runner, open_onnxruntime
+from engine.tools.trial import in_new_process, peak_resident, time_calls
 
 #: Of an output's norm.
 _TOLERANCE = 1e-3

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 
-from engine.cli.peer import Runner, open_onnxruntime
+from engine.tools.peer import Runner, open_onnxruntime
 
 #: Takes a model's path, the threads and the precision.
 Opener = Callable[[str, int, str], Runner]

@@ -8,9 +8,9 @@ import numpy as np
 
 from engine.cli.loading import feeding, opened
 from engine.cli.options import Inputs, Settings
-from engine.cli.peer import onnx_file, open_onnxruntime
 from engine.cli.terminal import progress, show, show_json, show_table, size_text, time_text
-from engine.cli.trial import Trial, in_new_process, measure, open_engine
+from engine.tools.peer import onnx_file, open_onnxruntime
+from engine.tools.trial import Trial, in_new_process, measure, open_engine
 
 _PERCENTILES = (50, 90, 99)
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import engine
 from devices import get_device
-from engine.cli.cuts import Cuts
-from engine.cli.differences import count_nans, difference
 from engine.cli.loading import feeding, load, opened, type_text
 from engine.cli.options import Inputs, Settings
-from engine.cli.peer import onnx_file, open_onnxruntime
 from engine.cli.terminal import progress, show, show_json, show_table
 from engine.config import Config, resolve
 from engine.errors import ConfigError
 from engine.frontends.onnx.validate import site_of
+from engine.tools.comparison.cuts import Cuts
+from engine.tools.comparison.differences import count_nans, difference
+from engine.tools.peer import onnx_file, open_onnxruntime
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 import engine
 from devices.kernel.kernels import stored_slots
 from devices.segment import Launch, Ref
-from engine.cli.node_names import node_list, separated
 from engine.cli.options import Settings
 from engine.cli.terminal import counted, escaped, progress, show, show_json, show_table, size_text
 from engine.errors import ConfigError, UnsupportedError
@@ -15,6 +14,7 @@ from engine.graph.inputs import unknown_name
 from engine.graph.ports import Port
 from engine.graph.types import TensorType
 from engine.lowering.segments import nbytes_of
+from engine.tools.node_names import node_list, separated
 from engine.vm.code import Code, PlacedSegment, Transfer
 from engine.vm.disassemble import disassemble
 from engine.vm.header import as_header

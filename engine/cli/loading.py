@@ -8,13 +8,13 @@ import numpy as np
 
 import engine
 from engine.cli.files import read_inputs
-from engine.cli.made_up import make_up
 from engine.cli.options import Inputs
 from engine.cli.terminal import note, progress
 from engine.errors import CancelledError, InputError, RunError
 from engine.graph.inputs import prepare
 from engine.graph.types import dtype_text
 from engine.runtime.executable import open_executable
+from engine.tools.made_up import make_up
 from engine.values import type_key
 
 _MOST_LISTED = 6

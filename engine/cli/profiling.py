@@ -10,9 +10,9 @@ from pathlib import Path
 from devices import counters
 from engine.cli.files import check_destination
 from engine.cli.loading import feeding, load, opened
-from engine.cli.node_names import node_list
 from engine.cli.options import Inputs, Settings
 from engine.cli.terminal import counted, progress, show, show_json, show_table, size_text, time_text
+from engine.tools.node_names import node_list
 from engine.tools.profiler import Operation, Profiler
 
 _MOST_NODES = 3

@@ -20,7 +20,7 @@ from engine.graph.primitives import Check, Expect, Host, ReadSizes
 from engine.graph.site import Site
 from engine.graph.types import TensorType
 from engine.graph.value import Value
-from engine.interpreter.host import find_host_function
+from engine.host_functions import find_host_function
 from engine.interpreter.primitives import compute
 
 

@@ -4,7 +4,7 @@ from devices.kernel.expr import Expr, const, index, lift
 from devices.kernel.symbolic import Dim, Shape, ceil_div, choose, larger, product, same, smaller
 from engine.graph.types import ObjectType, OptionalType, SequenceType, TensorType
 from engine.graph.value import Value
-from engine.interpreter.host import host_function
+from engine.host_functions import host_function
 from engine.ir.functions import (
     acos,
     acosh,

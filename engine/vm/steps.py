@@ -15,7 +15,7 @@ from engine.errors import RunError
 from engine.graph.guards import Respecialise
 from engine.graph.site import Site
 from engine.graph.types import TensorType
-from engine.interpreter.host import find_host_function
+from engine.host_functions import find_host_function
 from engine.interpreter.primitives import compute
 from engine.values import Closure, Tagged, is_sole_owner, wrong_kind
 from engine.vm import instructions as ins

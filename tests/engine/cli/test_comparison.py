@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from devices.kernel.expr import Expr, Rewriter
-from engine.cli.differences import count_nans, difference
 from engine.frontends.onnx.registry import OPERATORS
 from engine.graph.primitives import Map
 from engine.passes import pipeline
 from engine.passes.editing import each_block
+from engine.tools.comparison.differences import count_nans, difference
 from tests.engine.samples import normal
 
 CHAIN = """g (float[N,8] x) => (float[N,8] y, float[N,8] early) {

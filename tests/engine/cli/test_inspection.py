@@ -2,7 +2,7 @@
 
 import onnx
 
-from engine.cli.node_names import node_list
+from engine.tools.node_names import node_list
 from tests.engine.samples import counter
 
 

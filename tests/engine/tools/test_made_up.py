@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from engine.cli.made_up import make_up
 from engine.errors import InputError
 from engine.graph.ports import Port
+from engine.tools.made_up import make_up
 
 
 def port(name, dtype, *shape):

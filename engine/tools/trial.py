@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from engine.cli.peer import Runner
 from engine.errors import EngineError
+from engine.tools.peer import Runner
 
 T = TypeVar("T")
 
