@@ -1,6 +1,5 @@
 """The disk cache: bounded, shared between processes, and never the reason that a run fails."""
 
-import fcntl
 import functools
 import hashlib
 import io
@@ -11,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from devices.system.locks import locked_file
 
 __all__ = ["DiskCache", "source_digest"]
 
@@ -129,7 +130,7 @@ class DiskCache:
         size = partial.stat().st_size
         if size > self.limit:
             return
-        with self._ledger() as ledger:
+        with locked_file(self.directory / _LEDGER) as ledger:
             recorded = os.pread(ledger, 20, 0)
             total = int(recorded) if recorded.isdigit() else None
             if total is None or total + size > self.limit:
@@ -137,18 +138,6 @@ class DiskCache:
             os.pwrite(ledger, b"%020d" % (total + size), 0)
             _touch(partial)
             partial.replace(path)
-
-    @contextmanager
-    def _ledger(self) -> Iterator[int]:
-        ledger = os.open(self.directory / _LEDGER, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(ledger, fcntl.LOCK_EX)
-            yield ledger
-        finally:
-            # Closing alone would leave the lock with a child that was forked meanwhile.
-            with suppress(OSError):
-                fcntl.flock(ledger, fcntl.LOCK_UN)
-            os.close(ledger)
 
     def _make_room(self, needed: int) -> int:
         """Evict if `needed` more bytes do not fit, and return the bytes that are left."""

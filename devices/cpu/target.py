@@ -1,9 +1,7 @@
 """Compiles kernels for one kind of processor, through the disk cache, and loads them."""
 
 import ctypes
-import os
 import sys
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -18,16 +16,12 @@ from devices.device import Progress, Target, counters
 from devices.kernel.dtypes import Array
 from devices.kernel.kernels import Kernel
 from devices.kernel.symbolic import Dim, digest_of
+from devices.system.locks import COMPILE_LOCK
 
 #: Code is a kernel, or the name of a routine or of a library of tiles.
 Code = Kernel | str
 
 _loaded: WeakValueDictionary[tuple[Machine, Code], jit.Library] = WeakValueDictionary()
-# numba and LLVM compile one thing at a time anyway; this keeps threads from repeating the work.
-_lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
 
 
 class CpuTarget(Target):
@@ -56,17 +50,17 @@ class CpuTarget(Target):
         self, kernels: Sequence[Kernel], cache: DiskCache, progress: Progress | None = None
     ) -> None:
         helpers = {self.generator(kernel).helper: None for kernel in kernels}
-        with _lock:
+        with COMPILE_LOCK:
             self._objects([*filter(None, helpers), *dict.fromkeys(kernels)], cache, progress)
 
     def compile_runtime(self, cache: DiskCache) -> None:
         if self.machine == host():  # numba compiles for no other
-            with _lock:
+            with COMPILE_LOCK:
                 self._objects(["run", "work"], cache, None)
 
     def load(self, codes: Sequence[Code], cache: DiskCache) -> dict[Code, jit.Library]:
         """The library that holds each. Programs share what is already in the process."""
-        with _lock:
+        with COMPILE_LOCK:
             found = {code: _loaded.get((self.machine, code)) for code in codes}
             missing = [code for code, library in found.items() if library is None]
             new = jit.Library(self._objects(missing, cache, None)) if missing else None

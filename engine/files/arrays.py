@@ -1,11 +1,9 @@
 """Where the bytes of constants lie: aligned for kernels, and resident only while needed."""
 
-import mmap
-from collections.abc import Iterable
-
 import numpy as np
 
 from devices.kernel.dtypes import Array
+from devices.system.mappings import file_under
 
 #: A cache line, and the widest vector.
 ALIGNMENT = 64
@@ -23,14 +21,7 @@ def aligned(array: Array) -> Array:
 
 def detached(array: Array) -> Array:
     """Like `aligned`, but never a view of a file, since any view keeps all of a file mapped."""
-    return aligned(array) if _mapping_under(array) is None else _copy(array)
-
-
-def drop_pages(arrays: Iterable[Array]) -> None:
-    """Makes the files under these arrays no longer resident. They are read again if needed."""
-    for mapping in set(map(_mapping_under, arrays)):
-        if mapping is not None:
-            mapping.madvise(mmap.MADV_DONTNEED)
+    return aligned(array) if file_under(array) is None else _copy(array)
 
 
 def _copy(array: Array) -> Array:
@@ -39,13 +30,3 @@ def _copy(array: Array) -> Array:
     copy[...] = array
     copy.flags.writeable = False
     return copy
-
-
-def _mapping_under(array: Array) -> mmap.mmap | None:
-    owner: object = array
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    # Dropping the pages of a private, writable mapping would lose what was written to it.
-    if isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap):
-        return owner.obj
-    return None

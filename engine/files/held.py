@@ -1,7 +1,6 @@
 """A model's files, held so that they can be read later even if they are deleted or replaced."""
 
 import hashlib
-import mmap
 import os
 import stat
 import time
@@ -14,6 +13,7 @@ import numpy as np
 
 from devices.cache import DiskCache
 from devices.kernel.dtypes import Array
+from devices.system.mappings import map_file
 from engine.errors import ModelError
 
 #: A file up to this size is kept in memory, and a larger one by its descriptor.
@@ -62,8 +62,7 @@ class HeldFile:
             return np.frombuffer(self._data, np.uint8)
         self._check_unchanged()
         if (mapped := self._mapped() if self._mapped else None) is None:
-            mapping = mmap.mmap(self._descriptor, self.size, access=mmap.ACCESS_READ)
-            self._mapped = weakref.ref(mapped := np.frombuffer(mapping, np.uint8))
+            self._mapped = weakref.ref(mapped := map_file(self._descriptor, self.size))
         return mapped
 
     def hash(self, offset: int, length: int) -> str:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from devices.cache import DiskCache
 from devices.device import Progress, Target
 from devices.registry import get_backend, get_device
+from devices.system.locks import COMPILE_LOCK
 from engine.config import Config, resolve
 from engine.errors import ConfigError, ModelError
 from engine.files.arrays import detached
@@ -23,7 +24,7 @@ from engine.frontends.onnx.registry import USER_DOMAINS
 from engine.frontends.sources import ModuleSource, OnnxSource, Source, release, repinned
 from engine.graph.guards import NeedsInputs, Samples
 from engine.graph.nodes import Module
-from engine.runtime.variants import COMPILE_LOCK, MOST_VARIANTS
+from engine.runtime.variants import MOST_VARIANTS
 from engine.storage.caches import CarriedCache, RecordingCache
 from engine.storage.container import is_container
 from engine.storage.programs import ProgramCache, with_constants

@@ -13,10 +13,11 @@ from numpy import ndarray
 from devices.device import Context, Poll, Progress
 from devices.kernel.dtypes import STRING
 from devices.registry import get_device
+from devices.system.locks import COMPILE_LOCK
+from devices.system.mappings import drop_pages
 from devices.tensor import Tensor
 from engine.config import Config
 from engine.errors import CancelledError, ConfigError, InputError
-from engine.files.arrays import drop_pages
 from engine.frontends.sources import detach_constants
 from engine.graph.guards import NeedsInputs, Respecialise, Samples
 from engine.graph.inputs import prepare, unknown_name
@@ -24,7 +25,7 @@ from engine.graph.ports import Port, Signature
 from engine.graph.site import Site
 from engine.runtime.executable import Executable, Family, Origin, PathLike, Variant, open_executable
 from engine.runtime.stream import Stream
-from engine.runtime.variants import COMPILE_LOCK, MOST_VARIANTS, Variants
+from engine.runtime.variants import MOST_VARIANTS, Variants
 from engine.storage.saved import Constants
 from memory import Stats, create_allocator
 

@@ -1,11 +1,10 @@
 """Keeps the variants of a model that were compiled under different guards, and picks among them."""
 
-import os
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
+from devices.system.locks import COMPILE_LOCK
 from engine.errors import UnsupportedError
 from engine.graph.guards import Respecialise, Samples
 
@@ -16,14 +15,6 @@ R = TypeVar("R")
 MOST_VARIANTS = 16
 #: Variants that one call may compile before it falls back on one that assumes nothing.
 _MOST_ATTEMPTS = 6
-
-#: Held for all tracing and compiling. A fork waits for it, so a child never inherits half a job.
-COMPILE_LOCK = threading.RLock()
-os.register_at_fork(
-    before=COMPILE_LOCK.acquire,
-    after_in_parent=COMPILE_LOCK.release,
-    after_in_child=COMPILE_LOCK.release,
-)
 
 
 class Variants(Generic[V]):

@@ -14,8 +14,9 @@ import numpy as np
 
 import engine
 from devices.kernel.dtypes import Array
+from devices.system.mappings import drop_pages
 from engine.errors import InputError, ModelError
-from engine.files.arrays import bytes_of, drop_pages
+from engine.files.arrays import bytes_of
 from engine.files.held import HeldFile
 from engine.files.writing import replacing
 from engine.frontends.sources import ModuleSource, Portable, Source

@@ -1,12 +1,12 @@
 """The process's one pool of worker threads, and the state of calls. Neither is ever freed."""
 
 import ctypes
-import os
 import threading
 from contextlib import suppress
 
 from devices.cpu.runtime import layout
 from devices.kernel.dtypes import Array
+from devices.system.locks import in_forked_child
 from devices.system.mappings import untouched
 
 _LIBC = ctypes.CDLL(None)
@@ -22,7 +22,7 @@ class Pool:
         #: The states of calls that are not in use.
         self.states: list[Array] = []
         self._lock = threading.Lock()
-        os.register_at_fork(after_in_child=self._forget_workers)
+        in_forked_child(self._forget_workers)
 
     def grow(self, threads: int, routine: int) -> None:
         """A job is done even with no workers, so a thread that cannot be started is no error."""
