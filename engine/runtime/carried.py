@@ -118,6 +118,9 @@ def describe(
             elif old is not None and new is not None and new != old and old in symbols_of(new):
                 start.append(0)
                 growing = axis
+            elif new in known and known[new][1] > 0 and name != size and new != old:
+                start.append(0)  # A guard has put the mask's length in place of old plus new.
+                growing = axis
             elif isinstance(new, int) or new in known:
                 start.append(new if isinstance(new, int) else known[new])
             elif size is not None and name != size and (new is None or new != old):
