@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     )
     from engine.frontends.builder import Builder
     from engine.frontends.onnx.registry import operator
+    from engine.generation.generator import Generator
     from engine.runtime.executable import Executable, compile
     from engine.runtime.model import Model, load
     from engine.runtime.stream import Stream
@@ -38,6 +39,7 @@ __all__ = [
     "DeviceError",
     "EngineError",
     "Executable",
+    "Generator",
     "Hooks",
     "InputError",
     "Model",
@@ -62,6 +64,7 @@ _HOMES = {name: "engine.errors" for name in __all__ if name.endswith("Error")} |
     "Config": "engine.config",
     "DeviceError": "devices",
     "Executable": "engine.runtime.executable",
+    "Generator": "engine.generation.generator",
     "Hooks": "engine.vm.hooks",
     "Model": "engine.runtime.model",
     "OutOfMemoryError": "memory",

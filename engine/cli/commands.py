@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Exit, Option, Typer
 
 import engine
-from engine.cli.options import AsJson, ConfigFile, Inputs, Settings, with_groups
+from engine.cli.options import AsJson, ConfigFile, Inputs, Sampling, Settings, with_groups
 
 #: Two words, which `main` joins, since `bench` also takes a model in that place.
 BENCH_ALLOCATORS = "bench allocators"
@@ -22,6 +22,8 @@ app = Typer(
 
 _MODEL_HELP = "An ONNX file, a saved executable, or hf://owner/repo/file.onnx."
 ModelName = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
+_LANGUAGE_MODEL_HELP = "A folder or hf://owner/repo, with an ONNX decoder or a checkpoint."
+LanguageModel = Annotated[str, Argument(metavar="MODEL", help=_LANGUAGE_MODEL_HELP)]
 Arch = Annotated[
     str | None, Option(metavar="NAME", help="Compile for absent hardware, such as sm_90.")
 ]
@@ -75,6 +77,36 @@ def run(
     from engine.cli.running import run_once
 
     run_once(model, given, settings, output, timeout, as_json)
+
+
+@app.command()
+@with_groups
+def generate(
+    model: LanguageModel,
+    sampling: Sampling,
+    settings: Settings,
+    prompt: Annotated[
+        str, Argument(metavar="[PROMPT]", help="By default, standard input.", show_default=False)
+    ] = "-",
+) -> None:
+    """Continue a text with a language model."""
+    from engine.cli.generating import continue_text
+
+    continue_text(model, prompt, sampling, settings)
+
+
+@app.command()
+@with_groups
+def chat(
+    model: LanguageModel,
+    sampling: Sampling,
+    settings: Settings,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
+) -> None:
+    """Talk to a language model, a line at a time."""
+    from engine.cli.generating import converse
+
+    converse(model, system, sampling, settings)
 
 
 @app.command("compile")

@@ -67,6 +67,30 @@ class Inputs:
     ] = None
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """How text is generated. What is not given is as the model's own files say."""
+
+    max_new_tokens: Annotated[
+        int | None, Option("--max-new-tokens", "-n", metavar="N", help="Stop after this many.")
+    ] = None
+    temperature: Annotated[float | None, Option(help="0 always takes the likeliest token.")] = None
+    top_k: Annotated[int | None, Option(metavar="N", help="Draw from the N likeliest.")] = None
+    top_p: Annotated[float | None, Option(help="Draw from the likeliest that add up to this.")] = (
+        None
+    )
+    min_p: Annotated[
+        float | None, Option(help="Draw from those with this share of the best one's chance.")
+    ] = None
+    repetition_penalty: Annotated[
+        float | None, Option(help="Above 1, discourages tokens that have appeared.")
+    ] = None
+    seed: Annotated[int | None, Option(metavar="N", help="Makes the draws repeat.")] = None
+    stop_strings: Annotated[
+        Names, Option("--stop", metavar="TEXT", help="Stop before this text. Repeatable.")
+    ] = None
+
+
 def listed(values: Names) -> list[Any]:
     """The values of an option that was repeated, or given a list with commas."""
     return [item.strip() for value in values or () for item in value.split(",")]

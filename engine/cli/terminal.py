@@ -6,12 +6,21 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unicodedata import category
 
 from engine.errors import EngineError
 
 
 def show(text: str = "") -> None:
     print(_printable(text, sys.stdout.encoding), flush=True)
+
+
+def show_piece(text: str) -> None:
+    """Part of a text that is still coming. A pipe gets its control characters as they are."""
+    if sys.stdout.isatty():
+        text = "".join(c if c in "\n\t" or category(c) != "Cc" else escaped(c) for c in text)
+    encoding = sys.stdout.encoding
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 def note(text: str) -> None:

@@ -65,7 +65,8 @@ class OnnxSource(Source):
     def __init__(self, file: HeldFile, folder: Folder, cache: DiskCache) -> None:
         self._file, self._folder = file, folder
         self._graph: OnnxGraph | None = None
-        key = f"description {release()} {file.digest(cache)}"
+        digests = (held.digest(cache) for held in (file, *folder.files.values()))
+        key = f"description {release()} {' '.join(digests)}"
         if (known := cache.get(key)) is None:
             known = encode((self._parsed().describe(), tuple(folder.files)))
             cache.put(key, known)
@@ -84,13 +85,15 @@ class OnnxSource(Source):
         self._graph = None
 
     def _parsed(self) -> OnnxGraph:
+        if self._graph is None:
+            self._graph = self._parse()
+        return self._graph
+
+    def _parse(self) -> OnnxGraph:
         from engine.frontends.onnx.importer import OnnxGraph
         from engine.frontends.onnx.protos import parse_model
 
-        if self._graph is None:
-            model = parse_model(self._file.array().data, self._file.label)
-            self._graph = OnnxGraph(model, self._folder)
-        return self._graph
+        return OnnxGraph(parse_model(self._file.array().data, self._file.label), self._folder)
 
 
 class ModuleSource(Source):

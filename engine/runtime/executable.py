@@ -20,6 +20,7 @@ from engine.errors import ConfigError, ModelError
 from engine.files.arrays import detached
 from engine.files.held import Folder, HeldFile
 from engine.files.hub import SCHEME, HubFolder
+from engine.frontends.checkpoints.source import CONFIG, CheckpointSource
 from engine.frontends.onnx.registry import USER_DOMAINS
 from engine.frontends.sources import ModuleSource, OnnxSource, Source, release, repinned
 from engine.graph.guards import NeedsInputs, Samples
@@ -282,4 +283,5 @@ def _open_source(model: Origin, config: Config, constants: Constants | None) -> 
         raise ModelError(f"a model is {kinds}, not a {type(model).__name__}")
     if is_container(file):
         return SavedSource(file, constants)
-    return OnnxSource(file, folder, DiskCache(config.cache_dir, config.cache_limit))
+    kind = CheckpointSource if Path(file.label).name == CONFIG else OnnxSource
+    return kind(file, folder, DiskCache(config.cache_dir, config.cache_limit))

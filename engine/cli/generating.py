@@ -1,0 +1,120 @@
+"""`engine generate` and `engine chat`: the text on stdout as it comes, and the speed on stderr."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict
+
+import engine
+from engine.cli.options import Sampling, Settings
+from engine.cli.terminal import counted, note, progress, show_piece
+from engine.errors import InputError
+from engine.generation.options import Options
+from engine.generation.requests import Generation, Outcome
+
+_REASONS = {
+    "stop_token": "the model ended its text",
+    "stop_string": "reached a stop string",
+    "max_new_tokens": "reached the most new tokens",
+    "context_length": "the model's context is full",
+    None: "interrupted",
+}
+
+
+def continue_text(model: str, prompt: str, sampling: Sampling, settings: Settings) -> None:
+    if prompt == "-":
+        if sys.stdin.isatty():
+            note("Type the prompt, and end it with Ctrl-D.")
+        prompt = _decoded(sys.stdin.buffer.read()).removesuffix("\n")
+    _stream(_open(model, sampling, settings).complete(prompt, **asdict(sampling)), [])
+
+
+def converse(model: str, system: str | None, sampling: Sampling, settings: Settings) -> None:
+    """At a terminal, Ctrl-C ends only the reply, and a line that is refused is only skipped."""
+    generator, is_live = _open(model, sampling, settings), sys.stdin.isatty()
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    for line in filter(str.strip, _typed_lines() if is_live else _piped_lines()):
+        asked, reply = [*messages, {"role": "user", "content": line}], list[str]()
+        try:
+            _stream(generator.chat(asked, **asdict(sampling)), reply)
+        except KeyboardInterrupt:
+            if not is_live:
+                raise
+        except InputError as error:
+            if not is_live:
+                raise
+            note(f"error: {error}")
+            continue
+        messages = [*asked, {"role": "assistant", "content": "".join(reply)}]
+
+
+def _open(model: str, sampling: Sampling, settings: Settings) -> engine.Generator:
+    Options().overridden(asdict(sampling))  # A bad option is refused before a long download.
+    with ExitStack() as stack:
+        bars: list[Callable[[int, int], None]] = []
+
+        def advance(done: int, total: int) -> None:
+            """The Hub's client draws its own bars, so ours waits until it is called for."""
+            if not bars:
+                bars.append(stack.enter_context(progress()))
+            if total:
+                bars[0](done, total)
+
+        return engine.Generator(model, progress=advance, **settings.keywords())
+
+
+def _stream(generation: Generation[str], pieces: list[str]) -> None:
+    """Leaves the text so far in `pieces`, also when it is interrupted."""
+    try:
+        with closing(generation):
+            for piece in generation:
+                pieces.append(piece)
+                show_piece(piece)
+    except KeyboardInterrupt:
+        _finish(generation.outcome)
+        raise
+    _finish(generation.outcome)
+
+
+def _finish(outcome: Outcome) -> None:
+    show_piece("\n")
+    read = outcome.prompt_tokens - outcome.reused_tokens
+    parts = [
+        _speed(counted(read, "prompt token"), read, outcome.prompt_seconds),
+        _speed(
+            counted(outcome.new_tokens, "new token"),
+            outcome.new_tokens - 1,
+            outcome.decoding_seconds,
+        ),
+    ]
+    note("; ".join([*parts, _REASONS[outcome.stop_reason]]))
+
+
+def _speed(what: str, tokens: int, seconds: float) -> str:
+    return f"{what} at {tokens / seconds:.1f} tokens/s" if seconds else what
+
+
+def _typed_lines() -> Iterator[str]:
+    note("Ctrl-C stops a reply, and Ctrl-D ends the chat.")
+    with suppress(ImportError):
+        import readline  # noqa: F401  Gives `input` line editing.
+    try:
+        while True:
+            if sys.stdout.isatty():
+                yield input("> ")
+            else:
+                print("> ", end="", file=sys.stderr, flush=True)
+                yield input()
+    except EOFError:
+        note("")
+
+
+def _piped_lines() -> Iterator[str]:
+    return (_decoded(line).removesuffix("\n") for line in sys.stdin.buffer)
+
+
+def _decoded(data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise InputError("standard input is not UTF-8 text") from None

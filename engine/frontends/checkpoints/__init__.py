@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints of language models: config.json and safetensors. No code is run."""

@@ -1,0 +1,64 @@
+"""Finds a checkpoint's safetensors files, and maps their tensors where they lie.
+
+The safetensors library only gives copies, which would hold the whole model in memory.
+"""
+
+import math
+
+import ml_dtypes
+import numpy as np
+
+from devices.kernel.dtypes import Array
+from engine.errors import ModelError, UnsupportedError
+from engine.files.documents import Document
+from engine.files.held import Folder, HeldFile
+
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_LENGTH_BYTES = 8
+_MOST_HEADER_BYTES = 100_000_000
+
+
+def open_shards(folder: Folder) -> list[HeldFile]:
+    try:
+        return [folder.open(WHOLE)]
+    except ModelError as absent:
+        try:
+            file = folder.open(INDEX)
+        except ModelError:
+            raise ModelError(f"the checkpoint has no {INDEX}, and {absent}") from None
+    shards = Document.parse(file.read(0, file.size), file.label).section("weight_map")
+    return [folder.open(name) for name in sorted({shards.need(key, str) for key in shards.entries})]
+
+
+class Tensors:
+    """The tensors of some shards. Only those that are asked for have to make sense."""
+
+    def __init__(self, shards: list[HeldFile]) -> None:
+        self._entries: dict[str, tuple[Document, Array]] = {}
+        for shard in shards:
+            length = int.from_bytes(shard.read(0, _LENGTH_BYTES), "little")
+            if not 0 < length <= min(shard.size - _LENGTH_BYTES, _MOST_HEADER_BYTES):
+                raise ModelError(f"{shard.label} is not a safetensors file, or is cut short")
+            header = Document.parse(shard.read(_LENGTH_BYTES, length), shard.label)
+            data = shard.array()[_LENGTH_BYTES + length :]
+            self._entries |= {name: (header.section(name), data) for name in header.entries}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def mapped(self, name: str, shape: tuple[int, ...]) -> Array:
+        if name not in self._entries:
+            raise ModelError(f"the checkpoint has no tensor {name}")
+        entry, data = self._entries[name]
+        if (stored := entry.need("dtype", str)) not in _DTYPES:
+            raise UnsupportedError(f"{entry.label} is {stored}, not one of {', '.join(_DTYPES)}")
+        if (found := entry.need("shape", list)) != list(shape):
+            raise ModelError(f"{entry.label} is {found}, where config.json implies {list(shape)}")
+        dtype = np.dtype(_DTYPES[stored])
+        match entry.need("data_offsets", list):
+            case [int(start), int(end)] if 0 <= start <= end <= len(data):
+                if end - start == math.prod(shape) * dtype.itemsize:
+                    tensor: Array = data[start:end].view(dtype).reshape(shape)
+                    return tensor
+        raise ModelError(f"{entry.label} is not where the header says; the file may be cut short")

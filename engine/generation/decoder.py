@@ -1,0 +1,115 @@
+"""A decoder's inputs, as the exporters name them, and one text's place in its cache."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from devices.kernel.dtypes import Array
+from engine.errors import ConfigError, InputError, ModelError, UnsupportedError
+from engine.generation.files import ModelFiles
+from engine.runtime.model import Model
+from engine.runtime.stream import Stream
+
+#: The most tokens in one step, so that the memory for a prompt does not grow with its length.
+PIECE = 256
+#: What an input is for, by its usual name. genai_config.json may give it another.
+_ROLES = ("input_ids", "attention_mask", "position_ids", "use_cache_branch", "num_logits_to_keep")
+
+
+class Decoder:
+    """Takes steps on streams of a model. Threads may share it."""
+
+    def __init__(self, model: Model, files: ModelFiles) -> None:
+        layout = files.genai.section("decoder")
+        inputs, outputs = layout.section("inputs"), layout.section("outputs")
+        self._model, self._logits = model, outputs.need("logits", str, "logits")
+        patterns = {
+            present.replace("%d", "*"): past.replace("%d", "*")
+            for part in ("key_names", "value_names", "names")
+            if (present := outputs.get(f"present_{part}", str))
+            and (past := inputs.get(f"past_{part}", str))
+        }
+        self._carry = patterns or None
+        logits = next((port for port in model.outputs if port.name == self._logits), None)
+        try:
+            if logits is None:
+                raise ConfigError(f"it has no output {self._logits!r}")
+            stream = self.stream()
+        except ConfigError as error:
+            cause = str(error).partition(";")[0]
+            raise ModelError(f"{files.model} is not a decoder with a cache: {cause}") from None
+        roles = {inputs.need(role, str, role): role for role in _ROLES}
+        if unknown := [port.name for port in stream.inputs if port.name not in roles]:
+            raise UnsupportedError(f"{files.model} takes {unknown[0]!r}, which no Generator feeds")
+        self.ports = {roles[port.name]: port for port in stream.inputs}
+        if "input_ids" not in self.ports:
+            raise UnsupportedError(f"{files.model} takes no input_ids")
+        self._result = [port.name for port in stream.outputs].index(self._logits)
+        size = logits.shape[-1] if logits.shape else None
+        self.vocabulary = size if isinstance(size, int) else files.config.get("vocab_size", int)
+        self._idle = [Context(self, stream)]
+
+    def stream(self) -> Stream:
+        return self._model.stream(self._carry, last={self._logits: 1})
+
+    def piece(self, cached: int, waiting: int) -> int:
+        """How many of the waiting tokens one step may take."""
+        if "use_cache_branch" in self.ports:  # The branch with a cache has no causal mask.
+            return 1 if cached else waiting
+        return 1 if (self.ports["input_ids"].shape or ())[1:] == (1,) else PIECE
+
+    def step(self, stream: Stream, ids: Array, mask: Array) -> Array:
+        """The logits `[samples, vocabulary]` after `ids`. `mask` covers the cache and `ids`."""
+        values = {"input_ids": ids, "attention_mask": mask}
+        if "position_ids" in self.ports:
+            values["position_ids"] = mask.sum(1, keepdims=True) + np.arange(-ids.shape[1], 0)
+        if "use_cache_branch" in self.ports:
+            values["use_cache_branch"] = np.array([mask.shape[1] > ids.shape[1]])
+        if "num_logits_to_keep" in self.ports:
+            values["num_logits_to_keep"] = np.array(1)
+        feed = {p.name: values[role].astype(p.dtype, copy=False) for role, p in self.ports.items()}
+        logits: Array = np.asarray(stream.run(feed)[self._result])[:, -1]
+        return logits
+
+    @contextmanager
+    def context(self) -> Iterator["Context"]:
+        """Lends the one that was used last, with what it has read; or if it is lent, a new one."""
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = Context(self, self.stream())
+        try:
+            yield context
+        finally:
+            self._idle[:] = [context]
+
+
+class Context:
+    """A stream of one sample, and the tokens that it holds."""
+
+    def __init__(self, decoder: Decoder, stream: Stream) -> None:
+        self._decoder, self.stream = decoder, stream
+        self.tokens: list[int] = []
+
+    def keep_shared(self, prompt: Sequence[int]) -> int:
+        """Forgets all but what the prompt starts with. Its last token is left, to give logits."""
+        most = min(len(self.tokens), len(prompt) - 1)
+        shared = next((at for at in range(most) if self.tokens[at] != prompt[at]), most)
+        del self.tokens[shared:]
+        try:
+            self.stream.rewind(shared)
+        except InputError:  # Some of its state keeps no history.
+            self.tokens.clear()
+            self.stream.reset()
+        return len(self.tokens)
+
+    def read(self, tokens: Sequence[int]) -> Array:
+        """Appends tokens, and gives the logits for the next."""
+        while True:
+            piece = tokens[: self._decoder.piece(len(self.tokens), len(tokens))]
+            mask = np.ones((1, len(self.tokens) + len(piece)), np.int64)
+            logits: Array = self._decoder.step(self.stream, np.array([piece]), mask)[0]
+            self.tokens += piece
+            if not (tokens := tokens[len(piece) :]):
+                return logits

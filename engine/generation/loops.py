@@ -1,0 +1,53 @@
+"""The loops that take requests to their ends: one alone, and many together."""
+
+from collections import deque
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from devices.kernel.dtypes import Array
+from engine.generation.batches import Batch, Padding
+from engine.generation.decoder import Context, Decoder
+from engine.generation.requests import Request
+
+
+def alone(decoder: Decoder, request: Request) -> Generator[Any, None, None]:
+    if request.is_finished:
+        return
+    with decoder.context() as context:
+        items = request.advance(_read_prompt(context, request))
+        while not request.is_finished:
+            yield from items
+            items = request.advance(context.read([request.last_token]))
+    # The cache is back by now, even if the caller never asks for what follows the last item.
+    yield from items
+
+
+def together(
+    decoder: Decoder, requests: Sequence[Request], size: int, padding: Padding
+) -> Generator[tuple[int, Any], None, None]:
+    """Each prompt is read by itself, and then joins the batch in a free place."""
+    waiting = deque(number for number, each in enumerate(requests) if not each.is_finished)
+    batch, running = Batch(decoder, padding), list[int]()
+    while waiting or running:
+        if waiting and len(running) < size:
+            request = requests[number := waiting.popleft()]
+            with decoder.context() as context:
+                items = request.advance(_read_prompt(context, request))
+                if not request.is_finished:
+                    batch.add(context)
+                    running.append(number)
+            yield from ((number, item) for item in items)
+            continue
+        logits = batch.step([requests[number].last_token for number in running])
+        for number, row in zip(running, logits):
+            yield from ((number, item) for item in requests[number].advance(row))
+        for sample in reversed(range(len(running))):
+            if requests[running[sample]].is_finished:
+                batch.remove(sample)
+                running[sample] = running[-1]
+                running.pop()
+
+
+def _read_prompt(context: Context, request: Request) -> Array:
+    request.start(reused := context.keep_shared(request.prompt))
+    return context.read(request.prompt[reused:])

@@ -1,0 +1,103 @@
+"""One prompt on its way to a text, and the iterator that a caller gets."""
+
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from devices.kernel.dtypes import Array
+from engine.generation.options import Options
+from engine.generation.sampling import Sampler
+from engine.generation.text import TextStream
+
+T = TypeVar("T")
+
+StopReason = Literal["stop_token", "stop_string", "max_new_tokens", "context_length"]
+
+
+@dataclass
+class Outcome:
+    """How far one prompt has come. `stop_reason` is None until its text is finished."""
+
+    prompt_tokens: int
+    #: Of the prompt's tokens, those that were in the cache already.
+    reused_tokens: int = 0
+    #: A stop token counts too.
+    new_tokens: int = 0
+    #: Until the first new token, and from that one to the latest.
+    prompt_seconds: float = 0.0
+    decoding_seconds: float = 0.0
+    stop_reason: StopReason | None = None
+
+
+class Generation(Iterator[T]):
+    """An iterator that computes each item when it is asked for."""
+
+    def __init__(self, items: Generator[T, None, None], outcomes: list[Outcome]) -> None:
+        self._items = items
+        #: One for each prompt.
+        self.outcomes = outcomes
+
+    @property
+    def outcome(self) -> Outcome:
+        """That of the first prompt, which outside a batch is the only one."""
+        return self.outcomes[0]
+
+    def __next__(self) -> T:
+        return next(self._items)
+
+    def close(self) -> None:
+        """Stops early, and leaves the cache for the next prompt. Dropping it does the same."""
+        self._items.close()
+
+
+class Request:
+    """It gives pieces of text if `wants_text`, and else tokens."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        options: Options,
+        context_length: int | None,
+        text: TextStream | None,
+        wants_text: bool,
+    ) -> None:
+        self.prompt, self.outcome = prompt, Outcome(len(prompt))
+        self._options, self._sampler = options, Sampler(options, prompt)
+        self._text, self._wants_text = text, wants_text
+        # The last token is never fed back, so it needs no position.
+        self._room = None if context_length is None else context_length - len(prompt) + 1
+        self.last_token = prompt[-1]
+        self._first_token_at = self._started_at = 0.0
+        if options.max_new_tokens == 0:
+            self.outcome.stop_reason = "max_new_tokens"
+
+    @property
+    def is_finished(self) -> bool:
+        return self.outcome.stop_reason is not None
+
+    def start(self, reused_tokens: int) -> None:
+        self._started_at, self.outcome.reused_tokens = time.perf_counter(), reused_tokens
+
+    def advance(self, logits: Array) -> list[int | str]:
+        """Chooses a token, and gives what the caller gets for it: one item, or none."""
+        token = self.last_token = self._sampler.choose(logits)
+        outcome, text, now = self.outcome, self._text, time.perf_counter()
+        if not outcome.new_tokens:
+            outcome.prompt_seconds, self._first_token_at = now - self._started_at, now
+        outcome.new_tokens += 1
+        outcome.decoding_seconds = now - self._first_token_at
+        is_stop = token in self._options.stop_tokens
+        piece = "" if text is None or is_stop else text.add(token)
+        if is_stop:
+            outcome.stop_reason = "stop_token"
+        elif text is not None and text.has_stopped:
+            outcome.stop_reason = "stop_string"
+        elif outcome.new_tokens == self._options.max_new_tokens:
+            outcome.stop_reason = "max_new_tokens"
+        elif outcome.new_tokens == self._room:
+            outcome.stop_reason = "context_length"
+        if text is None or not self._wants_text:
+            return [] if is_stop else [token]
+        piece += text.held if self.is_finished else ""
+        return [piece] if piece else []

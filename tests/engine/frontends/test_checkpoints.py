@@ -1,0 +1,134 @@
+"""Safetensors checkpoints, against a forward pass in NumPy."""
+
+import json
+import pickle
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import engine
+from engine.files.documents import Document
+from engine.frontends.checkpoints.rotary import rotary_tables
+from tests.engine.samples import run_python
+from tests.language_models import CONFIG, write_checkpoint, write_json
+
+IDS = np.random.default_rng(0).integers(0, 256, 12).tolist()
+FAMILIES = {
+    "llama, tied": {"tie_word_embeddings": True},
+    "mistral": {"model_type": "mistral", "sliding_window": 5, "dtype": np.float16},
+    "qwen2": {"model_type": "qwen2", "dtype": np.float32, "shards": 3},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, "dtype": ml_dtypes.bfloat16}
+    | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+}
+
+
+def logits_of(model):
+    """From a prompt and then two single steps."""
+    stream, parts = model.stream(), []
+    for start, end in (0, 10), (10, 11), (11, 12):
+        mask = np.ones((1, end), np.int64)
+        parts += [*stream(input_ids=[IDS[start:end]], attention_mask=mask)["logits"][0]]
+    return np.array(parts)
+
+
+def check(model, forward):
+    np.testing.assert_allclose(logits_of(model), forward(IDS), atol=2e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(tmp_path, family):
+    forward = write_checkpoint(tmp_path, **FAMILIES[family])
+    check(engine.load(tmp_path / "config.json", device="cpu"), forward)
+
+
+def test_on_the_gpu(tmp_path, gpu):
+    forward = write_checkpoint(tmp_path, num_hidden_layers=1)
+    check(engine.load(tmp_path / "config.json", device=gpu), forward)
+
+
+def test_it_is_saved_pickled_and_cached_like_any_model(tmp_path):
+    forward = write_checkpoint(tmp_path, **FAMILIES["llama, tied"])
+    model = engine.load(tmp_path / "config.json", device="cpu")
+    check(pickle.loads(pickle.dumps(model)), forward)
+    code = (
+        "import engine, sys; engine.load(sys.argv[1], device='cpu'); print('onnx' in sys.modules)"
+    )
+    assert run_python(code, tmp_path / "config.json").strip() == "False"
+    model.executable.save(tmp_path / "model.engine")
+    (tmp_path / "model.safetensors").unlink()
+    check(engine.load(tmp_path / "model.engine", device="cpu"), forward)
+
+
+def test_other_weights_under_the_same_config_are_another_model(tmp_path):
+    for name, dtype in ("a", ml_dtypes.bfloat16), ("b", np.float32):
+        forward = write_checkpoint(tmp_path / name, dtype, tie_word_embeddings=True)
+        check(engine.load(tmp_path / name / "config.json", device="cpu"), forward)
+
+
+@pytest.mark.parametrize(
+    "changes, error, words",
+    [
+        ({"model_type": "mamba"}, engine.UnsupportedError, "'mamba' is not implemented"),
+        ({"architectures": ["LlamaModel"]}, engine.UnsupportedError, "'LlamaModel'"),
+        ({"rope_scaling": {"type": "dynamic"}}, engine.UnsupportedError, "scaling 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, engine.UnsupportedError, "'longrope'"),
+        ({"partial_rotary_factor": 0.5}, engine.UnsupportedError, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, engine.UnsupportedError, "activation 'gelu'"),
+        ({"quantization_config": {"quant_method": "awq"}}, engine.UnsupportedError, "'awq'"),
+        ({"hidden_size": "64"}, engine.ModelError, "hidden_size must be a whole number"),
+        ({"vocab_size": None}, engine.ModelError, "has no vocab_size"),
+        ({"num_attention_heads": 0}, engine.ModelError, "num_attention_heads must be above"),
+        ({"num_key_value_heads": 3}, engine.ModelError, "4 heads of size 16 with 3"),
+        ({"num_hidden_layers": 3}, engine.ModelError, r"no tensor model\.layers\.2"),
+        ({"intermediate_size": 9}, engine.ModelError, r"gate_proj.weight is \[96, 64\].*\[9, 64\]"),
+    ],
+)
+def test_a_bad_config_is_refused_by_name(tmp_path, changes, error, words):
+    write_checkpoint(tmp_path)
+    write_json(tmp_path / "config.json", CONFIG | changes)
+    with pytest.raises(error, match=words):
+        engine.load(tmp_path / "config.json", device="cpu")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:-9], lambda data: data[:99], lambda data: b"", lambda _: b"version https"],
+)
+def test_a_damaged_file_is_named(tmp_path, damage):
+    write_checkpoint(tmp_path)
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(engine.ModelError, match=r"model\.safetensors.* cut short"):
+        engine.load(tmp_path / "config.json", device="cpu")
+
+
+@pytest.mark.parametrize(
+    "shard, words", [("../b/model-0.safetensors", "outside"), ("x", "missing")]
+)
+def test_an_index_names_only_files_of_its_folder(tmp_path, shard, words):
+    for name in "ab":
+        write_checkpoint(tmp_path / name, shards=2)
+    index = tmp_path / "a/model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"model-0.safetensors"', json.dumps(shard)))
+    with pytest.raises(engine.ModelError, match=words):
+        engine.load(tmp_path / "a/config.json", device="cpu")
+
+
+def speeds_and_gain(**scaling):
+    cos, sin = rotary_tables(Document({"rope_scaling": scaling}, "config"), 64, 2)
+    return np.arctan2(sin[1], cos[1]), cos[0, 0]
+
+
+@pytest.mark.parametrize(
+    "kind, untouched, slowed, gain",
+    [("linear", 0, 0, 1), ("llama3", 13, 18, 1), ("yarn", 6, 18, 1.2079)],
+)
+def test_rope_scaling_slows_the_pairs_that_turn_least(kind, untouched, slowed, gain):
+    """Within 1,024 positions, pair 5 makes 39 turns, pair 12 makes 5 and pair 18 just under one."""
+    settings = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+    speeds, found = speeds_and_gain(type=kind, original_max_position_embeddings=1024, **settings)
+    shares = (speeds / speeds_and_gain()[0]).round(4)
+    assert (shares[:untouched] == 1).all() and (shares[slowed:] == 1 / 8).all()
+    assert (np.diff([1, *shares[untouched:slowed], 1 / 8]) < 0).all()
+    assert found == pytest.approx(gain, 1e-4)
