@@ -1,4 +1,4 @@
-"""`python -m bench.models` runs, and would notice a wrong answer."""
+"""`python -m bench.models` and `bench.generation` run, and would notice a wrong answer."""
 
 import math
 import os
@@ -14,6 +14,7 @@ from bench.models.ceiling import Ceiling
 from bench.models.race import relative_error
 from bench.models.work import Work, work_of
 from tests.engine.samples import ROOT
+from tests.language_models import write_checkpoint
 
 
 def test_the_smallest_model_is_raced_and_a_missing_peer_is_reported(tmp_path):
@@ -75,3 +76,22 @@ def test_a_wrong_answer_has_a_large_error():
     assert relative_error([right, 1.5 * right], [right, right]) == 0.5
     assert relative_error([right[:3]], [right]) == math.inf
     assert math.isnan(relative_error([right, right * np.nan], [right, right]))
+
+
+def test_the_race_of_generation_runs_and_reports_missing_peers(tmp_path):
+    write_checkpoint(tmp_path)
+    command = [
+        sys.executable,
+        "-m",
+        "bench.generation",
+        tmp_path,
+        "--prompts",
+        "9",
+        "--rounds",
+        "1",
+    ]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "leave out GenAI" in done.stderr and "leave out llama.cpp" in done.stderr
+    figures = [float(line.split()[-1]) for line in done.stdout.splitlines()]
+    assert len(figures) == 4 and min(figures) > 0

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+#: Beside a language model: its weights for llama.cpp.
+GGUF = "q4_0.gguf"
+
 Feed = dict[str, np.ndarray]
 Cases = dict[str, Feed]
 Random = np.random.Generator

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper, parser
 
-from bench.models.cases import Cases, Feed, Maker, Random, exact_of, floats
+from bench.models.cases import GGUF, Cases, Feed, Maker, Random, exact_of, floats
 from bench.models.narrowing import halved, int4_decoder, quantised
 
 FOLDER = Path("build/zoo")
@@ -109,6 +109,14 @@ def _piper(path: Path, random: Random) -> Cases:
     return {"64": feed | {"scales": np.array([0, 1, 0], np.float32)}}
 
 
+def _smollm2_int4(path: Path, random: Random) -> Cases:
+    from bench.models.gguf_file import write_gguf
+
+    repo = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    write_gguf(repo, path.with_name(GGUF))
+    return int4_decoder(repo, path, random)
+
+
 def _exported(kind: str, *arguments: object) -> Cases:
     from bench.models import exports
 
@@ -131,5 +139,5 @@ MODELS: dict[str, Maker] = {
     "resnet50_int8": partial(quantised, _resnet50),
     "mobilenet_int8": partial(quantised, partial(_exported, "mobilenet")),
     "vit_int8": partial(quantised, _vit),
-    "smollm2_int4": partial(int4_decoder, "HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "smollm2_int4": _smollm2_int4,
 }
