@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from engine.graph.guards import Samples
 from engine.graph.nodes import Module
 from engine.graph.ports import Description, Signature, port_of
 from engine.storage.codec import decode, encode
+from engine.storage.saved import Portable
 
 if TYPE_CHECKING:
     from engine.frontends.onnx.importer import OnnxGraph
@@ -27,14 +28,6 @@ if TYPE_CHECKING:
 def release() -> str:
     """Names this very code. Whatever was compiled by other code is compiled again."""
     return source_digest(*(Path(package.__path__[0]) for package in (engine, devices, memory)))
-
-
-@dataclass(frozen=True)
-class Portable:
-    """A program as any release can read it: a module, or an ONNX model without its `weights`."""
-
-    graph: Module | bytes
-    weights: Mapping[str, Array]
 
 
 class Source(ABC):

@@ -22,14 +22,14 @@ from engine.files.held import Folder, HeldFile
 from engine.files.hub import SCHEME, HubFolder
 from engine.frontends.checkpoints.source import CONFIG, CheckpointSource
 from engine.frontends.onnx.registry import USER_DOMAINS
+from engine.frontends.saved import Constants, SavedSource
 from engine.frontends.sources import ModuleSource, OnnxSource, Source, release, repinned
 from engine.graph.guards import NeedsInputs, Samples
 from engine.graph.nodes import Module
-from engine.runtime.variants import MOST_VARIANTS
 from engine.storage.caches import CarriedCache, RecordingCache
 from engine.storage.container import is_container
-from engine.storage.programs import ProgramCache, with_constants
-from engine.storage.saved import Compiled, Constants, SavedSource, save
+from engine.storage.programs import MOST_VARIANTS, ProgramCache, with_constants
+from engine.storage.saved import Compiled, save
 
 if TYPE_CHECKING:
     from engine.vm.code import Code
@@ -145,7 +145,14 @@ class Executable:
                 self.target(device).compile_runtime(recorder)
             compiled = Compiled(self.key, self._options(), variants, recorder.entries)
             side_file = None if constants is None else Path(constants)
-            save(Path(path), self.source, compiled, late_bound, side_file)
+            save(
+                Path(path),
+                self.description,
+                self.source.portable(),
+                compiled,
+                late_bound,
+                side_file,
+            )
 
     def target(self, device: str) -> Target:
         """The code generator for a device; `arch` applies to those of the main device's kind."""

@@ -18,6 +18,7 @@ from devices.system.mappings import drop_pages
 from devices.tensor import Tensor
 from engine.config import Config
 from engine.errors import CancelledError, ConfigError, InputError
+from engine.frontends.saved import Constants
 from engine.frontends.sources import detach_constants
 from engine.graph.guards import NeedsInputs, Respecialise, Samples
 from engine.graph.inputs import prepare, unknown_name
@@ -25,8 +26,8 @@ from engine.graph.ports import Port, Signature
 from engine.graph.site import Site
 from engine.runtime.executable import Executable, Family, Origin, PathLike, Variant, open_executable
 from engine.runtime.stream import Stream
-from engine.runtime.variants import MOST_VARIANTS, Variants
-from engine.storage.saved import Constants
+from engine.runtime.variants import Variants
+from engine.storage.programs import MOST_VARIANTS
 from memory import Stats, create_allocator
 
 if TYPE_CHECKING:

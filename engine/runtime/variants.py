@@ -7,12 +7,11 @@ from typing import Any, Generic, TypeVar
 from devices.system.locks import COMPILE_LOCK
 from engine.errors import UnsupportedError
 from engine.graph.guards import Respecialise, Samples
+from engine.storage.programs import MOST_VARIANTS
 
 V = TypeVar("V")
 R = TypeVar("R")
 
-#: Variants that are kept; the one used longest ago goes first.
-MOST_VARIANTS = 16
 #: Variants that one call may compile before it falls back on one that assumes nothing.
 _MOST_ATTEMPTS = 6
 

@@ -6,7 +6,6 @@ import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from devices.cache import DiskCache
@@ -14,13 +13,12 @@ from devices.kernel.dtypes import Array
 from engine.errors import ModelError, UnsupportedError
 from engine.files.arrays import detached
 from engine.files.held import HeldFile
-from engine.runtime.variants import MOST_VARIANTS
 from engine.storage.codec import INLINE_BYTES, decode, encode
 from engine.storage.container import Container, checksum, write_container
+from engine.vm.code import Code
 
-if TYPE_CHECKING:
-    from engine.vm.code import Code
-
+#: Variants of one family that are kept; the one used longest ago goes first.
+MOST_VARIANTS = 16
 #: Fewer new bytes of constants than this stay in a variant's own entry, and are not mapped.
 _PACK_BYTES = 1 << 18
 

@@ -8,9 +8,10 @@ from onnx import numpy_helper
 
 from engine.frontends.onnx.importer import OnnxGraph
 from engine.frontends.onnx.protos import subgraphs_of
-from engine.frontends.sources import Portable, Source
+from engine.frontends.sources import Source
 from engine.graph.guards import Samples
 from engine.graph.nodes import Module
+from engine.storage.saved import Portable
 
 
 class Cuts:

@@ -1,0 +1,126 @@
+"""A saved executable as a source: its compiled code if that suits, and else its graph."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from devices.kernel.dtypes import Array
+from devices.system.mappings import drop_pages
+from engine.errors import InputError, ModelError
+from engine.files.held import HeldFile
+from engine.frontends.sources import ModuleSource, Source
+from engine.graph.guards import Samples
+from engine.graph.inputs import convert, unknown_name
+from engine.graph.nodes import Module
+from engine.graph.ports import Description, Port
+from engine.storage.container import Container, checksum
+from engine.storage.saved import Portable, read_section, reading
+from engine.vm.code import Code
+from engine.vm.verify import verify
+
+if TYPE_CHECKING:
+    from engine.frontends.onnx.importer import OnnxGraph
+
+#: Late-bound constants: arrays by name, or the path of the side file that holds them.
+Constants: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
+
+
+class SavedSource(Source):
+    """A saved file. Its graph and its original weights are read only if it must be traced."""
+
+    def __init__(self, file: HeldFile, constants: Constants | None) -> None:
+        self._container = Container(file)
+        if "manifest" not in self._container.table:
+            raise ModelError(f"{file.label} holds constants, not a program; pass it as constants=")
+        self.description: Description
+        with reading(self._container, "description"):
+            self.description, self._late = read_section(self._container, "description")
+        with reading(self._container, "manifest"):
+            manifest = json.loads(self._container.read("manifest"))
+            self._key, self._families = manifest["key"], list(manifest["families"])
+            #: The settings that it was compiled with.
+            self.options: dict[str, Any] = dict(manifest["options"])
+        self._graph: OnnxGraph | Source | None = None
+        self._supplied: Container | dict[str, Array]
+        if constants is None or isinstance(constants, Mapping):
+            # Copies, since a later variant must not see what the caller writes to its arrays.
+            given = self._bind(constants or {})
+            self._supplied = {name: np.array(array) for name, array in given.items()}
+            sums: Iterable[str] = map(checksum, self._supplied.values())
+        else:
+            self._supplied = Container(HeldFile(Path(constants)))
+            if "constants" not in self._supplied.table:
+                raise ModelError(f"{os.fspath(constants)} is not a file of constants")
+            self._constants()
+            sums = [self._supplied.digest]
+        self.identity = checksum(" ".join([self._container.digest, *sums]).encode())
+
+    def listed(self, key: str, family: str) -> list[str]:
+        """The sections of a family's variants, if they were compiled under this key."""
+        families = self._families if key == self._key else ()
+        return [f"code/{number}" for number, name in enumerate(families) if name == family]
+
+    def load(self, section: str) -> Code:
+        code = read_section(self._container, section)
+        if not isinstance(code, Code):
+            raise self._container.damaged(f"its section {section!r} is not bytecode")
+        verify(code)
+        return code
+
+    def machine_code(self) -> dict[str, bytes]:
+        """Each entry's key names its target and its generator, so no stale one is asked for."""
+        with reading(self._container, "machine code"):
+            return dict(read_section(self._container, "machine code"))
+
+    def trace(self, samples: Samples, overridden: Collection[str] = ()) -> Module:
+        return self._parsed().trace(samples, overridden)
+
+    def portable(self) -> Portable:
+        graph = self._parsed()
+        if isinstance(graph, Source):
+            return graph.portable()
+        return Portable(self._container.read("onnx"), graph.weights)
+
+    def close(self) -> None:
+        if self._graph is not None:
+            self._graph = None
+            # Code may keep the file mapped, with the original weights that tracing has just read.
+            drop_pages([self._container.file.array()])
+
+    def _parsed(self) -> OnnxGraph | Source:
+        if self._graph is None and "module" in self._container.table:
+            self._graph = ModuleSource(read_section(self._container, "module", self._constants()))
+        if self._graph is None:
+            from engine.frontends.onnx.importer import OnnxGraph
+            from engine.frontends.onnx.protos import parse_model
+
+            model = parse_model(self._container.read("onnx"), self._container.file.label)
+            weights = dict(read_section(self._container, "weights", self._constants()))
+            self._graph = OnnxGraph(model, None, weights)
+        return self._graph
+
+    def _constants(self) -> dict[str, Array]:
+        if isinstance(self._supplied, Container):
+            return self._bind(dict(read_section(self._supplied, "constants")))
+        return self._supplied
+
+    def _bind(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        ports: Sequence[Port] = self._late
+        label = self._container.file.label
+        for name in sorted(given.keys() - {port.name for port in ports}, key=str):
+            raise ModelError(f"{label}: {unknown_name('late-bound constant', name, ports)}")
+        if missing := [port for port in ports if port.name not in given]:
+            listed = ", ".join(f"{port.name!r} ({port})" for port in missing[:5])
+            more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+            raise ModelError(f"{label} needs constants=, for the late-bound {listed}{more}")
+        try:
+            return {port.name: convert(port, given[port.name]) for port in ports}
+        except InputError as error:
+            cause = str(error).removeprefix("input ")
+            raise ModelError(f"{label}: late-bound constant {cause}") from None
