@@ -12,7 +12,7 @@ import pytest
 import engine
 from bench.models.zoo import MODELS, tokens
 from devices import Context
-from devices.kernel.evaluate import evaluator
+from devices.kernel.evaluate import Formula
 from devices.segment import Launch
 from engine.tools.trial import in_new_process
 from memory import Lifetime, peak_live_bytes
@@ -68,7 +68,7 @@ def test_trim_gives_a_spike_back(benchmark, cases_of):
 
 def block_and_peak(segment, sizes):
     """A call's planned block, and the largest sum of live bytes, read from the segment's steps."""
-    nbytes, slots = evaluator(segment.symbols, segment.temps)(*sizes), segment.plan.slots
+    nbytes, slots = Formula(segment.temps, segment.symbols).at(sizes), segment.plan.slots
     spans, largest = {}, {}
     for position, step in enumerate(segment.steps):
         refs = (*step.buffers, step.scratch) if isinstance(step, Launch) else (step.unless,)

@@ -4,13 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from devices.kernel.evaluate import evaluator
+from devices.kernel.evaluate import Formula
 from devices.kernel.kernels import Kernel
 from devices.kernel.symbolic import Dim, Sym
 from memory import Plan
-
-#: Prepared calls that a loaded segment keeps, each for one set of sizes.
-PREPARED_CALLS = 64
 
 
 @dataclass(frozen=True)
@@ -66,15 +63,12 @@ class Segment:
         return [step for step in self.steps if isinstance(step, Launch)]
 
 
-class Sizer:
-    """Works out, for the values of a segment's symbols, its workspace and any other sizes."""
+class Workspace:
+    """Lays out a segment's temps for the values of its symbols."""
 
-    def __init__(self, segment: Segment, dims: Sequence[Dim]) -> None:
-        self._plan, self._temps = segment.plan, len(segment.temps)
-        self._evaluate = evaluator(segment.symbols, [*segment.temps, *dims])
+    def __init__(self, segment: Segment) -> None:
+        self._plan, self._temps = segment.plan, Formula(segment.temps, segment.symbols)
 
-    def __call__(self, sizes: Sequence[int]) -> tuple[list[int], int, tuple[int, ...]]:
-        """The offset of each temp, the bytes of the workspace, and the values of `dims`."""
-        values = self._evaluate(*sizes)
-        offsets, total = self._plan.offsets(values[: self._temps])
-        return offsets, total, values[self._temps :]
+    def layout(self, sizes: Sequence[int]) -> tuple[list[int], int]:
+        """The offset of each temp, and the bytes of the whole."""
+        return self._plan.offsets(self._temps.at(sizes))

@@ -4,7 +4,9 @@ Each name is imported when it is first used, so that `import engine` costs nothi
 """
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from engine import former
 
 if TYPE_CHECKING:
     from devices import DeviceError
@@ -22,8 +24,9 @@ if TYPE_CHECKING:
     from engine.frontends.builder import Builder
     from engine.frontends.onnx.registry import operator
     from engine.generation.generator import Generator
-    from engine.runtime.executable import Executable, compile
+    from engine.runtime.executable import Executable
     from engine.runtime.model import Model, load
+    from engine.runtime.opening import compile
     from engine.runtime.stream import Stream
     from engine.runtime.virtual_machine import VirtualMachine
     from engine.tools.profiler import Profiler
@@ -71,12 +74,14 @@ _HOMES = {name: "engine.errors" for name in __all__ if name.endswith("Error")} |
     "Profiler": "engine.tools.profiler",
     "Stream": "engine.runtime.stream",
     "VirtualMachine": "engine.runtime.virtual_machine",
-    "compile": "engine.runtime.executable",
+    "compile": "engine.runtime.opening",
     "load": "engine.runtime.model",
     "operator": "engine.frontends.onnx.registry",
     "register_allocator": "memory",
     "register_kind": "engine.values",
 }
+
+former.install()
 
 if not TYPE_CHECKING:  # A type checker would let any misspelt name pass through this.
 
@@ -84,6 +89,12 @@ if not TYPE_CHECKING:  # A type checker would let any misspelt name pass through
         if name not in _HOMES:
             raise AttributeError(f"module 'engine' has no attribute {name!r}")
         return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def _restore(name: str, *data: Any) -> Any:
+    """The one function that a pickle names, with the public name of a class. It must stay here."""
+    module, _, name = f"engine.{name}".rpartition(".")
+    return getattr(importlib.import_module(module), name)._from_plain(*data)
 
 
 def __dir__() -> list[str]:

@@ -19,6 +19,9 @@ from engine.errors import ConfigError
 
 __all__ = ["Config", "DeviceConfig", "DeviceSettings", "device_name", "resolve"]
 
+#: The device whose tensors are NumPy arrays.
+HOST = "cpu"
+
 _PREFIX = "ENGINE_"
 _MOST_THREADS = 1024
 _SIZE = re.compile(r"(\d{1,30}(?:\.\d{1,30})?)\s*(?:([kmgt])(i?))?(?:b|bytes?)?")

@@ -1,6 +1,5 @@
 """Host functions by name: Python code for the operators that have no parallel form."""
 
-import importlib
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,6 +11,8 @@ from engine.errors import UnsupportedError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+#: The interpreter registers this one, for the element types that no kernel has.
+PRIMITIVE = "primitive"
 
 _functions: dict[str, Callable[..., Any]] = {}
 
@@ -36,10 +37,11 @@ def _random_key() -> Array:
     return np.array(int.from_bytes(os.urandom(8)), U64)
 
 
+def is_registered(name: str) -> bool:
+    return name in _functions
+
+
 def find_host_function(name: str) -> Callable[..., Any]:
-    if name not in _functions:
-        # A cached program starts without the operators, which register their functions.
-        importlib.import_module("engine.frontends.onnx.ops")
     if name not in _functions:
         raise UnsupportedError(f"the host function {name!r} is not registered in this process")
     return _functions[name]

@@ -13,7 +13,8 @@ from devices.cpu.target import CpuTarget
 from devices.device import KernelFault, Poll
 from devices.kernel.dtypes import Array
 from devices.kernel.kernels import Kernel
-from devices.segment import PREPARED_CALLS, Segment
+from devices.kernel.shape_cache import ShapeCache
+from devices.segment import Segment
 from devices.system.mappings import untouched
 from devices.tensor import AnyTensor
 from memory import Allocator
@@ -45,7 +46,7 @@ class Program:
         self._work = target.routine("work", cache) if threads > 1 else 0
         self._libraries = target.load([launch.kernel for launch in segment.launches], cache)
         self._tables = Tables(segment, constants, target, self._addresses())
-        self._calls: dict[tuple[int, ...], _Call] = {}
+        self._calls = ShapeCache[tuple[int, ...], _Call]()
 
     def _addresses(self) -> dict[Kernel, tuple[int, int]]:
         """Those of each kernel and of its helper."""
@@ -80,11 +81,8 @@ class Program:
 
     def _prepare(self, sizes: tuple[int, ...]) -> _Call:
         table, nbytes, threads = self._tables.build(sizes, self._threads)
-        call = _Call(table, nbytes if nbytes > layout.SMALL_WORKSPACE else 0, threads)
-        if len(self._calls) >= PREPARED_CALLS:
-            self._calls = dict(list(self._calls.items())[PREPARED_CALLS // 4 :])
-        self._calls[sizes] = call
-        return call
+        workspace = nbytes if nbytes > layout.SMALL_WORKSPACE else 0
+        return self._calls.keep(sizes, _Call(table, workspace, threads))
 
 
 @cache

@@ -9,9 +9,10 @@ from devices.cpu.runtime import layout
 from devices.cpu.runtime.pool import POOL
 from devices.cpu.target import CpuTarget
 from devices.kernel.dtypes import Array
+from devices.kernel.evaluate import Formula
 from devices.kernel.kernels import Kernel
 from devices.kernel.symbolic import Dim, substitute
-from devices.segment import Jump, Launch, Ref, Segment, Sizer
+from devices.segment import Jump, Launch, Ref, Segment, Workspace
 
 #: In a shorter run, letting other Python threads in costs more than it gives them.
 _SHORTEST_UNLOCKED_CYCLES = 20_000
@@ -62,11 +63,11 @@ class Tables:
         self._template = np.array(self._words, np.int64)
         self._places, self._sources = np.array([*self._holes.items()], np.intp).reshape(-1, 2).T
         self._steps = len(segment.steps)
-        self._sizer = Sizer(segment, dims)
+        self._workspace, self._formula = Workspace(segment), Formula(dims, segment.symbols)
 
     def build(self, sizes: tuple[int, ...], threads: int) -> tuple[Array, int, int]:
         """The table, the bytes of its workspace, and the most threads that it uses."""
-        offsets, nbytes, values = self._sizer(sizes)
+        (offsets, nbytes), values = self._workspace.layout(sizes), self._formula.at(sizes)
         numbers, start, most_tasks, most_cycles = list(offsets), 0, 1, 0
         for generator in self._generators:
             middle = start + len(generator.dims)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -11,8 +10,10 @@ from devices.cuda.seam import Gemm
 from devices.cuda.session import Graph, Session
 from devices.cuda.tensor import Block
 from devices.device import Poll
+from devices.kernel.evaluate import Formula
 from devices.kernel.kernels import Scatter, stored_slots
-from devices.segment import PREPARED_CALLS, Ref, Segment, Sizer
+from devices.kernel.shape_cache import ShapeCache
+from devices.segment import Ref, Segment, Workspace
 from devices.tensor import AnyTensor
 
 # A graph has fixed addresses, so operands are copied in and out. Copying this many bytes takes
@@ -58,13 +59,13 @@ class CudaProgram:
         self._constants = tuple(constants)
         self._read = _operands_read(segment)
         self._written = range(segment.inputs, segment.inputs + segment.outputs)
-        preparer = _Preparer(session, segment, self._constants, codes, functions)
-        self._prepare = lru_cache(PREPARED_CALLS)(preparer)
+        self._prepare = _Preparer(session, segment, self._constants, codes, functions)
+        self._prepared = ShapeCache[tuple[int, ...], _Prepared]()
 
     def __call__(
         self, sizes: tuple[int, ...], operands: Sequence[AnyTensor], poll: Poll | None
     ) -> None:
-        prepared = self._prepare(sizes)
+        prepared = self._prepared.get(sizes) or self._prepared.keep(sizes, self._prepare(sizes))
         if not prepared.calls:
             return
         tensors: Sequence[Any] = operands
@@ -140,11 +141,12 @@ class _Preparer:
         # Each copy round a replay costs the host nearly as much as a launch.
         self._copies = len(_operands_read(segment)) + segment.outputs
         launch_sizes = [size for launch in segment.launches for size in launch.sizes]
-        self._sizer = Sizer(segment, [*segment.operand_bytes, *launch_sizes])
+        self._formula = Formula([*segment.operand_bytes, *launch_sizes], segment.symbols)
+        self._workspace = Workspace(segment)
 
     def __call__(self, sizes: tuple[int, ...]) -> _Prepared:
-        offsets, temp_bytes, dims = self._sizer(sizes)
-        values = iter(dims)
+        offsets, temp_bytes = self._workspace.layout(sizes)
+        values = iter(self._formula.at(sizes))
         operand_bytes = tuple(islice(values, len(self._segment.operand_bytes)))
         flag = _aligned(temp_bytes)
         in_workspace, absolute = len(operand_bytes), len(operand_bytes) + 1

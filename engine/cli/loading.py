@@ -4,18 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 import engine
 from engine.cli.files import read_inputs
 from engine.cli.options import Inputs
 from engine.cli.terminal import note, progress
 from engine.errors import CancelledError, InputError, RunError
 from engine.graph.inputs import prepare
-from engine.graph.types import dtype_text
-from engine.runtime.executable import open_executable
+from engine.runtime.opening import open_executable
+from engine.tools.comparison.differences import type_text
 from engine.tools.made_up import make_up
-from engine.values import type_key
 
 _MOST_LISTED = 6
 
@@ -54,9 +51,3 @@ def feeding(executable: engine.Executable, given: Inputs) -> Iterator[dict[str, 
 def load(executable: engine.Executable, **settings: Any) -> engine.Model:
     with progress() as advance:
         return engine.load(executable, progress=advance, **settings)
-
-
-def type_text(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return f"{dtype_text(value.dtype)}{list(value.shape)}"
-    return type_key(value) + (f" of {len(value)}" if isinstance(value, list | dict) else "")

@@ -10,7 +10,7 @@ import numpy as np
 import engine
 from devices import counters
 from engine.cli.files import check_destination, check_output_file, widened, write_outputs
-from engine.cli.loading import feeding, load, opened, type_text
+from engine.cli.loading import feeding, load, opened
 from engine.cli.options import Inputs, Settings
 from engine.cli.terminal import (
     counted,
@@ -22,6 +22,7 @@ from engine.cli.terminal import (
     time_text,
 )
 from engine.errors import ConfigError
+from engine.tools.comparison.differences import type_text
 
 _SHOWN = 5
 

@@ -7,7 +7,7 @@ import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from devices.cache import DiskCache
 from devices.kernel.dtypes import Array
 from devices.system.mappings import map_file
 from engine.errors import ModelError
+
+PathLike: TypeAlias = str | os.PathLike[str]
 
 #: A file up to this size is kept in memory, and a larger one by its descriptor.
 _SMALL_BYTES = 1 << 20
@@ -99,15 +101,28 @@ class HeldFile:
             cache.put(key, digest.encode())
         return digest
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A large file is pickled as its path, unless it has since been deleted or replaced."""
+    def plain(self) -> tuple[bytes | str, str, str | None]:
+        """For a pickle. A large file goes as its path, unless it has been deleted or replaced."""
         if self._data is not None:
-            return HeldFile, (self._data, self.label)
+            return self._data, self.label, None
         self._check_unchanged()
         with suppress(OSError):
             if os.path.samestat(self._path.stat(), self._status):
-                return _reopen, (self._path, self.label, self._digest or self.hash(0, self.size))
-        return HeldFile, (self.array().tobytes(), self.label)
+                return str(self._path), self.label, self._digest or self.hash(0, self.size)
+        return self.array().tobytes(), self.label, None
+
+    @staticmethod
+    def from_plain(origin: bytes | PathLike, label: str, digest: str | None) -> "HeldFile":
+        if isinstance(origin, bytes):
+            return HeldFile(origin, label)
+        file = HeldFile(Path(origin), label)
+        file._digest = file.hash(0, file.size)
+        if file._digest != digest:
+            raise ModelError(f"{label} has changed since the model was pickled")
+        return file
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HeldFile.from_plain, self.plain()
 
 
 class Folder:
@@ -140,11 +155,3 @@ def _absolute(path: Path) -> Path:
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _reopen(path: Path, label: str, digest: str) -> HeldFile:
-    file = HeldFile(path, label)
-    file._digest = file.hash(0, file.size)
-    if file._digest != digest:
-        raise ModelError(f"{label} has changed since the model was pickled")
-    return file

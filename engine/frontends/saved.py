@@ -34,7 +34,7 @@ Constants: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 class SavedSource(Source):
     """A saved file. Its graph and its original weights are read only if it must be traced."""
 
-    def __init__(self, file: HeldFile, constants: Constants | None) -> None:
+    def __init__(self, file: HeldFile, constants: Constants | HeldFile | None) -> None:
         self._container = Container(file)
         if "manifest" not in self._container.table:
             raise ModelError(f"{file.label} holds constants, not a program; pass it as constants=")
@@ -54,12 +54,18 @@ class SavedSource(Source):
             self._supplied = {name: np.array(array) for name, array in given.items()}
             sums: Iterable[str] = map(checksum, self._supplied.values())
         else:
-            self._supplied = Container(HeldFile(Path(constants)))
+            side = constants if isinstance(constants, HeldFile) else HeldFile(Path(constants))
+            self._supplied = Container(side)
             if "constants" not in self._supplied.table:
-                raise ModelError(f"{os.fspath(constants)} is not a file of constants")
+                raise ModelError(f"{side.label} is not a file of constants")
             self._constants()
             sums = [self._supplied.digest]
         self.identity = checksum(" ".join([self._container.digest, *sums]).encode())
+
+    def files(self) -> tuple[HeldFile, HeldFile | dict[str, Array]]:
+        """The saved file, and its late-bound constants."""
+        supplied = self._supplied
+        return self._container.file, supplied.file if isinstance(supplied, Container) else supplied
 
     def listed(self, key: str, family: str) -> list[str]:
         """The sections of a family's variants, if they were compiled under this key."""

@@ -77,6 +77,10 @@ class OnnxSource(Source):
     def close(self) -> None:
         self._graph = None
 
+    def files(self) -> tuple[HeldFile, Mapping[str, HeldFile]]:
+        """The model, and its external data by location."""
+        return self._file, self._folder.files
+
     def _parsed(self) -> OnnxGraph:
         if self._graph is None:
             self._graph = self._parse()
@@ -120,9 +124,13 @@ class ModuleSource(Source):
                 weights[value.name if is_usable else f"{value.name}#{number}"] = value.data
         return Portable(self._module, weights)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickle would recurse along the graph, and the codec does not.
-        return _decoded, (encode(self._module),)
+    def encoded(self) -> bytes:
+        """For a pickle, which would recurse along the graph where the codec does not."""
+        return encode(self._module)
+
+    @staticmethod
+    def decoded(document: bytes) -> ModuleSource:
+        return ModuleSource(decode(document))
 
 
 def repinned(module: Module, moves: Mapping[str, str]) -> Module:
@@ -145,7 +153,3 @@ def detach_constants(module: Module) -> None:
         operands = set(value.recipe.inputs if value.recipe else ()) - seen
         seen |= operands
         pending += operands
-
-
-def _decoded(document: bytes) -> ModuleSource:
-    return ModuleSource(decode(document))

@@ -11,9 +11,11 @@ from engine.errors import RunError
 from engine.graph.nodes import Op
 from engine.graph.primitives import Conv, Map, MatMul, Reshape, Scan, Scatter, Softmax, Sort
 from engine.graph.site import Site
+from engine.host_functions import PRIMITIVE, host_function
 from engine.interpreter.expressions import Evaluation, Fault, function_for
 
 
+@host_function(PRIMITIVE)
 def compute(
     op: Op,
     inputs: Sequence[Array],

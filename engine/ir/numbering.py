@@ -1,6 +1,6 @@
-"""Recognises values that were computed in the same way, so that a size is read only once."""
+"""Recognises values that were computed in the same way, so that each is computed or read once."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from devices.kernel.dtypes import STRING
 from engine.graph.nodes import Node
@@ -22,12 +22,18 @@ class Numbering:
         """The earliest result of `nodes` that must equal `value`, or else `value` itself."""
         for node in nodes[self._done :]:
             if node.op.computes and len(node.outputs) == 1:
-                key = (node.op, node.output.type, *map(self._key, node.inputs))
+                key = computation(node, self._twins)
                 self._twins[node.output] = self._firsts.setdefault(key, node.output)
         self._done = len(nodes)
         return self._twins.get(value, value)
 
-    def _key(self, value: Value) -> Hashable:
+
+def computation(node: Node, twins: Mapping[Value, Value]) -> Hashable:
+    """Equal for computing nodes whose results must be. `twins` has the first equal of a value."""
+
+    def key(value: Value) -> Hashable:
         if value.known and value.dtype != STRING and (value.size <= _MOST_COMPARED) == 1:
             return value.type, value.array().tobytes()
-        return self._twins.get(value, value)
+        return twins.get(value, value)
+
+    return node.op, node.device, node.output.type, *map(key, node.inputs)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from devices.device import Target
 from devices.registry import get_backend, get_device
-from engine.config import Config
+from engine.config import HOST, Config
 from engine.graph.nodes import Module
 from engine.lowering.lower import lower
 from engine.passes.pipeline import fuse, simplify
-from engine.passes.place import HOST, place
+from engine.passes.place import place
 from engine.vm.code import Code
 
 __all__ = ["compile_module", "targets_for"]

@@ -17,7 +17,7 @@ from engine.lowering.release import release
 from engine.lowering.segments import lower_run, nbytes_of
 from engine.passes.place import Placement
 from engine.vm import instructions as ins
-from engine.vm.code import Code, FunctionCode, Parameter, PlacedSegment
+from engine.vm.code import Code, FunctionCode, PlacedSegment
 
 
 def lower(module: Module, placement: Placement, targets: Sequence[Target], split: bool) -> Code:
@@ -71,7 +71,9 @@ class _Lowering:
         ]
         return FunctionCode(
             function.name,
-            tuple(Parameter(p.name, p.type, device) for p, device in zip(body.params, devices)),
+            tuple(param.name for param in body.params),
+            tuple(param.type for param in body.params),
+            tuple(devices),
             function.result_names,
             tuple(value.type for value in body.results),
             fresh,

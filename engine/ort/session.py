@@ -2,19 +2,21 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
+from enum import IntEnum
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from engine import _restore
 from engine.errors import ConfigError, InputError
 from engine.graph.inputs import unknown_name
 from engine.graph.ports import Port
 from engine.ort.options import RunOptions, SessionOptions, warn_unused
 from engine.ort.providers import Provider, choose, provider_of
 from engine.ort.values import IOBinding, OrtValue
-from engine.runtime.executable import Origin
 from engine.runtime.model import Model, load
+from engine.runtime.opening import Origin
 
 if TYPE_CHECKING:
     from engine.tools.profiler import Profiler
@@ -164,6 +166,24 @@ class InferenceSession:
 
     def enable_fallback(self) -> None:
         warn_unused("enable_fallback")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = asdict(self._options).items()
+        options = {name: int(v) if isinstance(v, IntEnum) else v for name, v in fields}
+        data = self.model, options, self._provider_options, self._profiler
+        return _restore, ("ort.InferenceSession", *data)
+
+    @classmethod
+    def _from_plain(cls, model: Model, options: dict[str, Any], *rest: Any) -> "InferenceSession":
+        session = cls.__new__(cls)
+        session.model, session._options = model, SessionOptions()
+        for name, value in options.items():
+            if (usual := getattr(session._options, name)) != value:
+                chosen = type(usual)(value) if isinstance(usual, IntEnum) else value
+                setattr(session._options, name, chosen)
+        session._provider_options, session._profiler = rest
+        session._positions = {port.name: n for n, port in enumerate(model.outputs)}
+        return session
 
     def _load(
         self,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,10 +20,12 @@ from engine.errors import InputError
 from engine.graph.inputs import convert, unknown_name
 from engine.graph.ports import Port, port_of
 from engine.graph.types import TensorType
+from engine.runtime.model import Model
 from memory import NaiveAllocator
 
-if TYPE_CHECKING:
-    from engine.ort.session import InferenceSession
+
+class _Session(Protocol):
+    model: Model
 
 
 class OrtValue:
@@ -106,7 +108,7 @@ class OrtValue:
 class IOBinding:
     """The inputs of a session's runs, and where their outputs go."""
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: _Session) -> None:
         self._signature = session.model.signature()
         # An address is adopted anew by each run, which then waits for its owner's earlier work.
         self._inputs: dict[str, Callable[[], OrtValue]] = {}

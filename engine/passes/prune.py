@@ -7,10 +7,8 @@ from dataclasses import replace
 from engine.graph.nodes import Block, Node
 from engine.graph.types import TensorType
 from engine.graph.value import Value
+from engine.ir.numbering import computation
 from engine.passes.editing import renaming, with_blocks, with_inputs
-
-#: Constants of at most this many bytes are compared by their contents.
-_SMALL = 256
 
 
 def remove_dead(block: Block) -> Block:
@@ -42,16 +40,9 @@ def _share(block: Block, seen: ChainMap[Hashable, Value], renamed: dict[Value, V
             with_inputs(old, renamed), lambda b: _share(b, seen.new_child(), renamed)
         )
         if node.op.computes:
-            key = (node.op, node.device, node.output.type, *map(_identity, node.inputs))
+            key = computation(node, renamed)
             if seen.setdefault(key, node.output) is not node.output:
                 renamed[node.output] = seen[key]
                 continue
         nodes.append(node)
     return Block(block.params, tuple(nodes), renaming(block.results, renamed))
-
-
-def _identity(value: Value) -> Hashable:
-    data = value.data
-    if data is None or data.nbytes > _SMALL or data.dtype.hasobject:
-        return value
-    return value.type, data.tobytes()

@@ -1,40 +1,30 @@
 """Models: an executable bound to devices and allocators, which many threads may call."""
 
-from __future__ import annotations
-
 import time
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from devices.device import Context, Poll, Progress
+from devices.device import Poll, Progress
 from devices.kernel.dtypes import STRING
-from devices.registry import get_device
-from devices.system.locks import COMPILE_LOCK
-from devices.system.mappings import drop_pages
 from devices.tensor import Tensor
+from engine import _restore
 from engine.config import Config
 from engine.errors import CancelledError, ConfigError, InputError
+from engine.files.held import PathLike
 from engine.frontends.saved import Constants
-from engine.frontends.sources import detach_constants
-from engine.graph.guards import NeedsInputs, Respecialise, Samples
+from engine.graph.guards import Respecialise
 from engine.graph.inputs import prepare, unknown_name
 from engine.graph.ports import Port, Signature
-from engine.graph.site import Site
-from engine.runtime.executable import Executable, Family, Origin, PathLike, Variant, open_executable
+from engine.runtime.binding import Binding, Invoke, Runner
+from engine.runtime.executable import Executable
+from engine.runtime.opening import Origin, open_executable
 from engine.runtime.stream import Stream
-from engine.runtime.variants import Variants
-from engine.storage.programs import MOST_VARIANTS
-from memory import Stats, create_allocator
-
-if TYPE_CHECKING:
-    from engine.vm.hooks import Hooks
-
-#: `Machine.invoke`, or the interpreter's equivalent.
-Invoke = Callable[..., list[Any]]
+from engine.runtime.variants import Family, Variant
+from engine.vm.hooks import Hooks
+from memory import Stats
 
 
 class Model:
@@ -48,16 +38,15 @@ class Model:
         self._signatures = {
             function.name: function for function in executable.description.functions
         }
-        self._families: dict[Family, Variants[_Runner]] = {}
-        self._binding = _Binding(executable)
+        self._binding = Binding(executable)
+        self._usual = Family(interpreted=self.config.executor == "interpreter")
         #: The variant of "main" that served the last plain call, and the names of its inputs.
         self._hot: Invoke | None = None
         main = self._signatures.get("main")
         self._names = tuple(port.name for port in main.inputs) if main else ()
         self._output_names = tuple(port.name for port in main.outputs) if main else ()
         self._is_plain = main is not None and all(map(_is_plain, main.inputs))
-        with executable.compiling():
-            runner = self._open()
+        runner = self._open()
         self._hot = runner.invoke if runner and self._is_plain else None
 
     @property
@@ -137,7 +126,7 @@ class Model:
         """
         signature = self.signature(function)
         prepared = prepare(signature, feed)
-        family = _family_of(signature, prepared, split=hooks is not None)
+        family = _family_of(signature, prepared, self._usual, split=hooks is not None)
         if to_host is None:
             to_host = not any(isinstance(value, Tensor) for value in prepared.values())
         if timeout is not None:
@@ -145,20 +134,21 @@ class Model:
         if poll is not None:
             poll()
 
-        def attempt(runner: _Runner) -> list[Any]:
-            invoke, names = runner.open()
-            arguments = [prepared[name] for name in names[function]]
-            results = invoke(
+        def attempt(variant: Variant) -> list[Any]:
+            runner = self._binding.runner(variant)
+            arguments = [prepared[name] for name in runner.params[function]]
+            results = runner.invoke(
                 function, arguments, outputs=outputs, poll=poll, hooks=hooks, to_host=to_host
             )
             if self._is_plain and function == "main" and not (family.split or family.overridden):
-                self._hot = invoke
+                self._hot = runner.invoke
             return results
 
         def samples() -> dict[str, Any]:
             return {name: self._binding.to_host(value) for name, value in prepared.items()}
 
-        return self._variants(family).run(attempt, samples)
+        build = self.executable.compiler.build
+        return self.executable.variants.run(family, attempt, build, samples)
 
     def stream(
         self, carry: Mapping[str, str] | None = None, *, last: Mapping[str, int] | None = None
@@ -180,110 +170,21 @@ class Model:
             context.trim()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self.executable,)
+        return _restore, ("Model", self.executable)
+
+    @classmethod
+    def _from_plain(cls, executable: Executable) -> "Model":
+        return cls(executable)
 
     def __repr__(self) -> str:
         return f"<Model {self.executable.description.name!r} on {self.device}>"
 
-    def _open(self) -> _Runner | None:
+    def _open(self) -> Runner | None:
         """Gets the usual variant ready, so that a bad model or setting fails at load."""
-        if self.config.executor == "interpreter":
-            try:
-                runner = self._binding.build(Family(), Samples())
-            except NeedsInputs:
-                return None
-            self._variants(Family()).known = (runner,)
-            return runner
-        self._binding.context(self.device)
-        code = self.executable.code
-        for runner in reversed(self._variants(Family()).known):
-            if code is not None and runner.variant() is code:
-                runner.open()
-                return runner
-        return None
-
-    def _variants(self, family: Family) -> Variants[_Runner]:
-        if (variants := self._families.get(family)) is not None:
-            return variants
-        with COMPILE_LOCK:
-            variants = Variants(partial(self._binding.build, family))
-            if self.config.executor == "vm":
-                listed = self.executable.variants(family)
-                variants.known = tuple(_Runner(self._binding, variant) for variant in listed)
-            if len(self._families) >= MOST_VARIANTS:
-                del self._families[next(key for key in self._families if key != Family())]
-            return self._families.setdefault(family, variants)
-
-
-class _Binding:
-    """The contexts that all of a model's variants share."""
-
-    def __init__(self, executable: Executable) -> None:
-        self.executable = executable
-        self.contexts: dict[str, Context] = {}
-
-    def context(self, name: str) -> Context:
-        with COMPILE_LOCK:
-            if name not in self.contexts:
-                device, config = get_device(name), self.executable.config
-                settings = config.for_device(name)
-                try:
-                    allocator = create_allocator(
-                        settings.allocator,
-                        device.memory,
-                        limit=settings.memory_limit,
-                        idle_limit=settings.idle_limit,
-                    )
-                except ValueError as error:
-                    raise ConfigError(str(error)) from error
-                target, cache = self.executable.target(name), self.executable.cache
-                self.contexts[name] = device.open(target, allocator, cache, config.threads)
-            return self.contexts[name]
-
-    def to_host(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(self.to_host, value))
-        return self.context(value.device).to_host(value) if isinstance(value, Tensor) else value
-
-    def build(self, family: Family, samples: Samples) -> _Runner:
-        with self.executable.compiling():
-            if self.executable.config.executor == "vm":
-                return _Runner(self, self.executable.build(family, samples))
-            from engine.interpreter.executor import Interpreter
-
-            module = self.executable.source.trace(samples, family.overridden)
-            detach_constants(module)
-        runner = _Runner(self, lambda: None)
-        runner.names = {f.name: [param.name for param in f.body.params] for f in module.functions}
-        runner.invoke = Interpreter(module, self.to_host).invoke
-        return runner
-
-
-class _Runner:
-    """One variant, which is loaded onto the devices when it is first tried."""
-
-    def __init__(self, binding: _Binding, variant: Variant) -> None:
-        self.variant, self._binding = variant, binding
-        self.invoke: Invoke | None = None
-        #: The parameters of each function, in order.
-        self.names: dict[str, list[str]] = {}
-
-    def open(self) -> tuple[Invoke, dict[str, list[str]]]:
-        if self.invoke is None:
-            with COMPILE_LOCK:
-                self.invoke = self.invoke or self._load()
-        return self.invoke, self.names
-
-    def _load(self) -> Invoke:
-        from engine.vm.machine import Machine
-
-        if (code := self.variant()) is None:
-            raise Respecialise(Site(), None, {})
-        contexts = [self._binding.context(name) for name in code.devices]
-        self.names = {f.name: [param.name for param in f.params] for f in code.functions}
-        machine = Machine(code, contexts, self._binding.executable.config.max_call_depth)
-        drop_pages(constant.array for constant in code.constants if constant.device != code.host)
-        return machine.invoke
+        if not self._usual.interpreted:
+            self._binding.context(self.device)
+        variant = self.executable.usual(self._usual)
+        return self._binding.runner(variant) if variant else None
 
 
 def load(
@@ -308,14 +209,16 @@ def _is_plain(port: Port) -> bool:
     return port.type.startswith("tensor(") and port.dtype != STRING
 
 
-def _family_of(signature: Signature, prepared: Mapping[str, Any], split: bool) -> Family:
+def _family_of(
+    signature: Signature, prepared: Mapping[str, Any], usual: Family, split: bool
+) -> Family:
     overridden = [port for port in signature.overridable if port.name in prepared]
     ranks = tuple(
         len(prepared[port.name].shape) if prepared[port.name] is not None else -1
         for port in (*signature.inputs, *overridden)
         if port.shape is None and port.type.startswith(("tensor(", "optional(tensor("))
     )
-    return Family(tuple(port.name for port in overridden), ranks, split)
+    return Family(tuple(port.name for port in overridden), ranks, split, usual.interpreted)
 
 
 def _with_deadline(timeout: float, poll: Poll | None) -> Poll:

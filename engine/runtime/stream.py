@@ -34,7 +34,7 @@ class Stream:
         pairs = pair(signature, carry)
         code = model.executable.code
         mains = [f for f in code.functions if f.name == "main"] if code else []
-        params = {p.name: p.type for f in mains for p in f.params}
+        params = {n: t for f in mains for n, t in zip(f.param_names, f.param_types)}
         results = {n: t for f in mains for n, t in zip(f.result_names, f.result_types)}
         self._model, self._last = model, dict(last or {})
         self._carried = describe(signature, pairs, params, results)

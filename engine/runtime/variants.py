@@ -1,36 +1,93 @@
-"""Keeps the variants of a model that were compiled under different guards, and picks among them."""
+"""The one store of a model's variants, which were traced under different guards, and the choice
+among them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from devices.system.locks import COMPILE_LOCK
 from engine.errors import UnsupportedError
 from engine.graph.guards import Respecialise, Samples
+from engine.graph.nodes import Module
 from engine.storage.programs import MOST_VARIANTS
+from engine.vm.code import Code
 
-V = TypeVar("V")
 R = TypeVar("R")
 
 #: Variants that one call may compile before it falls back on one that assumes nothing.
 _MOST_ATTEMPTS = 6
 
 
-class Variants(Generic[V]):
-    """`build` traces and compiles the model for some samples."""
+class Family(NamedTuple):
+    """The calls that one variant could serve, if its guards held."""
 
-    def __init__(self, build: Callable[[Samples], V], first: V | None = None) -> None:
-        self._build = build
-        #: The most recently used first. It is replaced, never changed, so readers need no lock.
-        self.known: tuple[V, ...] = () if first is None else (first,)
+    overridden: tuple[str, ...] = ()
+    #: The rank of each input that declares none; -1 for an absent one.
+    ranks: tuple[int, ...] = ()
+    #: Whether each kernel has a segment to itself, as hooks need.
+    split: bool = False
+    #: Whether the graph is run as it was traced, by the interpreter.
+    interpreted: bool = False
 
-    def run(self, attempt: Callable[[V], R], inputs: Callable[[], Mapping[str, Any]]) -> R:
-        """Returns `attempt` of the first variant whose guards hold, compiling one if none does.
+
+class Variant:
+    """A program that is read only when it is first wanted."""
+
+    def __init__(self, read: Callable[[], Code | Module | None]) -> None:
+        self._read: Callable[[], Code | Module | None] | None = read
+        self._program: Code | Module | None = None
+
+    @property
+    def program(self) -> Code | Module | None:
+        """None if the cache has lost it since it was listed."""
+        with COMPILE_LOCK:
+            if self._read is not None:
+                self._program, self._read = self._read(), None
+            return self._program
+
+
+class Variants:
+    """`stored` lists those of a family that need no compiling, newest first."""
+
+    def __init__(self, stored: Callable[[Family], Sequence[Variant]]) -> None:
+        self._stored = stored
+        #: Each family's, the most recently used first. Readers need no lock: a tuple never changes.
+        self.known: dict[Family, tuple[Variant, ...]] = {}
+        self._first: dict[Family, Variant] = {}
+
+    def of(self, family: Family) -> tuple[Variant, ...]:
+        if (known := self.known.get(family)) is not None:
+            return known
+        with COMPILE_LOCK:
+            if len(self.known) >= MOST_VARIANTS and family not in self.known:
+                del self.known[next(key for key in list(self.known) if key not in self._first)]
+            return self.known.setdefault(family, tuple(self._stored(family)))
+
+    def first(self, family: Family, build: Callable[[], Variant | None]) -> Variant | None:
+        """The oldest of a family, which from now on is always kept."""
+        if family not in self._first:
+            with COMPILE_LOCK:
+                found = (v for v in reversed(self.of(family)) if v.program is not None)
+                if (variant := next(found, None) or build()) is None:
+                    return None
+                if variant not in self.of(family):
+                    self._promote(family, variant)
+                self._first.setdefault(family, variant)
+        return self._first[family]
+
+    def run(
+        self,
+        family: Family,
+        attempt: Callable[[Variant], R],
+        build: Callable[[Family, Samples], Variant],
+        inputs: Callable[[], Mapping[str, Any]],
+    ) -> R:
+        """Returns `attempt` of the first variant whose guards hold, building one if none does.
 
         `inputs` gives the call's inputs in host memory.
         """
         failures = []
-        tried = self.known
+        tried = self.of(family)
         for variant in tried:
             try:
                 result = attempt(variant)
@@ -38,7 +95,7 @@ class Variants(Generic[V]):
                 failures.append(failure.with_traceback(None))
             else:
                 if failures:
-                    self._promote(variant)
+                    self._promote(family, variant)
                 return result
         samples = Samples(inputs())
         number = 0
@@ -52,16 +109,16 @@ class Variants(Generic[V]):
             try:
                 with COMPILE_LOCK:
                     # While this call waited, another may have compiled just what it needs.
-                    untried = [other for other in self.known if other not in tried]
+                    untried = [other for other in self.of(family) if other not in tried]
                     number += not untried
-                    variant = untried[0] if untried else self._build(samples)
-                    self._promote(variant)
+                    variant = untried[0] if untried else build(family, samples)
+                    self._promote(family, variant)
                 tried = (*tried, variant)
                 return attempt(variant)
             except Respecialise as failure:
                 failures.append(failure.with_traceback(None))
         raise UnsupportedError(f"{failures[-1].site}: a rank or an axis changes during the run")
 
-    def _promote(self, variant: V) -> None:
-        others = [other for other in self.known if other is not variant]
-        self.known = (variant, *others[: MOST_VARIANTS - 1])
+    def _promote(self, family: Family, variant: Variant) -> None:
+        others = [other for other in self.of(family) if other is not variant]
+        self.known[family] = (variant, *others[: MOST_VARIANTS - 1])

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from devices.registry import adopt, get_device
-from engine.config import DeviceConfig, device_name
+from engine import _restore
+from engine.config import HOST, DeviceConfig, device_name
 from engine.errors import ConfigError, InputError
 from engine.graph.inputs import convert, unknown_name
 from engine.graph.ports import Port
-from engine.runtime.executable import HOST, Executable
+from engine.runtime.executable import Executable
 from engine.runtime.model import Model, load
 from engine.values import TENSORS
 from engine.vm.hooks import Hooks
@@ -85,6 +86,16 @@ class VirtualMachine:
             raise InputError("there is no output until invoke_stateful has succeeded")
         function, results = self._results
         return results[_position("output", which, self.model.signature(function).outputs)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = self._inputs, self._buffers, self._results
+        return _restore, ("VirtualMachine", self.model, self.hooks, *state)
+
+    @classmethod
+    def _from_plain(cls, *data: Any) -> "VirtualMachine":
+        vm = cls.__new__(cls)
+        vm.model, vm.hooks, vm._inputs, vm._buffers, vm._results = data
+        return vm
 
     def _port(self, function: str, which: str | int) -> Port:
         signature = self.model.signature(function)

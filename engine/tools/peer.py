@@ -13,6 +13,7 @@ Runner = Callable[[Mapping[str, Any]], list[Any]]
 
 def onnx_file(model: str) -> str:
     """The local path of a model that the engine has already read."""
+    # A trial of ONNX Runtime must not have the engine in its memory or its start.
     from engine.files.held import HeldFile
     from engine.files.hub import SCHEME, HubFolder
     from engine.storage.container import is_container

@@ -10,8 +10,8 @@ from devices.kernel.dtypes import STRING, Array, is_float
 from engine.errors import InputError
 from engine.graph.inputs import unknown_name
 from engine.graph.ports import Port
-from engine.runtime.executable import Origin
 from engine.runtime.model import load
+from engine.runtime.opening import Origin
 
 __all__ = ["Predictor"]
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from devices.kernel.evaluate import Formula
 from engine.vm import instructions as ins
 from engine.vm.code import FunctionCode
 from engine.vm.hooks import Event
-from engine.vm.sizes import Formula, Sizes
+from engine.vm.sizes import Sizes
 from engine.vm.steps import Frame, Loaded, Step, reader, translate
 
 _ENDINGS = (ins.Jump, ins.Branch, ins.Switch, ins.Call, ins.Final)
@@ -57,7 +58,7 @@ def prepare(function: FunctionCode, loaded: Loaded, hooked: bool) -> Routine:
         following[start] = end.successors(position)
     for start, block in blocks.items():
         block.successors = tuple(blocks[target] for target in following[start])
-    arity = len(function.params)
+    arity = len(function.param_names)
     borrowed = tuple(n for n, fresh in enumerate(function.fresh) if not fresh)
     # The first instruction gives the table of sizes, which is empty where it may be skipped.
     first = instructions[0].outs

@@ -6,14 +6,8 @@ from devices.kernel.dtypes import Array
 from devices.kernel.kernels import Kernel
 from devices.segment import Segment
 from engine.graph.types import Type
-from engine.vm.instructions import Instruction
-
-
-@dataclass(frozen=True)
-class Parameter:
-    name: str
-    type: Type
-    device: int
+from engine.host_functions import PRIMITIVE
+from engine.vm.instructions import CallHost, Instruction, Interpret
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +19,9 @@ class FunctionCode:
     """
 
     name: str
-    params: tuple[Parameter, ...]
+    param_names: tuple[str, ...]
+    param_types: tuple[Type, ...]
+    param_devices: tuple[int, ...]
     result_names: tuple[str, ...]
     result_types: tuple[Type, ...]
     fresh: tuple[bool, ...]
@@ -76,3 +72,12 @@ class Code:
         """The distinct kernels that run on a device."""
         segments = [placed.segment for placed in self.segments if placed.device == device]
         return list({launch.kernel: None for s in segments for launch in s.launches})
+
+    def host_functions(self) -> set[str]:
+        """The names of those that it calls."""
+        calls = (i for f in self.functions for i in f.instructions)
+        return {
+            i.name if isinstance(i, CallHost) else PRIMITIVE
+            for i in calls
+            if isinstance(i, CallHost | Interpret)
+        }

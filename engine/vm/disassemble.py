@@ -31,7 +31,8 @@ def disassemble(code: Code) -> str:
 
 
 def _function_lines(function: FunctionCode) -> Iterator[str]:
-    params = ", ".join(f"{p.name!r}: {p.type} on device {p.device}" for p in function.params)
+    listed = zip(function.param_names, function.param_types, function.param_devices)
+    params = ", ".join(f"{name!r}: {kind} on device {device}" for name, kind, device in listed)
     yield f"function {function.name!r}({params}):"
     for position, instruction in enumerate(function.instructions):
         words = [type(instruction).__name__, _registers(instruction.reads)]

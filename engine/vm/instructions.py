@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 from devices.kernel.dtypes import Array
 from devices.kernel.symbolic import Dim, Shape, Sym
-from engine.graph.nodes import Op
 from engine.graph.site import Site
 from engine.graph.types import TensorType, Type
 
@@ -172,7 +171,7 @@ class CallHost(Instruction):
 class Interpret(Sized):
     """Computes a primitive with NumPy, for the element types that no kernel has."""
 
-    op: Op
+    op: object  # only the interpreter knows what it is
     type: TensorType
     site: Site
 

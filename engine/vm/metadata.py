@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, fields, is_dataclass
 from functools import cache
 from typing import Any, NamedTuple, get_args, get_type_hints
 
-from devices.segment import Sizer
+from devices.segment import Workspace
 from engine.graph.ports import Description, Port, Signature, port_of
 from engine.graph.types import dtype_text
 from engine.vm.code import Code, PlacedSegment
@@ -101,7 +101,7 @@ def _function(signature: Signature, code: Code | None) -> FunctionInfo:
     outputs = list(signature.outputs)
     for function in code.functions if code else ():
         if function.name == signature.name:
-            devices = {param.name: param.device for param in function.params}
+            devices = dict(zip(function.param_names, function.param_devices))
             outputs = [
                 port if port.shape is not None else port_of(port.name, inferred)
                 for port, inferred in zip(outputs, function.result_types)
@@ -128,7 +128,7 @@ def _value(port: Port, device: int) -> ValueInfo:
 
 def _workspace(placed: PlacedSegment) -> WorkspaceInfo:
     segment = placed.segment
-    _, nbytes, _ = Sizer(segment, ())([1] * len(segment.symbols))
+    _, nbytes = Workspace(segment).layout([1] * len(segment.symbols))
     names = tuple(symbol.name for symbol in segment.symbols)
     return WorkspaceInfo(placed.device, len(segment.launches), names, nbytes)
 

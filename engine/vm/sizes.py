@@ -5,11 +5,10 @@ Equal shapes give the very same table, so a repeated call checks and evaluates n
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
-from devices.kernel.evaluate import evaluator
-from devices.kernel.symbolic import Dim, Sym, substitute, symbols_of
+from devices.kernel.evaluate import Formula
+from devices.kernel.symbolic import Dim, Sym, substitute
 from devices.segment import Segment
 from engine.errors import InputError, RunError, ShapeError
 from engine.graph.guards import Respecialise
@@ -43,30 +42,6 @@ class Sizes(dict[Query, Any]):
 
 
 register_kind(Sizes, "shape")
-
-
-def remember(tables: dict[Any, Sizes], key: Any, known: Known) -> Sizes:
-    if len(tables) >= MOST_TABLES:
-        tables.clear()
-    table = tables[key] = Sizes(known)
-    return table
-
-
-class Formula:
-    """Evaluates symbolic sizes. It generates its code when that is first needed."""
-
-    def __init__(self, dims: Sequence[Dim]) -> None:
-        self._dims = tuple(dims)
-        self._symbols = symbols_of(*self._dims)
-
-    @cached_property
-    def _evaluate(self) -> Callable[..., tuple[int, ...]]:
-        return evaluator(self._symbols, self._dims)
-
-    def __call__(self, known: Known) -> tuple[Any, ...]:
-        if not self._symbols:
-            return self._dims
-        return self._evaluate(*[known[symbol] for symbol in self._symbols])
 
 
 def shapes_query(shapes: Sequence[Sequence[Dim]], site: Site) -> Query:

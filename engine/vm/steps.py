@@ -10,13 +10,13 @@ import numpy as np
 
 from devices.device import Poll, Program
 from devices.kernel.dtypes import Array
+from devices.kernel.shape_cache import ShapeCache
 from devices.tensor import AnyTensor
 from engine.errors import RunError
 from engine.graph.guards import Respecialise
 from engine.graph.site import Site
 from engine.graph.types import TensorType
-from engine.host_functions import find_host_function
-from engine.interpreter.primitives import compute
+from engine.host_functions import PRIMITIVE, find_host_function
 from engine.values import Closure, Tagged, is_sole_owner, wrong_kind
 from engine.vm import instructions as ins
 from engine.vm.buffers import check_buffer
@@ -25,11 +25,11 @@ from engine.vm.code import Code
 from engine.vm.hooks import Hooks
 from engine.vm.residence import Residence
 from engine.vm.sizes import (
+    MOST_TABLES,
     Known,
     Sizes,
     guard_query,
     match_types,
-    remember,
     segment_query,
     shapes_query,
 )
@@ -119,7 +119,7 @@ def _kill(instruction: ins.Kill, loaded: Loaded) -> Step:
 @translate.register
 def _shape_of(instruction: ins.ShapeOf, loaded: Loaded) -> Step:
     (out,), outer, read = instruction.outs, instruction.sizes, reader(instruction.args)
-    residence, tables = loaded.residence, dict[Any, Sizes]()
+    residence, tables = loaded.residence, ShapeCache[Any, Sizes](MOST_TABLES)
     checked = list(zip(instruction.args, instruction.types, instruction.devices))
     tensors = {r: device for r, declared, device in checked if isinstance(declared, TensorType)}
     others = [register for register in instruction.args if register not in tensors]
@@ -150,7 +150,7 @@ def _shape_of(instruction: ins.ShapeOf, loaded: Loaded) -> Step:
         arrays = (frame[register] for register in tensors)
         if on_host and not all(type(x) is np.ndarray and x.flags.c_contiguous for x in arrays):
             key = (parent, *known.values())  # It must be moved again next time, and so must miss.
-        return tables[key] if key in tables else remember(tables, key, known)
+        return tables.keep(key, Sizes(known)) if (table := tables.get(key)) is None else table
 
     return step
 
@@ -158,14 +158,14 @@ def _shape_of(instruction: ins.ShapeOf, loaded: Loaded) -> Step:
 @translate.register
 def _read_sizes(instruction: ins.ReadSizes, loaded: Loaded) -> Step:
     (out,), (source,), sizes = instruction.outs, instruction.args, _sizes(instruction)
-    tables: dict[Any, Sizes] = {}
+    tables = ShapeCache[Any, Sizes](MOST_TABLES)
 
     def step(frame: Frame) -> None:
         key = (frame[sizes], *frame[source].ravel().tolist())
         table = tables.get(key)
         if table is None:
             read = dict(zip(instruction.symbols, map(int, key[1:]), strict=True))
-            table = remember(tables, key, frame[sizes].known | read)
+            table = tables.keep(key, Sizes(frame[sizes].known | read))
         frame[out] = table
 
     return step
@@ -313,7 +313,7 @@ def _call_host(instruction: ins.CallHost, loaded: Loaded) -> Step:
 def _interpret(instruction: ins.Interpret, loaded: Loaded) -> Step:
     (out,), read, sizes = instruction.outs, reader(instruction.args), _sizes(instruction)
     op, dtype, site = instruction.op, instruction.type.dtype, instruction.site
-    query = shapes_query([instruction.type.shape], site)
+    query, compute = shapes_query([instruction.type.shape], site), find_host_function(PRIMITIVE)
 
     def step(frame: Frame) -> None:
         table = frame[sizes]

@@ -37,7 +37,7 @@ def verify(code: Code) -> None:
 
 def _faults(code: Code) -> Iterator[str]:
     used = [code.host, *(c.device for c in code.constants), *(s.device for s in code.segments)]
-    used += [param.device for function in code.functions for param in function.params]
+    used += [device for function in code.functions for device in function.param_devices]
     if not all(0 <= device < len(code.devices) for device in used):
         yield "a device does not exist"
     for number, placed in enumerate(code.segments):
@@ -71,7 +71,7 @@ def _segment_faults(code: Code, placed: PlacedSegment) -> Iterator[str]:
 
 
 def _function_faults(code: Code, function: FunctionCode) -> Iterator[str]:
-    instructions, arity = function.instructions, len(function.params)
+    instructions, arity = function.instructions, len(function.param_names)
     if not instructions or function.registers < arity:
         yield "there are too few instructions or registers"
     if not len(function.result_names) == len(function.result_types) == len(function.fresh):

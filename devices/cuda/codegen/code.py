@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from devices.cuda.seam import Gemm, Layout
 from devices.device import DeviceError
-from devices.kernel.evaluate import evaluator
+from devices.kernel.evaluate import Formula
+from devices.kernel.shape_cache import ShapeCache
 from devices.kernel.symbolic import Dim, Sym
-from devices.segment import PREPARED_CALLS
 
 #: Slots beside the kernel's own: its scratch memory and the run's fault flag.
 SCRATCH, FAULT = -1, -2
@@ -144,20 +144,21 @@ class Code:
     ) -> None:
         self.source, self.functions, self.steps = source, tuple(functions), tuple(steps)
         self.scratch, self._sizes = scratch, sizes
-        #: The calls to make for the values of the kernel's sizes.
-        self.calls = lru_cache(PREPARED_CALLS)(self._calls)
+        self._calls = ShapeCache[tuple[int, ...], list[KernelCall | GemmCall]]()
 
     def text(self, wide: bool) -> str:
         index = "long long" if wide else "int"
         return f"typedef {index} idx;\ntypedef unsigned {index} uidx;\n{self.source}"
 
     @cached_property
-    def _evaluator(self) -> tuple[list[Dim], Callable[..., tuple[int, ...]]]:
-        dims = list({dim: 0 for step in self.steps for dim in (step.enabled, *step.dims())})
-        return dims, evaluator(self._sizes, dims)
+    def _formula(self) -> Formula:
+        dims = {dim: 0 for step in self.steps for dim in (step.enabled, *step.dims())}
+        return Formula(list(dims), self._sizes)
 
-    def _calls(self, sizes: tuple[int, ...]) -> list[KernelCall | GemmCall]:
-        dims, evaluate = self._evaluator
-        value = dict(zip(dims, evaluate(*sizes))).__getitem__
+    def calls(self, sizes: tuple[int, ...]) -> list[KernelCall | GemmCall]:
+        """The calls to make for the values of the kernel's sizes."""
+        if (known := self._calls.get(sizes)) is not None:
+            return known
+        value = dict(zip(self._formula.dims, self._formula.at(sizes))).__getitem__
         calls = [step.call(value) for step in self.steps if value(step.enabled)]
-        return [call for call in calls if call is not None]
+        return self._calls.keep(sizes, [call for call in calls if call is not None])

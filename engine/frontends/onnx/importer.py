@@ -18,10 +18,10 @@ from devices.kernel.dtypes import Array
 from devices.kernel.symbolic import Dim, same
 from engine.errors import EngineError, ModelError, UnsupportedError
 from engine.files.held import Folder
+from engine.frontends.onnx.declared import declared_type
 from engine.frontends.onnx.protos import (
     declared_port,
     detach_weights,
-    dtype_of,
     initializers_of,
     opsets_of,
     plain_domain,
@@ -35,7 +35,7 @@ from engine.graph.guards import NeedsInputs, Samples
 from engine.graph.nodes import Function, Module
 from engine.graph.ports import Description, Signature
 from engine.graph.site import Site
-from engine.graph.types import ObjectType, OptionalType, SequenceType, TensorType, Type, dtype_text
+from engine.graph.types import TensorType, dtype_text
 from engine.graph.value import Value
 from engine.ir.probe import confirm_assumptions
 from engine.ir.sizes import assume, constant, with_plain_sizes
@@ -253,36 +253,6 @@ class Walker:
         if isinstance(value, onnx.SparseTensorProto):
             return to_dense(value)
         return Subgraph(value, self) if isinstance(value, onnx.GraphProto) else value
-
-
-def declared_type(proto: onnx.TypeProto, sample: Any = None, name: str = "") -> Type:
-    """The type that a graph declares, with new symbols for its free sizes."""
-    kind = proto.WhichOneof("value")
-    if kind == "tensor_type":
-        tensor = proto.tensor_type
-        if tensor.HasField("shape"):
-            sizes = [d.dim_value if d.HasField("dim_value") else -1 for d in tensor.shape.dim]
-            labels = [d.dim_param for d in tensor.shape.dim]
-        elif sample is not None:
-            sizes, labels = [-1] * np.ndim(sample), [""] * np.ndim(sample)
-        else:
-            raise NeedsInputs(f"the rank of {name!r} is not declared")
-        shape = [
-            size if size >= 0 else tracer().symbol(label or f"{name}[{axis}]")
-            for axis, (size, label) in enumerate(zip(sizes, labels))
-        ]
-        return TensorType(dtype_of(tensor.elem_type), tuple(shape))
-    if kind == "sequence_type" and proto.sequence_type.elem_type.HasField("tensor_type"):
-        tensor = proto.sequence_type.elem_type.tensor_type
-        rank = (None,) * len(tensor.shape.dim) if tensor.HasField("shape") else None
-        return SequenceType(dtype_of(tensor.elem_type), rank)
-    if kind == "optional_type":
-        return OptionalType(declared_type(proto.optional_type.elem_type, sample, name))
-    if kind == "map_type":
-        values = proto.map_type.value_type
-        is_plain = values.HasField("tensor_type")
-        return ObjectType("map", dtype_of(values.tensor_type.elem_type) if is_plain else None)
-    return ObjectType("any")
 
 
 def _parameters(inputs: Sequence[onnx.ValueInfoProto], state: Tracer) -> list[Value]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 from devices.kernel.dtypes import on_host_only
 from devices.kernel.symbolic import product
-from engine.config import Config, device_name
+from engine.config import HOST, Config, device_name
 from engine.graph.nodes import Block, Module, Node
 from engine.graph.types import TensorType
 from engine.graph.value import Value
@@ -24,7 +24,6 @@ from engine.passes.place.pins import Pins, origins_of
 from engine.passes.place.traffic import COPY, Flow, Traffic
 from engine.passes.prune import remove_dead
 
-HOST = "cpu"
 #: The most elements of a tensor that is cheaper to compute on the host than to copy.
 _SMALL = 64
 #: What each input, weight or result with no pin costs away from the main device. Two are worth a

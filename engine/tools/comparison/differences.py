@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from devices.kernel.dtypes import Array, is_float
-from engine.values import Tagged
+from engine.graph.types import dtype_text
+from engine.values import Tagged, type_key
 
 
 def difference(got: Any, wanted: Any) -> float:
@@ -51,3 +52,9 @@ def _is_inexact(array: Array) -> bool:
 
 def _wide(array: Array) -> Array:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64).ravel()
+
+
+def type_text(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{dtype_text(value.dtype)}{list(value.shape)}"
+    return type_key(value) + (f" of {len(value)}" if isinstance(value, list | dict) else "")

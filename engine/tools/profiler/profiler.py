@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 from devices.device import counters
 from devices.kernel.kernels import Kernel
 from devices.tensor import AnyTensor, Tensor
+from engine import _restore
+from engine.config import HOST
 from engine.errors import ConfigError
 from engine.files.writing import replacing
 from engine.graph.inputs import prepare
-from engine.runtime.executable import HOST
 from engine.runtime.model import Model
 from engine.tools.profiler.cost import Cost, cost_of
 from engine.values import map_tensors
@@ -184,7 +185,11 @@ class Profiler:
             file.write(json.dumps(events).encode())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Profiler, (self._model,)
+        return _restore, ("Profiler", self._model)
+
+    @classmethod
+    def _from_plain(cls, model: Model) -> "Profiler":
+        return cls(model)
 
     @cached_property
     def _homes(self) -> dict[str, dict[str, str]]:

@@ -16,7 +16,7 @@ from devices.kernel.dtypes import BOOL, F32, I64
 from devices.kernel.expr import Expr, load
 from devices.kernel.kernels import Kernel, Loops, Store
 from devices.kernel.symbolic import var
-from devices.segment import PREPARED_CALLS, Jump, Launch, Ref, Segment
+from devices.segment import Jump, Launch, Ref, Segment
 from devices.system.cores import usable_cores
 from memory import plan
 from tests.devices.harness import S0, open_context, random, segment_of
@@ -118,9 +118,9 @@ def test_a_forked_child_gets_workers_of_its_own(eight_cores):
 
 def test_prepared_calls_are_bounded():
     double = mapping(lambda x: x * 2)
-    for size in range(3 * PREPARED_CALLS):
+    for size in range(3 * double.program._calls.most):
         np.testing.assert_array_equal(double(np.ones(size, F32)), np.full(size, 2))
-    assert len(double.program._calls) <= PREPARED_CALLS
+    assert len(double.program._calls) <= double.program._calls.most
 
 
 @pytest.mark.parametrize(

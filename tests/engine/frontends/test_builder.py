@@ -89,7 +89,7 @@ def test_each_parameter_has_its_device(gpu):
 
     executable = engine.compile(b.module(), device="cpu")
     code = executable.code
-    assert [code.devices[param.device] for param in code.functions[0].params] == ["cpu", gpu]
+    assert [code.devices[n] for n in code.functions[0].param_devices] == ["cpu", gpu]
     assert_same(engine.VirtualMachine(executable).invoke("main", X, X), [X + X])
 
 

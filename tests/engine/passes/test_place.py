@@ -43,7 +43,8 @@ class Placed:
         names = [*code.devices]
         self.transfers = code.transfers
         self.copies = [(names[t.source], names[t.target]) for t in code.transfers]
-        self.inputs = {p.name: names[p.device] for p in code.functions[0].params}
+        main = code.functions[0]
+        self.inputs = {name: names[n] for name, n in zip(main.param_names, main.param_devices)}
         self.weights = {c.name: names[c.device] for c in code.constants}
         self.segments = [names[placed.device] for placed in code.segments]
         self.nodes = {
@@ -200,7 +201,7 @@ def test_a_builders_pins_and_a_recursions_counter():
     model = engine.load(b.module(), device="cuda:0")
     assert_same(model.run({"n": 3, "x": normal(100)}), [8 * normal(100)])
     code = model.executable.code
-    assert [code.devices[param.device] for param in code.functions[0].params] == ["cpu", "cuda:1"]
+    assert [code.devices[n] for n in code.functions[0].param_devices] == ["cpu", "cuda:1"]
     assert {code.devices[placed.device] for placed in code.segments} == {"cpu", "cuda:1"}
     assert not code.transfers
 

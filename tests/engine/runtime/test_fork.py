@@ -14,7 +14,7 @@ engine.load(data)(x=x)
 executable = engine.compile(data)
 
 def load():
-    with executable.compiling():
+    with executable.compiler.reading():
         loading.set()
         forking.wait()
         threading.Event().wait(0.2)  # The fork's hooks go as far as they can.

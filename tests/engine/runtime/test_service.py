@@ -105,8 +105,9 @@ def test_many_models_share_one_pool_of_threads():
 
 def test_threads_that_need_one_new_variant_compile_it_once(tmp_path, monkeypatch):
     model = load(proto("g (float[] x) => (float[] y) { y = Neg(x) }"), cache_dir=tmp_path)
-    built, build = [], model.executable.build
-    monkeypatch.setattr(model.executable, "build", lambda *given: built.append(1) or build(*given))
+    compiler = model.executable.compiler
+    built, build = [], compiler.build
+    monkeypatch.setattr(compiler, "build", lambda *given: built.append(1) or build(*given))
     start = threading.Barrier(8)
 
     def call(number):

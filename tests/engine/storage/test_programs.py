@@ -152,7 +152,7 @@ def test_the_key_covers_contents_options_and_release(load, tmp_path, monkeypatch
             assert len(parses) == parsed
     load(path, plan_memory=False)
     assert len(parses) == 1
-    monkeypatch.setattr("engine.runtime.executable.release", lambda: "another")
+    monkeypatch.setattr("engine.runtime.building.release", lambda: "another")
     load(path)
     assert len(parses) == 2
 

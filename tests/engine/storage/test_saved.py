@@ -96,14 +96,14 @@ def test_weights_are_mapped_from_the_file(path):
 @pytest.mark.parametrize("arch", ["avx512", "neon"])
 def test_code_for_another_cpu_is_built_again(path, arch):
     executable = compile(transformer(), arch=arch)
-    assert executable.key != compile(transformer()).key
+    assert executable.compiler.key != compile(transformer()).compiler.key
     executable.save(path)
     assert_close(load(path)(tokens(2, 9))["y"], transformer_answer(tokens(2, 9)))
 
 
 def test_code_of_another_release_is_never_read(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("engine.runtime.executable.release", lambda: "another")
+        patch.setattr("engine.runtime.building.release", lambda: "another")
         compile(dense()).save(path)
     rewrite(path, lambda sections: sections.update({"code/0": b"in another format"}))
     assert_close(load(path)(x=X)["y"], dense_answer(X))
@@ -221,7 +221,7 @@ def test_a_killed_save_leaves_the_old_file_whole(path, tmp_path):
         executable = engine.compile(sys.argv[1])
         def write_half(file, sections):
             file.write(bytes(100)), file.flush(), os.kill(os.getpid(), signal.SIGKILL)
-        engine.saving.saved.write_container = write_half
+        engine.storage.saved.write_container = write_half
         executable.save(sys.argv[2])"""
     run_python(code, tmp_path / "new.engine", path, status=-signal.SIGKILL)
     assert path.read_bytes() == old

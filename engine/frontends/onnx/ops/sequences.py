@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from devices.kernel.dtypes import F32, I64
 from engine import ir
 from engine.errors import EngineError
+from engine.frontends.onnx.declared import declared_type
 from engine.frontends.onnx.protos import dtype_of
 from engine.frontends.onnx.registry import operator
 from engine.graph.guards import NeedsInputs, Respecialise
@@ -130,8 +131,6 @@ def sequence_map(first: Value, *others: Value, body: Subgraph) -> list[Value]:
 
 @operator("Optional", since=15)
 def optional(value: Value | None = None, *, type: TypeProto | None = None) -> Value:
-    from engine.frontends.onnx.importer import declared_type
-
     if value is not None:
         return sequences.optional_of(value)
     if type is None:

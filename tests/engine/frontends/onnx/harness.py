@@ -16,7 +16,7 @@ import engine
 from engine.frontends.onnx.importer import OnnxGraph
 from engine.graph.guards import NeedsInputs, Samples
 from engine.interpreter.dataflow import Frame, run_block
-from engine.runtime.variants import Variants
+from engine.runtime.variants import Family, Variant, Variants
 
 EXECUTORS = ("interpreter", "vm")
 OTHER_DOMAINS = {"com.microsoft": 1, "ai.onnx.ml": 3}
@@ -54,21 +54,23 @@ class Interpreted:
         graph = OnnxGraph(model_of(text, opset, weights), None)
         self.modules = []
 
-        def trace(samples):
-            self.modules.append(graph.trace(samples))
-            return self.modules[-1]
+        def build(family, samples):
+            self.modules.append(module := graph.trace(samples))
+            return Variant(lambda: module)
 
         try:
-            self.variants = Variants(trace, trace(Samples()))
+            first = [build(Family(), Samples())]
         except NeedsInputs:
-            self.variants = Variants(trace)
+            first = []
+        self.variants, self._build = Variants(lambda family: first), build
 
     def __call__(self, feed):
-        def attempt(module):
+        def attempt(variant):
+            module = variant.program
             body = module["main"].body
             return run_block(body, [feed[param.name] for param in body.params], Frame(module))
 
-        return self.variants.run(attempt, lambda: feed)
+        return self.variants.run(Family(), attempt, self._build, lambda: feed)
 
     def count(self, *kinds):
         """How many nodes of the newest variant are of these kinds of primitive."""

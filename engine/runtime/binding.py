@@ -1,0 +1,111 @@
+"""Puts an executable's variants on devices, with the contexts that they all share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from devices.device import Context
+from devices.registry import get_device
+from devices.system.locks import COMPILE_LOCK
+from devices.system.mappings import drop_pages
+from devices.tensor import Tensor
+from engine.errors import ConfigError
+from engine.graph.guards import Respecialise
+from engine.graph.nodes import Module
+from engine.graph.site import Site
+from engine.graph.types import Type
+from engine.host_functions import is_registered
+from engine.runtime.executable import Executable
+from engine.runtime.variants import Variant
+from engine.vm.code import Code
+from engine.vm.machine import Machine
+from memory import create_allocator
+
+#: `Machine.invoke`, or the interpreter's equivalent.
+Invoke = Callable[..., list[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Runner:
+    """A variant that is ready to run, with each function's parameters and results in order."""
+
+    invoke: Invoke
+    params: dict[str, dict[str, Type]]
+    results: dict[str, list[tuple[str, Type]]]
+
+
+class Binding:
+    def __init__(self, executable: Executable) -> None:
+        self._executable = executable
+        self.contexts: dict[str, Context] = {}
+        self._runners: WeakKeyDictionary[Variant, Runner] = WeakKeyDictionary()
+
+    def context(self, name: str) -> Context:
+        if name not in self.contexts:
+            with COMPILE_LOCK:
+                self.contexts[name] = self.contexts.get(name) or self._open(name)
+        return self.contexts[name]
+
+    def runner(self, variant: Variant) -> Runner:
+        """Loads a variant when it is first tried, and keeps it for as long as its store does."""
+        if (runner := self._runners.get(variant)) is not None:
+            return runner
+        with COMPILE_LOCK:
+            if (program := variant.program) is None:
+                raise Respecialise(Site(), None, {})
+            if variant not in self._runners:
+                self._runners[variant] = (
+                    self._load(program) if isinstance(program, Code) else self._interpret(program)
+                )
+            return self._runners[variant]
+
+    def to_host(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(self.to_host, value))
+        return self.context(value.device).to_host(value) if isinstance(value, Tensor) else value
+
+    def _open(self, name: str) -> Context:
+        device, compiler = get_device(name), self._executable.compiler
+        settings = compiler.config.for_device(name)
+        try:
+            allocator = create_allocator(
+                settings.allocator,
+                device.memory,
+                limit=settings.memory_limit,
+                idle_limit=settings.idle_limit,
+            )
+        except ValueError as error:
+            raise ConfigError(str(error)) from error
+        target = compiler.target(name)
+        return device.open(target, allocator, compiler.cache, compiler.config.threads)
+
+    def _load(self, code: Code) -> Runner:
+        if not all(map(is_registered, code.host_functions())):
+            _register_host_functions()
+        contexts = [self.context(name) for name in code.devices]
+        machine = Machine(code, contexts, self._executable.config.max_call_depth)
+        drop_pages(constant.array for constant in code.constants if constant.device != code.host)
+        return Runner(
+            machine.invoke,
+            {f.name: dict(zip(f.param_names, f.param_types)) for f in code.functions},
+            {f.name: list(zip(f.result_names, f.result_types)) for f in code.functions},
+        )
+
+    def _interpret(self, module: Module) -> Runner:
+        from engine.interpreter.executor import Interpreter
+
+        _register_host_functions()
+        return Runner(
+            Interpreter(module, self.to_host).invoke,
+            {f.name: {p.name: p.type for p in f.body.params} for f in module.functions},
+            {
+                f.name: [(name, value.type) for name, value in zip(f.result_names, f.body.results)]
+                for f in module.functions
+            },
+        )
+
+
+def _register_host_functions() -> None:
+    """A program that was not traced in this process starts without the operators."""
+    import engine.frontends.onnx.ops  # noqa: F401

@@ -1,0 +1,96 @@
+"""Turns what a caller names as a model into a source, and that into an executable."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from devices.cache import DiskCache
+from devices.device import Progress
+from engine.config import Config, resolve
+from engine.errors import ConfigError, ModelError
+from engine.files.held import Folder, HeldFile, PathLike
+from engine.files.hub import SCHEME, HubFolder
+from engine.frontends.checkpoints.source import CONFIG, CheckpointSource
+from engine.frontends.saved import Constants, SavedSource
+from engine.frontends.sources import ModuleSource, OnnxSource, Source
+from engine.graph.nodes import Module
+from engine.runtime.building import OPTIONS
+from engine.runtime.executable import Executable
+from engine.storage.container import is_container
+
+Origin: TypeAlias = PathLike | bytes | bytearray | memoryview | Module | Executable
+
+
+def compile(
+    model: Origin,
+    *,
+    config: PathLike | Config | None = None,
+    constants: Constants | None = None,
+    arch: str | None = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> Executable:
+    """Compiles a model without running it. The arguments are those of `engine.load`.
+
+    With `arch`, such as "sm_90", the code is for that hardware, which need not be present.
+    """
+    executable = open_executable(model, config, constants, arch, progress, settings)
+    _ = executable.code
+    return executable
+
+
+def open_executable(
+    model: Origin,
+    config: PathLike | Config | None,
+    constants: Constants | None,
+    arch: str | None,
+    progress: Progress | None,
+    settings: Mapping[str, Any],
+) -> Executable:
+    """Reads a model and settles its configuration."""
+    if isinstance(model, Executable):
+        config = model.config if config is None else config
+    chosen = resolve(config, **settings)
+    source = _open_source(model, chosen, constants)
+    if constants is not None and (isinstance(model, Executable) or type(source) is not SavedSource):
+        raise ConfigError("constants= is only for a file that was saved with late-bound constants")
+    if isinstance(source, SavedSource) and not isinstance(model, Executable):
+        # A file keeps the options that it was compiled with, unless others are asked for.
+        default = Config()
+        kept = {
+            name: value
+            for name, value in source.options.items()
+            if name in OPTIONS
+            and settings.get(name) is None
+            and getattr(chosen, name) == getattr(default, name)
+        }
+        chosen = replace(chosen, **kept)
+    executable = Executable(source, chosen, arch, progress)
+    if isinstance(model, Executable):
+        executable.share_with(model)
+    return executable
+
+
+def _open_source(model: Origin, config: Config, constants: Constants | None) -> Source:
+    if isinstance(model, Executable):
+        return model.source
+    if isinstance(model, Module):
+        return ModuleSource(model)
+    if isinstance(model, bytes | bytearray | memoryview):
+        file, folder = HeldFile(bytes(model)), Folder(None)
+    elif isinstance(model, str) and model.startswith(SCHEME):
+        folder = HubFolder(model)
+        file = HeldFile(folder.model, model)
+    elif isinstance(model, str | os.PathLike):
+        file, folder = HeldFile(Path(model)), Folder(Path(model).parent)
+    elif hasattr(model, "SerializeToString"):
+        file, folder = HeldFile(model.SerializeToString()), Folder(None)
+    else:
+        kinds = "a path, bytes, a ModelProto, a Builder's module() or an Executable"
+        raise ModelError(f"a model is {kinds}, not a {type(model).__name__}")
+    if is_container(file):
+        return SavedSource(file, constants)
+    kind = CheckpointSource if Path(file.label).name == CONFIG else OnnxSource
+    return kind(file, folder, DiskCache(config.cache_dir, config.cache_limit))

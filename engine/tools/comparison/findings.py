@@ -1,0 +1,83 @@
+"""Compares outputs with a reference's, and bisects a model for the node at which they part."""
+
+import tempfile
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from devices import get_device
+from devices.device import Progress
+from engine.config import Config, resolve
+from engine.frontends.onnx.validate import site_of
+from engine.runtime.executable import Executable
+from engine.runtime.model import Model
+from engine.tools.comparison.cuts import Cuts
+from engine.tools.comparison.differences import count_nans, difference, type_text
+from engine.tools.peer import open_onnxruntime
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    type: str
+    reference_type: str
+    difference: float
+    nans: int
+
+
+def reference_config(config: Config, against: str) -> Config | None:
+    """The settings to compare against, or None for ONNX Runtime."""
+    if against == "onnxruntime":
+        return None
+    if against == "interpreter":
+        return resolve(config, executor="interpreter")
+    reference = resolve(config, device=against, placement={}, precision="fp32")
+    get_device(reference.device)
+    return reference
+
+
+def findings_of(names: Sequence[str], got: Sequence[Any], wanted: Sequence[Any]) -> list[Finding]:
+    return [
+        Finding(name, type_text(a), type_text(b), difference(a, b), count_nans(a))
+        for name, a, b in zip(names, got, wanted, strict=True)
+    ]
+
+
+def first_bad_node(
+    model: Model,
+    reference: Config | None,
+    feed: dict[str, Any],
+    is_bad: Callable[[Finding], bool],
+    advance: Progress,
+) -> dict[str, Any] | None:
+    """A node before which all the values that are still needed are good, and after it not."""
+    with model.executable.compiler.reading() as source:
+        portable = source.portable()
+    if not isinstance(portable.graph, bytes):
+        return None
+    cuts = Cuts(portable)
+
+    def run(count: int, config: Config | None) -> list[Any]:
+        if config is not None:
+            source = cuts.source(count, keep_names=bool(config.placement))
+            return Model(Executable(source, config)).run(feed)
+        with tempfile.TemporaryDirectory() as folder:
+            return open_onnxruntime(str(cuts.save(count, Path(folder))), model.config.threads)(feed)
+
+    @cache
+    def bad_values(count: int) -> list[Finding]:
+        advance(bad_values.cache_info().currsize, len(cuts.nodes).bit_length())
+        if not (names := cuts.live(count)):
+            return []
+        findings = findings_of(names, run(count, model.config), run(count, reference))
+        return list(filter(is_bad, findings))
+
+    positions = range(len(cuts.nodes))
+    position = bisect_left(positions, True, key=lambda n: bool(bad_values(n + 1)))
+    if position == len(cuts.nodes):
+        return None
+    site, values = site_of(cuts.nodes[position]), bad_values(position + 1)
+    return {"name": site.name, "operator": site.kind, "values": list(map(asdict, values))}

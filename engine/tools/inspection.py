@@ -1,0 +1,114 @@
+"""Reports what compiled code holds: its placement, transfers, launches and kernels' sources."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from devices.kernel.kernels import stored_slots
+from devices.segment import Launch, Ref
+from engine.errors import ConfigError
+from engine.graph.inputs import unknown_name
+from engine.graph.ports import Port
+from engine.graph.types import TensorType
+from engine.lowering.segments import nbytes_of
+from engine.runtime.executable import Executable
+from engine.tools.node_names import separated
+from engine.vm.code import Code, PlacedSegment, Transfer
+
+_NAME_LENGTH = 9
+
+
+def kernel_sources(executable: Executable, code: Code, wanted: str) -> list[dict[str, str]]:
+    launches = [
+        (code.devices[s.device], each) for s in code.segments for each in s.segment.launches
+    ]
+    found = {
+        (device, launch.kernel): None
+        for device, launch in launches
+        if wanted in (*launch.nodes, *separated(launch.nodes), launch.kernel.digest, _name(launch))
+    }
+    if not found:
+        names = {
+            name: None for _, each in launches for name in (_name(each), *separated(each.nodes))
+        }
+        ports = [Port(name, "kernel") for name in names]
+        hint = unknown_name("kernel or node", wanted, ports).partition("; the ")[0]
+        raise ConfigError(f"{hint}\nWithout --kernel, the fused graph lists them.")
+    return [
+        {
+            "kernel": kernel.digest[:_NAME_LENGTH],
+            "device": device,
+            "source": executable.target(device).source(kernel),
+        }
+        for device, kernel in found
+    ]
+
+
+def report_of(code: Code) -> dict[str, Any]:
+    return {
+        "placement": [_residents(code, device) for device in range(len(code.devices))],
+        "transfers": [_transfer(code, transfer) for transfer in code.transfers],
+        "segments": [
+            {"device": code.devices[placed.device], "steps": list(_steps(code, placed))}
+            for placed in code.segments
+        ],
+    }
+
+
+def _residents(code: Code, device: int) -> dict[str, Any]:
+    constants = [constant for constant in code.constants if constant.device == device]
+    segments = [placed.segment for placed in code.segments if placed.device == device]
+    return {
+        "device": code.devices[device],
+        "inputs": [
+            name
+            for f in code.functions
+            for name, on in zip(f.param_names, f.param_devices)
+            if on == device
+        ],
+        "constants": len(constants),
+        "constant_bytes": sum(constant.array.nbytes for constant in constants),
+        "launches": sum(len(segment.launches) for segment in segments),
+        "kernels": len(code.kernels(device)),
+    }
+
+
+def _transfer(code: Code, transfer: Transfer) -> dict[str, Any]:
+    """Its `bytes` are a number, a formula over the model's sizes, or None."""
+    nbytes = nbytes_of(transfer.type) if isinstance(transfer.type, TensorType) else None
+    return {
+        "function": transfer.function,
+        "name": transfer.name,
+        "type": str(transfer.type),
+        "bytes": nbytes if nbytes is None or isinstance(nbytes, int) else str(nbytes),
+        "from": None if transfer.source is None else code.devices[transfer.source],
+        "to": code.devices[transfer.target],
+        "reason": transfer.reason,
+    }
+
+
+def _steps(code: Code, placed: PlacedSegment) -> Iterator[dict[str, Any]]:
+    def name(ref: Ref) -> str:
+        if ref.space == "constant":
+            number = placed.constants[ref.index]
+            return repr(label) if (label := code.constants[number].name) else f"constant{number}"
+        if ref.space == "temp":
+            return f"t{ref.index}"
+        outputs_from = placed.segment.inputs
+        return f"in{ref.index}" if ref.index < outputs_from else f"out{ref.index - outputs_from}"
+
+    for step in placed.segment.steps:
+        if not isinstance(step, Launch):
+            yield {"kind": "jump", "to": step.target, "unless": step.unless and name(step.unless)}
+            continue
+        stored = stored_slots(step.kernel.body)
+        yield {
+            "kind": step.kernel.kind,
+            "kernel": _name(step),
+            "reads": [name(ref) for slot, ref in enumerate(step.buffers) if slot not in stored],
+            "writes": [name(ref) for slot, ref in enumerate(step.buffers) if slot in stored],
+            "nodes": step.nodes,
+        }
+
+
+def _name(launch: Launch) -> str:
+    return launch.kernel.digest[:_NAME_LENGTH]

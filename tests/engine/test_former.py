@@ -1,0 +1,117 @@
+"""What release 0.1.0 pickled still loads, and the modules that it had can still be imported."""
+
+import importlib
+import pickle
+import pickletools
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import engine
+import engine.ort
+from engine import former
+from engine.values import Closure, Tagged
+from tests.engine.samples import ROOT, assert_close, dense, dense_answer, normal, run_python
+
+OLD = Path(__file__).parent / "storage"
+X, Y = np.float32([[1, 1], [2, -1]]), np.float32([[4, 0], [0, 8]])
+
+
+def check_all(loaded):
+    for name in ("onnx", "module", "saved"):
+        assert_close(loaded[name].run({"x": X})[0], Y)
+    assert_close(loaded["session"].run(None, {"x": X})[0], Y)
+    assert_close(engine.load(loaded["executable"])(x=X)["y"], Y)
+    assert_close(loaded["profiler"].run({"x": X})[0], Y)
+    assert_close(loaded["machine"].invoke("main", X)[0], Y)
+    assert loaded["onnx"].config.for_device("cpu").allocator == "naive"
+
+
+def test_old_pickles_load_and_pickle_again_as_plain_data():
+    loaded = pickle.loads((OLD / "models_v1.pickle").read_bytes())
+    check_all(loaded)
+    assert loaded.pop("port") == loaded["onnx"].inputs[0]
+    assert loaded.pop("metadata").functions[0].inputs[0].shape == (-1, 2)
+    again = pickle.dumps(loaded, protocol=3)
+    check_all(pickle.loads(again))
+    named = {name for op, name, _ in pickletools.genops(again) if op.name == "GLOBAL"}
+    assert named == {"engine _restore"}
+    level = pickle.loads(again)["session"].get_session_options().graph_optimization_level
+    assert level is engine.ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+
+
+def test_old_pickles_of_files_by_path_hub_folders_late_constants_and_values(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # The pickle has this file's checksum and its path, which is relative.
+    Path("large.onnx").write_bytes(large_model())
+    loaded = pickle.loads((OLD / "others_v1.pickle").read_bytes())
+    for name in ("large", "hub", "late arrays", "late file"):
+        x = normal(2, loaded[name].inputs[0].shape[1])
+        want = x if name == "large" else dense_answer(x)
+        assert_close(loaded[name](x=x)["y"], want)
+        assert_close(pickle.loads(pickle.dumps(loaded[name]))(x=x)["y"], want)
+    tagged, closure = loaded["values"]
+    assert (type(tagged), tagged.tag, tagged.fields) == (Tagged, 1, (2,))
+    assert (type(closure), closure.function) == (Closure, "f")
+    Path("large.onnx").write_bytes(large_model()[:-1] + b"y")
+    with pytest.raises(engine.ModelError, match="has changed since the model was pickled"):
+        pickle.loads((OLD / "others_v1.pickle").read_bytes())
+
+
+def large_model():
+    """The identity, with an unknown field that makes it too large to be pickled whole."""
+    graph = b'\n\x10\n\x01x\x12\x01y"\x08Identity\x12\x01g'
+    port = b"\x12\x0e\n\x0c\x08\x01\x12\x08\n\x02\x08\x02\n\x02\x08\x03"
+    graph += b"Z\x13\n\x01x" + port + b"b\x13\n\x01y" + port
+    return (
+        b"\x08\n:"
+        + bytes([len(graph)])
+        + graph
+        + b"B\x02\x10\x15\x9a\x06\x80\x80\x80\x01"
+        + b"x" * 2**21
+    )
+
+
+def test_a_new_pickle_keeps_external_data(tmp_path):
+    import onnx
+
+    onnx.save(dense(), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    data = pickle.dumps(engine.load(tmp_path / "m.onnx", device="cpu", cache_dir=tmp_path / "c"))
+    subprocess.run(["rm", "-r", *tmp_path.iterdir()], check=True)
+    assert_close(pickle.loads(data)(x=normal(2, 24))["y"], dense_answer(normal(2, 24)))
+
+
+@pytest.mark.parametrize("name", former._MODULES)
+def test_each_former_module_has_the_names_of_its_successors(name):
+    module = importlib.import_module(name)
+    for home in map(importlib.import_module, former._MODULES[name].split()):
+        assert module.__doc__ is None and home.__name__ != name
+        for key, value in vars(home).items():
+            if getattr(value, "__module__", None) == home.__name__:
+                assert getattr(module, key) is value
+
+
+def test_old_programs_import_what_they_did():
+    code = """
+    from engine.builder import *
+    from engine.builder import Function
+    from engine.ir.graph import Block, Site
+    from engine.profiler import Profiler
+    from engine.vm.values import Tagged
+    import engine.virtual_machine
+    print(Builder is engine.Builder, Function.__name__, engine.virtual_machine.__all__)
+    """
+    assert run_python(code) == "True ModuleFunction ['VirtualMachine']"
+    first = "from devices.expr import Expr, Rewriter"
+    subprocess.run([sys.executable, "-c", first], check=True, cwd=ROOT)
+    with pytest.raises(ImportError, match="Missing"):
+        from engine.builder import Missing  # noqa: F401
+
+
+def test_the_page_of_operators_is_printed_under_its_former_name():
+    command = [sys.executable, "-m", "engine.onnx.reference"]
+    printed = subprocess.run(command, check=True, cwd=ROOT, capture_output=True, text=True).stdout
+    assert "GroupQueryAttention" in printed
