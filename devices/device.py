@@ -9,6 +9,8 @@ from typing import Any, Protocol, TypeAlias
 from devices.cache import DiskCache
 from devices.kernel.dtypes import Array, DType
 from devices.kernel.kernels import Kernel
+from devices.kernel.panels import Panels
+from devices.kernel.product import Arithmetic, Request
 from devices.kernel.symbolic import Dim
 from devices.segment import Segment
 from devices.tensor import AnyTensor
@@ -36,20 +38,22 @@ class Target(ABC):
 
     #: Differs whenever code or packed weights would: the kind, architecture and precision.
     key: str
+    #: The precision that it computes in, which may be finer than the one asked for.
+    precision = "fp32"
     #: Whether tensors are NumPy arrays that the host can read.
     is_host = False
     #: Whether segments may hold jumps.
     native_control = False
-    #: Whether a MatMul may take uint8 by packed int8, when k is a multiple of four.
-    byte_products = False
+    #: Whether kernels may use `from_half` and `to_half`.
+    converts_halves = False
 
-    @abstractmethod
-    def pack(self, kernel: Kernel, weights: Array) -> Array:
-        """Lays out the constant of a `packed` MatMul or Conv, which may have any strides."""
+    def layout(self, request: Request) -> tuple[Panels, Arithmetic]:
+        """How to pack a product's constant weights, and which arithmetic it will then use.
 
-    def packing(self, kernel: Kernel) -> str:
-        """Kernels with the same text here can share one packed copy of a constant."""
-        return kernel.digest
+        By default each part is transposed, and nothing is rounded.
+        """
+        exact: Arithmetic = "int32" if request.arithmetic == "int32" else "float32"
+        return Panels(request.shape[-1]), exact
 
     def scratch(self, kernel: Kernel) -> Dim:
         """The bytes of working memory that a launch needs, in terms of the kernel's sizes."""

@@ -68,6 +68,7 @@ class Config:
     cache_limit: int = 8 << 30
     placement: tuple[tuple[str, str], ...] = ()  # (pattern, device), in the order given.
     devices: tuple[tuple[str, DeviceConfig], ...] = ()
+    weights: str = "stored"
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -275,7 +276,8 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "device": device_name,
     "allocator": _allocator,
     "threads": _threads,
-    "precision": _choice("fp32", "tf32", "fp16"),
+    "precision": _choice("fp32", "tf32", "fp16", "bf16"),
+    "weights": _choice("stored", "int8", "int4"),
     "executor": _choice("vm", "interpreter"),
     "memory_limit": _size,
     "idle_limit": _size,

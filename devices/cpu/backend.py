@@ -80,8 +80,7 @@ class CpuDevice(Device):
         self.description = f"{host().cpu}, {usable_cores()} cores, {32 * host().lanes}-bit vectors"
 
     def target(self, precision: str) -> Target:
-        """Every precision is computed in full."""
-        return CpuTarget(host())
+        return CpuTarget(host(), precision)
 
     def open(
         self, target: Target, allocator: Allocator, cache: DiskCache, threads: int | None
@@ -107,4 +106,4 @@ class CpuBackend(Backend):
         if arch is not None and arch not in ARCHITECTURES:
             known = ", ".join(ARCHITECTURES)
             raise DeviceError(f"{arch!r} is not a CPU architecture; they are {known}")
-        return CpuTarget(host() if arch is None else ARCHITECTURES[arch])
+        return CpuTarget(host() if arch is None else ARCHITECTURES[arch], precision)

@@ -15,28 +15,32 @@ class Machine:
     features: frozenset[str]
     lanes: int  # float32 elements in a vector register
     registers: int
-
-    @property
-    def has_byte_products(self) -> bool:
-        """VNNI. The older instruction for bytes saturates, so without it products are of int16."""
-        return "avx512vnni" in self.features or ("avxvnni" in self.features and self.lanes < 16)
+    #: The dot products that tiles use: "bytes" (VNNI) and "bfloat16". Without the features, they
+    #: are spelled out, so that any processor can test those tiles.
+    dots: frozenset[str] = frozenset()
 
     @property
     def key(self) -> str:
-        features = ",".join(sorted(self.features))
+        features = ",".join(sorted(self.features | self.dots))
         return f"{self.triple} {self.cpu} {self.lanes}x{self.registers} {features}"
 
 
 def _machine(triple: str, cpu: str, *features: str) -> Machine:
     lanes = 16 if "avx512bw" in features else 8 if "avx2" in features else 4
     registers = 32 if lanes == 16 or "neon" in features else 16
-    return Machine(triple, cpu, frozenset(features), lanes, registers)
+    dots = {"bytes"} if ("avx512vnni" if lanes == 16 else "avxvnni") in features else set()
+    dots |= {"bfloat16"} if lanes == 16 and "avx512bf16" in features else set()
+    return Machine(triple, cpu, frozenset(features), lanes, registers, frozenset(dots))
 
 
-_X86, _AVX2 = "x86_64-unknown-linux-gnu", ("sse2", "avx2", "fma")
+_X86, _AVX2 = "x86_64-unknown-linux-gnu", ("sse2", "avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw")
 ARCHITECTURES = {
     "avx2": _machine(_X86, "x86-64-v3", *_AVX2),
-    "avx512": _machine(_X86, "x86-64-v4", *_AVX2, "avx512f", "avx512bw"),
+    "avxvnni": _machine(_X86, "x86-64-v3", *_AVX2, "avxvnni"),
+    "avx512": _machine(_X86, "x86-64-v4", *_AVX512),
+    "avx512vnni": _machine(_X86, "x86-64-v4", *_AVX512, "avx512vnni"),
+    "avx512bf16": _machine(_X86, "x86-64-v4", *_AVX512, "avx512vnni", "avx512bf16"),
     "neon": _machine("aarch64-unknown-linux-gnu", "generic", "neon"),
 }
 

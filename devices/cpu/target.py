@@ -8,13 +8,14 @@ from weakref import WeakValueDictionary
 
 from devices.cache import DiskCache, source_digest
 from devices.cpu import jit
-from devices.cpu.codegen import generator_for
+from devices.cpu.codegen import generator_for, library_source
 from devices.cpu.codegen.generator import Generator
-from devices.cpu.codegen.tiles import library_source
+from devices.cpu.codegen.layouts import layout_for
 from devices.cpu.machine import Machine, host
 from devices.device import Progress, Target, counters
-from devices.kernel.dtypes import Array
 from devices.kernel.kernels import Kernel
+from devices.kernel.panels import Panels
+from devices.kernel.product import Arithmetic, Request
 from devices.kernel.symbolic import Dim, digest_of
 from devices.system.locks import COMPILE_LOCK
 
@@ -27,18 +28,17 @@ _loaded: WeakValueDictionary[tuple[Machine, Code], jit.Library] = WeakValueDicti
 class CpuTarget(Target):
     is_host = native_control = True
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine, self.byte_products = machine, machine.has_byte_products
-        self.key = f"cpu-{machine.cpu}-{digest_of(machine.key) >> 72:012x}"
+    def __init__(self, machine: Machine, precision: str = "fp32") -> None:
+        self.machine = machine
+        self.converts_halves = not machine.features.isdisjoint({"f16c", "neon"})
+        self.precision = "bf16" if precision == "bf16" and "bfloat16" in machine.dots else "fp32"
+        self.key = f"cpu-{machine.cpu}-{digest_of(machine.key, self.precision) >> 72:012x}"
 
     def generator(self, kernel: Kernel) -> Generator:
         return generator_for(kernel, self.machine)
 
-    def pack(self, kernel: Kernel, weights: Array) -> Array:
-        return self.generator(kernel).pack(weights)
-
-    def packing(self, kernel: Kernel) -> str:
-        return self.generator(kernel).packing
+    def layout(self, request: Request) -> tuple[Panels, Arithmetic]:
+        return layout_for(request, self.machine, self.precision == "bf16")
 
     def scratch(self, kernel: Kernel) -> Dim:
         return self.generator(kernel).workspace
@@ -104,7 +104,7 @@ class CpuTarget(Target):
         if isinstance(code, Kernel):
             version = f"{code.digest} {source_digest(here.parent)}"
         elif code.startswith("tiles"):
-            version = f"{code} {source_digest(here / 'codegen')}"
+            version = f"{code} {source_digest(here.parent)}"
         else:  # These know the layout of Python's objects.
             version = f"{code} {source_digest(here / 'runtime')} {sys.version}"
         return f"object {version} {self.machine.key} {jit.LLVM_VERSION}"

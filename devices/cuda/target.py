@@ -5,13 +5,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
-
 from devices.cache import DiskCache, source_digest
 from devices.cuda.codegen import Code, generate
 from devices.cuda.seam import PRECISIONS, Libraries
 from devices.device import DeviceError, Progress, Target, counters
-from devices.kernel.dtypes import Array
 from devices.kernel.kernels import Kernel
 from devices.kernel.symbolic import Dim
 
@@ -32,13 +29,11 @@ class CudaTarget(Target):
             raise DeviceError(f"{arch!r} is not a CUDA architecture; they look like sm_90")
         if int(arch[3:]) < OLDEST_ARCH:
             raise DeviceError(f'{arch} is older than sm_{OLDEST_ARCH}; use device="cpu"')
+        precision = "fp32" if precision == "bf16" else precision
         if precision not in PRECISIONS:
             raise DeviceError(f"unknown precision {precision!r}; use {', '.join(PRECISIONS)}")
         self._libraries, self.arch, self.precision = libraries, arch, precision
         self.key = f"cuda-{arch}-{precision}"
-
-    def pack(self, kernel: Kernel, weights: Array) -> Array:
-        return np.ascontiguousarray(weights)
 
     def code(self, kernel: Kernel) -> Code:
         return generate(kernel, self.precision)

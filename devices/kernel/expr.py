@@ -9,6 +9,7 @@ Operands of an operation have one dtype; there is no implicit promotion.
 | load | the element at `dims` of buffer `attr` (one flat offset in a kernel) |
 | cast | converts the value. To bool is `!= 0`; float to integer truncates, and gives some value of the type when out of range |
 | bitcast | the same bits as another type of the same size |
+| from_half, to_half | only in kernels: float32 from the uint16 that holds a float16, and back |
 | UNARY, BINARY, COMPARISONS | as in NumPy, but: integer `div` and `rem` truncate as in C, and must not trap on 0 or -1 (a zero divisor is reported by an enclosing `when`); `min` and `max` keep NaN; `round` goes to even; a shift by the width or more gives 0, or the sign; integers wrap |
 | where | `args[1] if args[0] else args[2]`; both sides may be computed |
 | when | the same, but the side not taken loads nothing and raises no fault |
@@ -16,7 +17,7 @@ Operands of an operation have one dtype; there is no implicit promotion.
 | fold | combines `args[0]` over the counters `dims` with the operation `attr`, in any order |
 | iterate | `args[0]`, then `args[1]` once for each value of the counter `dims[0]`, in order |
 | state | in the step of the `iterate` over `dims[0]`, the value so far |
-| result | in the stores of a matmul, convolution, scan or sort, the value that it produced |
+| result | in the stores of a product, attention, scan or sort, the value that it produced |
 """  # noqa: E501
 
 from __future__ import annotations

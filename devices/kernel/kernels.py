@@ -14,9 +14,10 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
-from devices.kernel.dtypes import DType, name_of
+from devices.kernel.dtypes import F32, I32, DType, name_of
 from devices.kernel.expr import Expr, Rewriter, walk
-from devices.kernel.symbolic import Dim, Shape, Sym, atoms, digest_of, flatten, product, total, var
+from devices.kernel.product import Arithmetic, Rows, Weights
+from devices.kernel.symbolic import Dim, Sym, atoms, digest_of
 
 Counters: TypeAlias = tuple[Sym, ...]
 T = TypeVar("T")
@@ -27,14 +28,6 @@ class Store:
     slot: int
     offset: Dim
     value: Expr
-
-
-@dataclass(frozen=True)
-class Access:
-    """Where an operand of a product lies. The offset is linear in the kernel's counters."""
-
-    slot: int
-    offset: Dim
 
 
 @dataclass(frozen=True)
@@ -56,69 +49,27 @@ class Loops:
 
 
 @dataclass(frozen=True)
-class MatMul:
-    """For each batch, m and n: `result` is the sum over k of a * b, and the stores run.
+class Product:
+    """For each batch, m and n: `result` is the sum over the taps and k of rows * weights.
 
-    Operands are float32, or int16 (or see `Target.byte_products`) with an int32 result. `a` has
-    stride 1 along k. With `packed`, b's buffer holds what `Target.pack` made of a constant
-    `[groups, k, n]` array, and `b.offset` is the offset in that array. Otherwise b has stride 1
-    along n or along k.
+    A matrix product has one counter in `m` and no taps. In a convolution the batch is the groups,
+    and `m` is the image and the pixel. The stores are the epilogue.
     """
 
     batch: Counters
-    m: Sym
-    n: Sym
+    m: Counters
+    taps: Counters
     k: Sym
-    a: Access
-    b: Access
-    packed: bool
-    stores: tuple[Store, ...]
-
-
-@dataclass(frozen=True)
-class Conv:
-    """A convolution over channels-last data: a product whose rows are output pixels.
-
-    Slot `x` is dense, `[image, *sizes, group, k]`. Slot `w` is dense, `[group, *window, k, n]`,
-    or with `packed` what `Target.pack` made of it. `pads` are the zeros before each axis; anything
-    past the end is zero too. Dtypes and stores are as in `MatMul`.
-    """
-
-    image: Sym
-    pixel: Counters
-    group: Sym
     n: Sym
-    k: Sym
-    x: int
-    w: int
-    sizes: Shape
-    window: tuple[int, ...]
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    pads: Shape
-    packed: bool
+    rows: Rows
+    weights: Weights
+    arithmetic: Arithmetic
     stores: tuple[Store, ...]
 
     @property
-    def taps(self) -> Counters:
-        return tuple(var(f"tap{axis}", size) for axis, size in enumerate(self.window))
-
-    def operands(self) -> tuple[Access, Dim, Access]:
-        """The input element, the condition that it is not padding, and the weight, over `taps`."""
-        at = [
-            total((pixel * stride, tap * dilation, -pad))
-            for pixel, tap, stride, dilation, pad in zip(
-                self.pixel, self.taps, self.strides, self.dilations, self.pads
-            )
-        ]
-        inside = product((i >= 0) * (i < size) for i, size in zip(at, self.sizes))
-        x_shape = (self.image.extent, *self.sizes, self.group.extent, self.k.extent)
-        w_index = (self.group, *self.taps, self.k, self.n)
-        return (
-            Access(self.x, flatten((self.image, *at, self.group, self.k), x_shape)),
-            inside,
-            Access(self.w, flatten(w_index, [counter.extent for counter in w_index])),
-        )
+    def dtype(self) -> DType:
+        """That of `result`."""
+        return I32 if self.arithmetic == "int32" else F32
 
 
 @dataclass(frozen=True)
@@ -191,7 +142,7 @@ class Scatter:
     out: int
 
 
-Body: TypeAlias = Loops | MatMul | Conv | Attention | Scan | Sort | Scatter
+Body: TypeAlias = Loops | Product | Attention | Scan | Sort | Scatter
 
 
 @dataclass(frozen=True)
@@ -209,6 +160,8 @@ class Kernel:
 
     @property
     def kind(self) -> str:
+        if isinstance(self.body, Product):
+            return "conv" if self.body.rows.window else "matmul"
         return type(self.body).__name__.lower()
 
     def __hash__(self) -> int:

@@ -60,9 +60,9 @@ def wide_dtype(dtype: DType) -> DType:
     return F32 if is_float(dtype) else I8 if is_signed(dtype) else U8
 
 
-def legalise(body: Body) -> Body:
+def legalise(body: Body, converts_halves: bool = False) -> Body:
     """The same work in native dtypes, over buffers that hold `storage_dtype`s."""
-    legaliser = _Legaliser()
+    legaliser = _Legaliser(converts_halves)
     legal = rewrite(body, legaliser)
     if isinstance(body, Sort) and isinstance(legal, Sort):
         return replace(legal, key=legaliser.wide(body.key))
@@ -78,8 +78,9 @@ def _is_narrow(dtype: DType) -> bool:
 class _Legaliser(Rewriter):
     """`expr` gives a narrow value's bits, and `wide` its value."""
 
-    def __init__(self) -> None:
+    def __init__(self, converts_halves: bool) -> None:
         super().__init__()
+        self._by_hardware = (F16,) if converts_halves else ()
         self._wide: dict[Expr, Expr] = {}
 
     def _rebuild(self, old: Expr) -> Expr:
@@ -94,6 +95,8 @@ class _Legaliser(Rewriter):
             args, dims = tuple(map(self.expr, old.args)), tuple(map(self.dim, old.dims))
             return Expr(old.op, storage, args, dims, old.attr)
         value = self._unrounded(old)
+        if old.dtype in self._by_hardware:
+            return Expr("to_half", U16, (value,))
         return _encode(value, old.dtype).cast(storage) if narrow else value
 
     def wide(self, old: Expr) -> Expr:
@@ -106,6 +109,9 @@ class _Legaliser(Rewriter):
     def _widen(self, old: Expr) -> Expr:
         if old.op == "const":
             return const(old.attr, wide_dtype(old.dtype))
+        is_exact = old.op in ("where", "when", *_EXACT)
+        if old.dtype in self._by_hardware and not is_exact:
+            return Expr("from_half", F32, (self.expr(old),))
         if old.op in _MOVES:
             return _decode(self.expr(old), old.dtype)
         value = self._unrounded(old)
@@ -152,7 +158,7 @@ def _before_rounding(x: Expr, dtype: DType) -> Expr:
 
 
 @dataclass(frozen=True)
-class _Format:
+class _Float:
     """A binary float with a sign and subnormals. Codes are without the sign bit."""
 
     width: int
@@ -181,11 +187,11 @@ class _Format:
 
 
 @cache
-def _format(dtype: DType) -> _Format:
+def _format(dtype: DType) -> _Float:
     info = ml_dtypes.finfo(dtype)
     samples = np.array([info.max, math.inf, math.nan, -0.0], F32).astype(dtype)
     greatest, overflow, nan, zero = map(int, samples.view(storage_dtype(dtype)))
-    return _Format(info.bits, info.nmant, info.minexp, greatest, overflow, nan, zero != 0)
+    return _Float(info.bits, info.nmant, info.minexp, greatest, overflow, nan, zero != 0)
 
 
 def _bits_of(number: float) -> int:

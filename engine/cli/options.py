@@ -24,7 +24,12 @@ class Settings:
         Names, Option(metavar="NAME", help="pooled, naive, exact or package.module:Class.")
     ] = None
     threads: Annotated[Names, Option(metavar="N", help="CPU threads.")] = None
-    precision: Annotated[str | None, Option(metavar="NAME", help="fp32, tf32 or fp16.")] = None
+    precision: Annotated[str | None, Option(metavar="NAME", help="fp32, tf32, fp16 or bf16.")] = (
+        None
+    )
+    weights: Annotated[
+        str | None, Option(metavar="FORMAT", help="stored, or int8 or int4 to quantise at load.")
+    ] = None
     place: Annotated[
         Names, Option(metavar="PATTERN=DEVICE", help="Pin inputs, weights or nodes. Repeatable.")
     ] = None
@@ -36,6 +41,7 @@ class Settings:
     def combinations(self) -> list[dict[str, Any]]:
         """The keywords for each choice of device, allocator and threads among those listed."""
         common = {"precision": self.precision, "config": self.config, "constants": self.constants}
+        common["weights"] = self.weights
         common["placement"] = ",".join(self.place) if self.place else None
         names = ("device", "allocator", "threads")
         choices = [listed(getattr(self, name)) or [None] for name in names]

@@ -5,7 +5,9 @@ from typing import Any, ClassVar
 
 from devices.kernel.dtypes import Array
 from devices.kernel.expr import Expr
+from devices.kernel.formats import Format
 from devices.kernel.kernels import Counters, Kernel
+from devices.kernel.product import Arithmetic, Packing, Window
 from devices.kernel.symbolic import Dim, Shape, Sym, var
 from engine.graph.nodes import Op
 
@@ -39,28 +41,41 @@ class Map(Compute):
 
 
 @dataclass(frozen=True)
+class Decode(Map):
+    """A map whose inputs are the parts of a format, and whose last axis is a row of it."""
+
+    format: Format
+
+
+@dataclass(frozen=True)
 class Reshape(Compute):
     """The same elements, in row-major order, in the shape of the output."""
 
 
 @dataclass(frozen=True)
-class MatMul(Compute):
-    """`[*batch, m, k]` by `[*batch, k, n]`, where the second's batch sizes may be 1.
+class Packed:
+    """Constant weights of this `shape`, laid out for a device. `element` is over its counters."""
 
-    Operands are float32, or int16 for an int32 result.
-    """
+    shape: tuple[int, ...]
+    packing: Packing
+    element: Expr | None
 
 
 @dataclass(frozen=True)
-class Conv(Compute):
-    """`[image, *sizes, groups * k]` by `[groups, *window, k, n]`: `[image, *out, groups * n]`.
+class Product(Compute):
+    """Rows by weights: `[*batch, m, k]` by `[*batch, k, n]`, where the second's batch may be 1.
 
-    `pads` come before each axis; the output's shape implies those after. Dtypes are MatMul's.
+    With a `window`, `[image, *sizes, groups * k]` by `[groups, *window, k, n]` gives
+    `[image, *out, groups * n]`. Operands are float32, or int16 for an int32 result.
+
+    Passes add the rest. With `fills`, the operands are bytes, and a last input is the scalar that
+    pads the image. With `packed`, the weights' parts stand in the place of the weights.
     """
 
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    pads: Shape
+    window: Window | None = None
+    arithmetic: Arithmetic = "float32"
+    fills: bool = False
+    packed: Packed | None = None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from devices.kernel.dtypes import Array, DType
 from devices.kernel.expr import Arithmetic, Expr
@@ -12,7 +13,14 @@ from engine.graph.types import TensorType, Type
 if TYPE_CHECKING:
     from engine.graph.nodes import Node
 
-# The methods below import what they call when called: those modules are all built on Value.
+
+class Operations(NamedTuple):
+    """What a value's operators do. `engine.ir`, which is built on values, supplies them."""
+
+    simplify: Callable[[Shape], Shape]
+    fold: Callable[[Value], Array]
+    elementwise: Callable[..., Value]
+    element: Callable[[Value, tuple[Any, ...]], Expr]
 
 
 class Value(Arithmetic):
@@ -22,11 +30,14 @@ class Value(Arithmetic):
     over other constants, that `array` evaluates when somebody needs the result.
     """
 
-    __slots__ = ("content", "data", "known", "name", "recipe", "type")
+    __slots__ = ("content", "data", "formatted", "known", "name", "recipe", "type")
+    operations: ClassVar[Operations]
 
     def __init__(self, type: Type, name: str = "", data: Array | None = None) -> None:
         self.type, self.name, self.data = type, name, data
         self.known = data is not None
+        #: Whether it is a constant whose recipe decodes a weight format.
+        self.formatted = False
         #: Also kept for small integer tensors, whose elements may be needed as sizes.
         self.recipe: Node | None = None
         #: The elements of a shape tensor, if they are known in terms of symbols.
@@ -49,9 +60,7 @@ class Value(Arithmetic):
     @property
     def shape(self) -> Shape:
         """In the simplest terms that the guards so far allow."""
-        from engine.ir.tracer import simplify
-
-        return simplify(self.tensor.shape)
+        return self.operations.simplify(self.tensor.shape)
 
     @property
     def size(self) -> Dim:
@@ -59,26 +68,20 @@ class Value(Arithmetic):
 
     def array(self) -> Array:
         """The elements of a constant. The result may be a strided view; never write to it."""
-        from engine.interpreter.folding import fold_constant
-
-        return fold_constant(self) if self.data is None else self.data
+        return self.operations.fold(self) if self.data is None else self.data
 
     @classmethod
     def apply(cls, op: str, *operands: Any) -> Value:
-        from engine.ir.maps import elementwise
-
-        return elementwise(lambda *elements: Expr.apply(op, *elements), *operands)
+        return cls.operations.elementwise(lambda *elements: Expr.apply(op, *elements), *operands)
 
     def cast(self, dtype: DType) -> Value:
-        from engine.ir.maps import elementwise
-
-        return self if dtype == self.dtype else elementwise(lambda x: x.cast(dtype), self)
+        if dtype == self.dtype:
+            return self
+        return self.operations.elementwise(lambda x: x.cast(dtype), self)
 
     def __getitem__(self, index: Dim | Expr | tuple[Dim | Expr, ...]) -> Expr:
         """One element, inside `tabulate`. An index that is an Expr is checked when it runs."""
-        from engine.ir.maps import element
-
-        return element(self, cast(tuple[Any, ...], index if isinstance(index, tuple) else (index,)))
+        return self.operations.element(self, index if isinstance(index, tuple) else (index,))
 
     __iter__ = None
 

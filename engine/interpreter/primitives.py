@@ -6,10 +6,19 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from devices.kernel.dtypes import Array, DType
+from devices.kernel.product import Window
 from devices.kernel.symbolic import Sym
 from engine.errors import RunError
 from engine.graph.nodes import Op
-from engine.graph.primitives import Conv, Map, MatMul, Reshape, Scan, Scatter, Softmax, Sort
+from engine.graph.primitives import (
+    Map,
+    Product,
+    Reshape,
+    Scan,
+    Scatter,
+    Softmax,
+    Sort,
+)
 from engine.graph.site import Site
 from engine.host_functions import PRIMITIVE, host_function
 from engine.interpreter.expressions import Evaluation, Fault, function_for
@@ -43,10 +52,10 @@ def _compute(
             return scope.inside(op.counters).expr(op.body)
         case Reshape():
             return inputs[0].reshape(shape)
-        case MatMul():
+        case Product(window=None):  # It rounds no rows, and so shows what rounding them costs.
             return np.matmul(inputs[0], inputs[1], dtype=dtype)  # type: ignore[no-any-return]
-        case Conv():
-            return _conv(op, inputs[0], inputs[1], np.zeros(shape, dtype), scope)
+        case Product(window=Window() as window):
+            return _conv(window, inputs[0], inputs[1], np.zeros(shape, dtype), scope)
         case Softmax():
             weights = np.exp(inputs[0] - inputs[0].max(-1, keepdims=True))
             return weights / weights.sum(-1, keepdims=True)  # type: ignore[no-any-return]
@@ -61,13 +70,13 @@ def _compute(
     raise TypeError(f"the interpreter runs unoptimised graphs, which have no {type(op).__name__}")
 
 
-def _conv(op: Conv, x: Array, w: Array, out: Array, scope: Evaluation) -> Array:
+def _conv(op: Window, x: Array, w: Array, out: Array, scope: Evaluation) -> Array:
     groups, *window, k, _ = w.shape
     for taps in itertools.product(*map(range, window)):
         sources, targets = [], []
         for axis, tap in enumerate(taps):
             at = np.arange(out.shape[axis + 1]) * op.strides[axis] + tap * op.dilations[axis]
-            at -= scope.size(op.pads[axis])
+            at -= scope.size(op.before[axis])
             inside = (at >= 0) & (at < x.shape[axis + 1])
             sources.append(at[inside])
             targets.append(np.flatnonzero(inside))

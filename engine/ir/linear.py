@@ -1,18 +1,18 @@
-"""Matrix products and convolutions, each sent to the primitive that suits its kind."""
+"""Matrix products and convolutions, which are one primitive."""
 
 from collections.abc import Sequence
 
 from devices.kernel.dtypes import F32, I16, I32, DType
 from devices.kernel.expr import Expr
+from devices.kernel.product import Arithmetic, Window
 from devices.kernel.symbolic import Dim, Shape, product
-from engine.graph.primitives import Conv, MatMul
+from engine.graph.primitives import Product
 from engine.graph.types import TensorType
 from engine.graph.value import Value
 from engine.ir.maps import broadcast_shapes, checked_shape, fold, tabulate
 from engine.ir.movement import (
     expand,
     move_axis,
-    pad,
     padded,
     reshape,
     squeeze,
@@ -23,18 +23,18 @@ from engine.ir.reductions import widened
 from engine.ir.sizes import invalid, require_same, static_size
 from engine.ir.tracer import tracer
 
-#: With fewer input channels than this, padding first lets a window's row be one long dot product.
-_FEW_CHANNELS = 8
 
+def matmul(a: Value, b: Value, arithmetic: Arithmetic = "float32") -> Value:
+    """As NumPy's, except that int16 operands give int32. Quantised products should use that.
 
-def matmul(a: Value, b: Value) -> Value:
-    """As NumPy's, except that int16 operands give int32. Quantised products should use that."""
+    An `arithmetic` of "int8" lets a device round float rows to bytes, if the weights are codes.
+    """
     if a.dtype != b.dtype or 0 in (a.rank, b.rank):
         raise invalid(f"cannot multiply {a.type} by {b.type}")
     if b.rank == 1:
-        return squeeze(matmul(a, unsqueeze(b, [1])), [-1])
+        return squeeze(matmul(a, unsqueeze(b, [1]), arithmetic), [-1])
     if a.rank == 1:
-        return squeeze(matmul(unsqueeze(a, [0]), b), [-2])
+        return squeeze(matmul(unsqueeze(a, [0]), b, arithmetic), [-2])
     k = require_same(a.shape[-1], b.shape[-2], "inner sizes")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     m, n = a.shape[-2], b.shape[-1]
@@ -46,28 +46,20 @@ def matmul(a: Value, b: Value) -> Value:
         right = unsqueeze(right, range(left.rank - right.rank))
         shared = [1 if size == 1 else whole for size, whole in zip(right.shape, batch)]
         right = expand(right, [*shared, k, n])
-    return reshape(_product(left, right), [*batch, m, n]).cast(_result_dtype(a.dtype))
+    total = product_of(Product(None, arithmetic), [left, right], (*left.shape[:-1], n))
+    return reshape(total, [*batch, m, n]).cast(_result_dtype(a.dtype))
 
 
 def _result_dtype(dtype: DType) -> DType:
     return I32 if dtype == I16 else dtype
 
 
-def _product(a: Value, b: Value) -> Value:
-    dtype = _result_dtype(a.dtype)
-    shape = (*a.shape[:-1], b.shape[-1])
-    if a.dtype in (F32, I16) and shape[-1] != 1 and 0 not in (*shape, a.shape[-1]):
-        return tracer().emit(MatMul(), [a, b], [TensorType(dtype, shape)])[0]
-
-    def at(i: Shape) -> Expr:
-        batch = [0 if size == 1 else n for n, size in zip(i[:-2], b.shape)]
-        return fold(
-            "add",
-            [a.shape[-1]],
-            lambda k: a[(*i[:-1], *k)].cast(dtype) * b[(*batch, *k, i[-1])].cast(dtype),
-        )
-
-    return tabulate(shape, at)
+def product_of(op: Product, operands: Sequence[Value], shape: Shape) -> Value:
+    """The primitive, or for the dtypes and the empty sums that it does not take, folds."""
+    rows, weights = operands
+    if rows.dtype not in (F32, I16) or 0 in weights.shape or (op.window is None and 0 in shape):
+        return by_folds(op, operands, shape)
+    return tracer().emit(op, operands, [TensorType(_result_dtype(rows.dtype), shape)])[0]
 
 
 def conv(
@@ -106,38 +98,44 @@ def conv(
     weights = reshape(widened(w), [groups, out // groups, k, *window])
     weights = transpose(weights, [0, *range(3, weights.rank), 2, 1])
     shape = (x.shape[0], *pixels, out)
-    geometry = Conv(tuple(strides), tuple(dilations), tuple(before))
     unpadded = all(amount == 0 for amount in (*before, *after))
     if groups == 1 and unpadded and {*window, *strides} == {1}:
         result = matmul(data, reshape(weights, [k, out]))
-    elif data.dtype not in (F32, I16) or (k == 1 and groups > 1) or out == groups or k * out == 0:
-        result = _conv_by_folds(data, weights, geometry, shape)
     else:
-        if k < _FEW_CHANNELS and groups == 1 and not unpadded:
-            data = pad(data, [0, *before, 0], [0, *after, 0])
-            geometry = Conv(geometry.strides, geometry.dilations, (0,) * spatial)
-        tensor = TensorType(_result_dtype(data.dtype), shape)
-        (result,) = tracer().emit(geometry, [data, weights], [tensor])
+        geometry = Window(tuple(strides), tuple(dilations), tuple(before), tuple(after))
+        result = product_of(Product(geometry), [data, weights], shape)
     return move_axis(result, -1, 1).cast(_result_dtype(x.dtype))
 
 
-def _conv_by_folds(x: Value, w: Value, geometry: Conv, shape: Shape) -> Value:
-    """For depthwise filters, which vectorise across channels, and for unusual dtypes."""
-    groups, *window, k, n = w.shape
-    dtype = _result_dtype(x.dtype)
-    filters = reshape(move_axis(w, 0, -2), [*window, k, groups * n])
+def by_folds(op: Product, operands: Sequence[Value], shape: Shape) -> Value:
+    """A product as a map. Depthwise filters are best so: they vectorise across channels."""
+    x, w, *fill = operands
+    dtype = I32 if op.arithmetic == "int32" else _result_dtype(x.dtype)
+    if (window := op.window) is None:
+
+        def row_by_column(i: Shape) -> Expr:
+            batch = [0 if size == 1 else n for n, size in zip(i[:-2], w.shape)]
+            return fold(
+                "add",
+                [x.shape[-1]],
+                lambda k: x[(*i[:-1], *k)].cast(dtype) * w[(*batch, *k, i[-1])].cast(dtype),
+            )
+
+        return tabulate(shape, row_by_column)
+    groups, *taps, k, n = w.shape
+    filters = reshape(move_axis(w, 0, -2), [*taps, k, groups * n])
 
     def at(i: Shape) -> Expr:
         def item(r: Shape) -> Expr:
             pixel = [
                 p * stride + tap * dilation - low
                 for p, tap, stride, dilation, low in zip(
-                    i[1:-1], r, geometry.strides, geometry.dilations, geometry.pads
+                    i[1:-1], r, window.strides, window.dilations, window.before
                 )
             ]
-            sample = padded(x, [i[0], *pixel, i[-1] // n * k + r[-1]], 0)
+            sample = padded(x, [i[0], *pixel, i[-1] // n * k + r[-1]], fill[0][()] if fill else 0)
             return sample.cast(dtype) * filters[(*r, i[-1])].cast(dtype)
 
-        return fold("add", [*window, k], item)
+        return fold("add", [*taps, k], item)
 
     return tabulate(shape, at)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from devices.kernel import expr as scalar
-from devices.kernel.dtypes import BOOL, I64, U64, DType, is_integer
+from devices.kernel.dtypes import BOOL, F32, I64, U64, DType, is_integer
 from devices.kernel.expr import Expr, Scalar, lift
+from devices.kernel.formats import Plain
 from devices.kernel.symbolic import Dim, Shape, Sym, choose, either, flatten, same, var
-from engine.graph.primitives import Map, counters_for, index_of
+from engine.graph.primitives import Decode, Map, counters_for, index_of
 from engine.graph.types import TensorType
 from engine.graph.value import Value
 from engine.ir import content
@@ -36,18 +37,14 @@ def tabulate(shape: Sequence[Dim], function: Callable[[Shape], Expr]) -> Value:
     The function reads other tensors as `x[i, j]`. A symbolic index must be in range wherever the
     load is reached; use `when` to keep it so.
     """
-    state = tracer()
-    shape = checked_shape(shape)
-    counters = counters_for(shape)
-    state.operands.append({})
-    state.counters_made *= len(state.operands) > 1
-    try:
-        body = function(index_of(counters))
-    finally:
-        inputs = tuple(state.operands.pop())
-    op, tensor = Map(counters, body), TensorType(body.dtype, shape)
+    op, inputs = traced(shape, function)
+    state, counters, body = tracer(), op.counters, op.body
+    shape = tuple(counter.extent for counter in counters)
+    tensor = TensorType(body.dtype, shape)
     if body.op == "load" and body.dims == index_of(counters) and inputs[body.attr].shape == shape:
         return inputs[int(body.attr)]
+    if _widens_a_constant(op, inputs):
+        op = Decode(counters, body, Plain(inputs[0].dtype.name))
     tracked = content.is_tracked(tensor)
     if tracked and not all(value.known for value in inputs):
         elements = content.known_elements(op, inputs)
@@ -58,6 +55,29 @@ def tabulate(shape: Sequence[Dim], function: Callable[[Shape], Expr]) -> Value:
         output.recipe = state.scopes[-1].nodes[-1]
         output.content = None if inputs else content.known_elements(op, inputs)
     return output
+
+
+def traced(
+    shape: Sequence[Dim], function: Callable[[Shape], Expr]
+) -> tuple[Map, tuple[Value, ...]]:
+    """The map that `tabulate` adds to the graph, and its inputs."""
+    state, counters = tracer(), counters_for(checked_shape(shape))
+    state.operands.append({})
+    state.counters_made *= len(state.operands) > 1
+    try:
+        body = function(index_of(counters))
+    finally:
+        inputs = tuple(state.operands.pop())
+    return Map(counters, body), inputs
+
+
+def _widens_a_constant(op: Map, inputs: tuple[Value, ...]) -> bool:
+    """Whether the map is only a cast to float32 of narrower weights, which is a format too."""
+    if op.body.dtype != F32 or len(inputs) != 1 or not op.counters:
+        return False
+    (source,), shape = inputs, tuple(counter.extent for counter in op.counters)
+    is_narrow = source.known and source.dtype.itemsize < 4 and source.shape == shape
+    return is_narrow and op.body == scalar.load(0, source.dtype, *index_of(op.counters)).cast(F32)
 
 
 def from_dims(sizes: Sequence[Dim], dtype: DType = I64, shape: Shape | None = None) -> Value:

@@ -17,6 +17,7 @@ from devices.kernel.kernels import symbols_in
 from devices.kernel.symbolic import Dim, Shape, Sym, estimate, product, substitute, symbol
 from engine.graph.guards import Samples
 from engine.graph.nodes import Block, Node, Op
+from engine.graph.primitives import Decode
 from engine.graph.site import Site
 from engine.graph.types import Type
 from engine.graph.value import Value
@@ -113,6 +114,7 @@ class Tracer:
         node = Node(op, tuple(inputs), tuple(map(Value, types)), self.site, tuple(blocks))
         if op.computes and _folds(node):
             node.output.known, node.output.recipe = True, node
+            node.output.formatted = _decodes(node)
         else:
             self.scopes[-1].nodes.append(node)
         return node.outputs
@@ -142,4 +144,10 @@ def _folds(node: Node) -> bool:
         return False
     size = estimate(product(node.output.tensor.shape))
     operands = sum(estimate(product(value.tensor.shape)) for value in node.inputs)
+    if _decodes(node):  # It is never widened, so its size is no matter.
+        return isinstance(node.op, Decode) or size <= max(FOLD_FREELY, 4 * operands)
     return size <= FOLD_FREELY or size <= min(4 * operands, FOLD_LIMIT)
+
+
+def _decodes(node: Node) -> bool:
+    return isinstance(node.op, Decode) or any(value.formatted for value in node.inputs)

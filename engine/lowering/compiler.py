@@ -21,7 +21,10 @@ def compile_module(
     placed, placement = place(module, config)
     targets = targets_for(placement.devices, config.precision, arch)
     return lower(
-        fuse(simplify(placed), targets), placement, targets, split or not config.plan_memory
+        fuse(simplify(placed, config.weights), targets),
+        placement,
+        targets,
+        split or not config.plan_memory,
     )
 
 

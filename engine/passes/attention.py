@@ -9,12 +9,20 @@ from devices.kernel.kernels import MAX_HEAD
 from devices.kernel.symbolic import Shape, flatten, product, unflatten
 from engine import ir
 from engine.graph.nodes import Block, Node
-from engine.graph.primitives import Attention, Map, MatMul, Reshape, Softmax, counters_for, index_of
+from engine.graph.primitives import (
+    Attention,
+    Map,
+    Product,
+    Reshape,
+    Softmax,
+    counters_for,
+    index_of,
+)
 from engine.graph.value import Value
 from engine.ir.reductions import softmax_by_folds
 from engine.ir.tracer import tracer
 from engine.passes.editing import rebuilt, users_in
-from engine.passes.indexing import as_map, has_loops, instantiate
+from engine.passes.indexing import as_map, has_loops, instantiate, is_matrix_product
 
 #: The most nodes between a product and the softmax.
 _LONGEST_PATH = 24
@@ -27,13 +35,17 @@ def find_attention(block: Block) -> Block:
     found: dict[Node, list[Node]] = {}
     taken: set[Node] = set()
     for first in block.nodes:
-        if not isinstance(first.op, MatMul) or first in taken or first.inputs[1].known:
+        if not is_matrix_product(first) or first in taken or first.inputs[1].known:
             continue
         scoring = _path(first, Softmax, users)
-        weighting = _path(scoring[-1], MatMul, users) if scoring else []
+        weighting = _path(scoring[-1], Product, users) if scoring else []
         if any(node.device != first.device for node in (*scoring, *weighting)):
             continue
-        if weighting and (nodes := _attention(first, scoring, weighting)):
+        if (
+            weighting
+            and is_matrix_product(weighting[-1])
+            and (nodes := _attention(first, scoring, weighting))
+        ):
             found[weighting[-1]] = nodes
             taken.update([first, *scoring, *weighting])
     nodes = [n for old in block.nodes for n in found.get(old, [] if old in taken else [old])]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from engine.graph.nodes import Block, Module, Node
-from engine.graph.primitives import Reshape
+from engine.graph.primitives import Check, Reshape
 from engine.graph.value import Value
 from engine.ir.tracer import Tracer
 
@@ -56,5 +56,13 @@ def rebuilt(node: Node, build: Callable[[], Value]) -> list[Node]:
     state = Tracer()
     with state.scope() as scope, state.at(node.site):
         result = build()
-    nodes = [*scope.nodes, Node(Reshape(), (result,), node.outputs, node.site)]
+    # The sizes were checked when the node was traced, and a check here would part its neighbours.
+    built = [made for made in scope.nodes if not isinstance(made.op, Check)]
+    nodes = [*built, Node(Reshape(), (result,), node.outputs, node.site)]
     return [replace(made, device=node.device) for made in nodes]
+
+
+def constant_from(build: Callable[[], Value]) -> Value:
+    """The constant that `build` makes from others with the functions of `engine.ir`."""
+    with Tracer().scope():
+        return build()

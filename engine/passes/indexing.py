@@ -6,7 +6,7 @@ from devices.kernel.expr import Expr, Rewriter, load, walk
 from devices.kernel.kernels import Counters
 from devices.kernel.symbolic import Dim, Shape, Sym, flatten, unflatten, var
 from engine.graph.nodes import Node
-from engine.graph.primitives import Map, counters_for, index_of
+from engine.graph.primitives import Map, Product, counters_for, index_of
 
 
 def as_map(node: Node, shape_of: Callable[..., Shape]) -> Map:
@@ -40,3 +40,7 @@ def instantiate(
 def _renamed(body: Expr, fresh: Iterator[int]) -> Mapping[Sym, Dim]:
     bound = [dim for part in walk(body) if part.op in ("fold", "iterate") for dim in part.dims]
     return {c: var(f"f{next(fresh)}", c.extent) for c in dict.fromkeys(bound) if isinstance(c, Sym)}
+
+
+def is_matrix_product(node: Node) -> bool:
+    return isinstance(node.op, Product) and node.op.window is None

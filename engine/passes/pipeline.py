@@ -6,14 +6,18 @@ from functools import partial
 from devices.device import Target
 from engine.graph.nodes import Module
 from engine.passes.attention import expand_softmax, find_attention
-from engine.passes.byte_products import use_byte_products
 from engine.passes.editing import each_block, each_function
 from engine.passes.fusion import Fuser
 from engine.passes.hoist_checks import hoist_checks
-from engine.passes.merge_matmuls import merge_matmuls
 from engine.passes.prune import remove_dead, share_repeats
 from engine.passes.schedule import group_by_device
 from engine.passes.split_folds import split_folds
+from engine.passes.thin_products import recast_thin_products
+from engine.passes.weights.integers import use_integers
+from engine.passes.weights.merging import merge_matmuls
+from engine.passes.weights.packing import WeightPacker
+from engine.passes.weights.quantising import FORMATS, quantise_weights
+from engine.passes.weights.unfolding import unfold_formats
 
 PASSES = (
     each_function(remove_dead),
@@ -21,22 +25,32 @@ PASSES = (
     each_function(share_repeats),
     each_block(find_attention),
     each_block(expand_softmax),
+)
+#: These follow the choice of each weight's format.
+PRODUCT_PASSES = (
     each_block(merge_matmuls),
-    each_block(split_folds),
+    each_block(use_integers),
     each_function(remove_dead),
-    each_block(group_by_device),
+    each_function(share_repeats),
+    each_block(recast_thin_products),
+    each_block(split_folds),
 )
 
 
-def simplify(module: Module) -> Module:
+def simplify(module: Module, weights: str = "stored") -> Module:
+    """`weights` may name a format to quantise the large float matrices to."""
     for run in PASSES:
+        module = run(module)
+    if weights in FORMATS:
+        module = each_block(partial(quantise_weights, format=FORMATS[weights], made={}))(module)
+    for run in PRODUCT_PASSES:
         module = run(module)
     return module
 
 
 def fuse(module: Module, targets: Sequence[Target]) -> Module:
     """Replaces computing nodes by launches for the target of each node's device."""
-    if any(target.byte_products for target in targets):
-        module = each_block(partial(use_byte_products, targets=targets))(module)
-        module = each_function(remove_dead)(module)
+    packer = WeightPacker(targets, module)
+    for run in (packer.pack, unfold_formats, packer.tie, group_by_device):
+        module = each_block(run)(module)
     return each_function(Fuser(targets).block)(module)

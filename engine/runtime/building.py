@@ -23,7 +23,7 @@ from engine.storage.programs import ProgramCache, with_constants
 from engine.vm.code import Code
 
 #: The settings that change what is compiled, apart from the device.
-OPTIONS = ("precision", "plan_memory", "placement")
+OPTIONS = ("precision", "weights", "plan_memory", "placement")
 _COLLECT_BYTES = 1 << 20
 
 

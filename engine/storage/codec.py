@@ -112,6 +112,8 @@ def _take_apart(item: Any, store: Store | None, layouts: dict[str, list[str]]) -
     if isinstance(item, bytes):
         return "bytes", base64.b64encode(item).decode()
     if isinstance(item, Value):
+        if item.formatted and (recipe := item.recipe):
+            return "formatted", item.type, item.name, recipe.op, recipe.inputs, recipe.site
         return "value", item.type, item.name, item.array() if item.known else None, item.content
     if type(item) in (list, frozenset):
         return type(item).__name__, *item
@@ -141,6 +143,7 @@ def _makers(fetch: Callable[[str], Array] | None) -> dict[str, Callable[..., Any
         "float": lambda bits: np.frombuffer(bytes.fromhex(bits), ">f8").item(),
         "bytes": base64.b64decode,
         "value": _value,
+        "formatted": _formatted,
     }
 
 
@@ -151,6 +154,13 @@ def _shaped(data: Array, dtype: DType, shape: tuple[int, ...]) -> Array:
 def _value(declared: Any, name: str, data: Array | None, content: Any) -> Value:
     value = Value(declared, name, data)
     value.content = content
+    return value
+
+
+def _formatted(declared: Any, name: str, op: Any, inputs: tuple[Value, ...], site: Any) -> Value:
+    value = Value(declared, name)
+    value.known = value.formatted = True
+    value.recipe = record_for("graph.Node")(op, inputs, (value,), site)
     return value
 
 

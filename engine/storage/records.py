@@ -12,18 +12,22 @@ _STABLE = {
     "engine.graph.ports": "inputs.Description inputs.Port inputs.Signature",
     "engine.graph.types": "types.ObjectType types.OptionalType types.SequenceType types.TensorType",
     "engine.graph.nodes": "graph.Block graph.Function graph.Module graph.Node",
+    "devices.kernel.formats": "formats.Codes formats.Foreign formats.Plain",
+    "devices.kernel.product": "product.Window",
     "engine.graph.site": "graph.Site",
     "engine.graph.control": """control.Builtin control.Call control.Cast control.EmptySequenceType
         control.Fail control.GetField control.GetTag control.If control.Loop control.MakeClosure
         control.MakeTuple control.Switch""",
-    "engine.graph.primitives": """primitives.Check primitives.Conv primitives.Expect primitives.Host
-        primitives.Map primitives.MatMul primitives.ReadSizes primitives.Reshape primitives.Scan
-        primitives.Scatter primitives.Softmax primitives.Sort""",
+    "engine.graph.primitives": """primitives.Check primitives.Decode primitives.Expect
+        primitives.Host primitives.Map primitives.Product primitives.ReadSizes primitives.Reshape
+        primitives.Scan primitives.Scatter primitives.Softmax primitives.Sort""",
 }
 #: Only the release that wrote compiled code reads it, so these modules' records go by their paths.
 _COMPILED = (
     "memory.planner",
     "devices.kernel.kernels",
+    "devices.kernel.panels",
+    "devices.kernel.product",
     "devices.segment",
     "engine.graph.primitives",
     "engine.vm.code",
@@ -31,6 +35,19 @@ _COMPILED = (
 )
 _HOMES = {tag: (m, tag.partition(".")[2]) for m, tags in _STABLE.items() for tag in tags.split()}
 _TAGS = {home: tag for tag, home in _HOMES.items()}
+
+
+def _convolution(strides: Any, dilations: Any, pads: Any) -> Any:
+    """Version 1 did not say whether there are pads after, so there may be."""
+    window = record_for("product.Window")(strides, dilations, pads, (1,) * len(pads))
+    return record_for("primitives.Product")(window)
+
+
+#: The records of version 1 that have since become others.
+_FORMER: dict[str, Callable[..., Any]] = {
+    "primitives.MatMul": lambda: record_for("primitives.Product")(),
+    "primitives.Conv": _convolution,
+}
 
 
 def tag_of(kind: type) -> str:
@@ -42,6 +59,8 @@ def tag_of(kind: type) -> str:
 
 def record_for(tag: str) -> Callable[..., Any]:
     """What makes the record from its fields by name. Its module is imported only now."""
+    if tag in _FORMER:
+        return _FORMER[tag]
     module, name = _HOMES.get(tag) or tag.partition(":")[::2]
     is_listed = tag in _HOMES or module in _COMPILED
     record = vars(importlib.import_module(module)).get(name) if is_listed else None

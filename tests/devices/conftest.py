@@ -1,15 +1,12 @@
 """Fixtures for the back ends. All the CUDA code that a test ran is also compiled by NVRTC."""
 
-from dataclasses import replace
-
 import pytest
 
 from devices import DeviceError, get_device
-from devices.cpu.machine import ARCHITECTURES, host
 from devices.cpu.target import CpuTarget
 from tests import cuda_emulator
 from tests.cuda_emulator import real_compiler
-from tests.devices.harness import CHOSEN
+from tests.devices.harness import CHOSEN, like
 
 
 @pytest.fixture
@@ -19,6 +16,7 @@ def emulator():
     real_compiler.check(installed.sources)
 
 
+WIDTHS = ["avx2", "avx512", "neon"]
 GPUS = ["forward", "backward", "hardware"]
 
 
@@ -33,8 +31,7 @@ def _use_gpu(request):
 
 
 def _use_cpu(request):
-    shape = ARCHITECTURES[request.param]
-    machine = replace(host(), lanes=shape.lanes, registers=shape.registers)
+    machine = like(request.param)
     monkeypatch = request.getfixturevalue("monkeypatch")
     monkeypatch.setitem(CHOSEN, "name", "cpu")
     monkeypatch.setitem(CHOSEN, "target", CpuTarget(machine))
@@ -47,12 +44,12 @@ def any_gpu(request):
     _use_gpu(request)
 
 
-@pytest.fixture(params=list(ARCHITECTURES))
+@pytest.fixture(params=WIDTHS)
 def any_cpu(request):
     """This processor, with the vector width and the tiles of each architecture."""
     return _use_cpu(request)
 
 
-@pytest.fixture(params=[*ARCHITECTURES, *GPUS])
+@pytest.fixture(params=[*WIDTHS, *GPUS])
 def any_device(request):
     (_use_gpu if request.param in GPUS else _use_cpu)(request)

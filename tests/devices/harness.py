@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,11 +11,13 @@ import numpy as np
 
 from devices import get_device
 from devices.cache import DiskCache
+from devices.cpu.machine import ARCHITECTURES, host
 from devices.kernel.expr import Expr
-from devices.kernel.kernels import Conv, Kernel
-from devices.kernel.symbolic import flatten, symbol
+from devices.kernel.kernels import Kernel, Product
+from devices.kernel.symbolic import symbol
 from devices.segment import Launch, Ref, Segment
 from memory import Lifetime, create_allocator, plan
+from tests.devices.products import with_packed_weights
 
 S0, S1, S2, S3 = SIZES = tuple(symbol(f"s{n}") for n in range(4))
 #: Where `run` runs. The `any_device` fixture changes it; no target means the device's own.
@@ -62,11 +65,9 @@ def run(body, inputs, outputs, sizes=(), precision="fp32", faults=()):
     context = open_context(precision=precision, **CHOSEN)
     target = CHOSEN["target"] or context.device.target(precision)
     arrays, symbols = [*inputs, *outputs], SIZES[: len(sizes)]
+    if isinstance(body, Product) and body.weights.parts:
+        body, arrays[1] = with_packed_weights(body, arrays[1], target)
     kernel = Kernel(body, tuple(array.dtype for array in arrays), symbols)
-    if getattr(body, "packed", False):
-        slot = body.w if isinstance(body, Conv) else body.b.slot
-        weights = arrays[slot] if arrays[slot].ndim > 2 else arrays[slot][None]
-        arrays[slot] = target.pack(kernel, weights)
     if target.is_host:
         arrays = list(map(fenced, arrays))
     scratch = target.scratch(kernel)
@@ -98,9 +99,11 @@ def fold(kind, value, *counters):
     return Expr("fold", value.dtype, (value,), counters, kind)
 
 
-def dense(*counters):
-    return flatten(counters, [counter.extent for counter in counters])
-
-
 def close(got, wanted, tolerance=1e-4):
     np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
+
+
+def like(architecture):
+    """This processor, with the vector width and the tiles of another."""
+    other = ARCHITECTURES[architecture]
+    return replace(host(), lanes=other.lanes, registers=other.registers, dots=other.dots)

@@ -6,9 +6,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from devices.kernel.dtypes import F32, I16, I32
 from devices.kernel.expr import load, result
-from devices.kernel.kernels import Access, Attention, Conv, MatMul, Store
+from devices.kernel.kernels import Attention, Store
 from devices.kernel.symbolic import var
-from tests.devices.harness import S0, S1, S2, S3, blank, close, dense, random, run
+from tests.devices.harness import S0, S1, S2, S3, blank, close, random, run
+from tests.devices.products import conv, dense, matmul
 
 pytestmark = pytest.mark.usefixtures("any_device")
 B, M, N, K = var("b", S0), var("m", S1), var("n", S2), var("k", S3)
@@ -18,8 +19,8 @@ TOTAL = result(F32)
 @pytest.mark.parametrize("sizes", [(3, 5, 7, 9), (1, 1, 1, 1), (2, 3, 4, 0), (2, 0, 4, 3)])
 def test_batches_with_b_transposed_and_a_transposed_result(sizes):
     batch, m, n, k = sizes
-    a, b = Access(0, dense(B, M, K)), Access(1, dense(B, N, K))
-    body = MatMul((B,), M, N, K, a, b, False, (Store(2, dense(N, B, M), TOTAL + 1),))
+    a, b = dense(B, M, K), dense(B, N, K)
+    body = matmul((B,), M, N, K, a, b, False, (Store(2, dense(N, B, M), TOTAL + 1),))
     x, y = random(batch, m, k), random(batch, n, k, seed=1)
     (got,) = run(body, [x, y], [blank(n, batch, m)], sizes)
     close(got, np.einsum("bmk,bnk->nbm", x, y) + 1)
@@ -27,8 +28,8 @@ def test_batches_with_b_transposed_and_a_transposed_result(sizes):
 
 def test_heads_interleaved_in_memory():
     head = var("head", 3)
-    a, b = Access(0, dense(B, M, head, K)), Access(1, dense(B, N, head, K))
-    body = MatMul((B, head), M, N, K, a, b, False, (Store(2, dense(B, head, M, N), TOTAL),))
+    a, b = dense(B, M, head, K), dense(B, N, head, K)
+    body = matmul((B, head), M, N, K, a, b, False, (Store(2, dense(B, head, M, N), TOTAL),))
     x, y = random(2, 130, 3, 19), random(2, 65, 3, 19)
     (got,) = run(body, [x, y], [blank(2, 3, 130, 65)], (2, 130, 65, 19))
     close(got, np.einsum("bmhk,bnhk->bhmn", x, y))
@@ -37,8 +38,8 @@ def test_heads_interleaved_in_memory():
 @pytest.mark.parametrize("columns", [2, 70])
 def test_int16_operands(columns):
     m, n, k = var("m", 9), var("n", columns), var("k", 33)
-    a, b = Access(0, dense(m, k)), Access(1, dense(k, n))
-    body = MatMul((), m, n, k, a, b, True, (Store(2, dense(m, n), result(I32)),))
+    a, b = dense(m, k), dense(k, n)
+    body = matmul((), m, n, k, a, b, True, (Store(2, dense(m, n), result(I32)),), I16)
     x, y = random(9, 33, dtype=I16), random(33, columns, dtype=I16)
     (got,) = run(body, [x, y], [blank(9, columns, dtype=I32)])
     np.testing.assert_array_equal(got, x.astype(I32) @ y.astype(I32))
@@ -64,8 +65,8 @@ def test_conv(images, groups, k, n, window, stride, dilation, pad):
     pixel = (var("y", wanted.shape[1]), var("x", wanted.shape[2]))
     group, column = var("g", groups), var("n", n)
     stores = (Store(2, dense(B, *pixel, group, column), abs(TOTAL)),)
-    geometry = ((11, 9), (window,) * 2, (stride,) * 2, (dilation,) * 2, (pad,) * 2)
-    body = Conv(B, pixel, group, column, var("k", k), 0, 1, *geometry, True, stores)
+    geometry = ((11, 9), window, stride, dilation, pad)
+    body = conv((B, *pixel), group, column, var("k", k), *geometry, True, stores)
     close(run(body, [x, w], [blank(*wanted.shape)], [images])[0], abs(wanted))
 
 

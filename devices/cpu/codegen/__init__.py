@@ -2,19 +2,20 @@
 
 from functools import lru_cache
 
+from devices.cpu.codegen import block_tiles, tiles
 from devices.cpu.codegen.attention import AttentionGenerator
+from devices.cpu.codegen.blocks import BlockGenerator
 from devices.cpu.codegen.generator import Generator
 from devices.cpu.codegen.loops import LoopsGenerator
 from devices.cpu.codegen.ordered import ScanGenerator, ScatterGenerator, SortGenerator
-from devices.cpu.codegen.products import ProductGenerator
-from devices.cpu.codegen.winograd import WinogradGenerator, scheme_for
+from devices.cpu.codegen.slabs import SlabGenerator
+from devices.cpu.codegen.winograd import WinogradGenerator
 from devices.cpu.machine import Machine
 from devices.kernel import kernels as kinds
 
 _GENERATORS: dict[type, type[Generator]] = {
     kinds.Loops: LoopsGenerator,
-    kinds.MatMul: ProductGenerator,
-    kinds.Conv: ProductGenerator,
+    kinds.Product: SlabGenerator,
     kinds.Attention: AttentionGenerator,
     kinds.Scan: ScanGenerator,
     kinds.Sort: SortGenerator,
@@ -24,6 +25,15 @@ _GENERATORS: dict[type, type[Generator]] = {
 
 @lru_cache(maxsize=1024)
 def generator_for(kernel: kinds.Kernel, machine: Machine) -> Generator:
-    if scheme_for(kernel, machine):
+    body = kernel.body
+    if isinstance(body, kinds.Product) and body.arithmetic == "int8":
+        return BlockGenerator(kernel, machine)
+    if isinstance(body, kinds.Product) and body.weights.element is None:
         return WinogradGenerator(kernel, machine)
-    return _GENERATORS[type(kernel.body)](kernel, machine)
+    return _GENERATORS[type(body)](kernel, machine)
+
+
+def library_source(name: str, machine: Machine) -> str:
+    """The tiles that a generator names as its `helper`."""
+    is_blocks = name.startswith(block_tiles.PREFIX)
+    return (block_tiles.library_source if is_blocks else tiles.library_source)(name, machine)

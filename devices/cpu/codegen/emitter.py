@@ -10,7 +10,10 @@ from itertools import product as combinations
 from devices.cpu.codegen import costs, operations
 from devices.cpu.codegen.builder import (
     BIT,
+    FLOAT,
+    HALF,
     INT,
+    INT16,
     INT32,
     Int,
     Procedure,
@@ -249,6 +252,10 @@ class Emitter:
             if BOOL in (a.dtype, expr.dtype):
                 return operations.cast(values[0], a.dtype, expr.dtype)
             return values[0].convert("bitcast", operations.type_of(expr.dtype))
+        if expr.op == "from_half":
+            return values[0].convert("bitcast", HALF).convert("fpext", FLOAT)
+        if expr.op == "to_half":
+            return values[0].convert("fptrunc", HALF).convert("bitcast", INT16)
         if expr.op == "where":
             return values[0].select(*values[1:])
         return operations.apply(expr.op, a.dtype, *values)

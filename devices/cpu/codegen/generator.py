@@ -3,11 +3,13 @@
 A kernel is `void f(ptr arguments, i64 task, i64 tasks, ptr scratch)`, called once for each task, on
 any thread. `arguments` are 64-bit words: the addresses of the fault flag, the helper and the
 launch's workspace; then those of the buffers, the sizes, and the `extras` of the schedule.
-`scratch` is `THREAD_SCRATCH` bytes that belong to the thread.
+`scratch` is `THREAD_SCRATCH` bytes that belong to the thread. Its first word is zero when the
+thread comes to a launch, so a task can leave a note there for the thread's next.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,13 +27,13 @@ from devices.cpu.codegen.builder import (
     smaller,
 )
 from devices.cpu.codegen.emitter import Emitter
-from devices.cpu.codegen.memory import LINE_BYTES, Pointer
+from devices.cpu.codegen.memory import Pointer
 from devices.cpu.codegen.operations import stored_type
 from devices.cpu.machine import Machine
 from devices.cpu.runtime.layout import THREAD_SCRATCH
 from devices.device import DeviceError
-from devices.kernel.dtypes import Array
 from devices.kernel.kernels import Kernel, stored_slots
+from devices.kernel.panels import LINE_BYTES
 from devices.kernel.symbolic import Dim, Sym
 
 #: The cycles that a task must take to repay handing it, and its data, to another core.
@@ -64,7 +66,7 @@ class Frame:
     workspace: Pointer
     extras: Pointer
     scratch: Pointer
-    scratch_used: int = 0
+    scratch_used: int = LINE_BYTES
 
     def reserve(self, element: Type, count: int) -> Pointer:
         """An array in the thread's scratch memory."""
@@ -75,12 +77,20 @@ class Frame:
             raise DeviceError(f"a kernel needs over {THREAD_SCRATCH} bytes for each thread")
         return (self.scratch + start).of(element)
 
-    def zeros(self, element: Type, count: int) -> Pointer:
+    def filled(self, value: Value, count: int) -> Pointer:
         fn, lanes = self.emitter.fn, self.emitter.width
-        array = self.reserve(element, count + lanes)
+        array = self.reserve(value.type, count + lanes)
         for done in fn.range(0, count, lanes):
-            (array + done).store(fn.constant(element.by(lanes), 0))
+            (array + done).store(value.splat(lanes))
         return array
+
+    @contextmanager
+    def once_for(self, key: Int) -> Iterator[None]:
+        """Skips what fills the scratch, if this thread's last task did it for the same `key`."""
+        note, fn = self.scratch.of(INT), self.emitter.fn
+        with fn.when(~note.load().equals(key + 1)):
+            note.store(fn.integer(key + 1))
+            yield
 
     def share(self, count: Int) -> tuple[Int, Int]:
         """This task's part of `range(count)`."""
@@ -118,8 +128,6 @@ class Generator(ABC):
     helper: str | None = None
     #: The bytes of the launch's workspace.
     workspace: Dim = 0
-    #: Kernels with the same text here pack a constant alike.
-    packing = ""
     #: What `schedule` needs to know, in terms of the kernel's sizes.
     dims: tuple[Dim, ...]
 
@@ -133,9 +141,6 @@ class Generator(ABC):
     @abstractmethod
     def write(self, frame: Frame) -> None:
         """Writes the code of one task."""
-
-    def pack(self, weights: Array) -> Array:
-        raise TypeError(f"a {self.kernel.kind} kernel has no packed operand")
 
     def source(self) -> str:
         kernel = self.kernel

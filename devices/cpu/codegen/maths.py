@@ -25,7 +25,7 @@ _TANH = (
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 #: Adding this rounds to a whole number, which is then in the low bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 
 
 def fma(a: Value, b: Operand, c: Operand) -> Value:
@@ -50,8 +50,8 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _split_exp(x: Value) -> tuple[Value, Value]:
     """A fraction and a number whose low bits are n + 127, with exp(x) = fraction * 2^n."""
-    shifted = fma(x, math.log2(math.e), _ROUNDER + 127)
-    n = shifted - (_ROUNDER + 127)
+    shifted = fma(x, math.log2(math.e), ROUNDER + 127)
+    n = shifted - (ROUNDER + 127)
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
     return _polynomial(r, (1, 1, *_EXP)), shifted.convert("bitcast", INT32)
 
@@ -93,8 +93,8 @@ def _saturating(x: Value, above: Sequence[float], below: Sequence[float], limit:
 
 def _sine(x: Value, quarter_turns: int) -> Value:
     """sin(x + quarter_turns * pi / 2) for |x| <= SINE_LIMIT."""
-    shifted = fma(x, 2 / math.pi, _ROUNDER)
-    n = (shifted - _ROUNDER).convert("fpext", DOUBLE)
+    shifted = fma(x, 2 / math.pi, ROUNDER)
+    n = (shifted - ROUNDER).convert("fpext", DOUBLE)
     r = fma(n, -math.pi / 2, x.convert("fpext", DOUBLE))
     r = fma(n, -math.cos(math.pi / 2), r).convert("fptrunc", FLOAT)  # what the double lacks of pi/2
     square = r * r

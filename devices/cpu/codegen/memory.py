@@ -6,9 +6,6 @@ from dataclasses import dataclass, replace
 
 from devices.cpu.codegen.builder import BIT, INT32, POINTER, VOID, Int, Type, Value
 
-#: The size of a cache line.
-LINE_BYTES = 64
-
 
 @dataclass(frozen=True)
 class Pointer:

@@ -1,38 +1,14 @@
-"""Lays out a product's right operand for the tiles: constants ahead of time, others in code."""
-
-import numpy as np
+"""Lays out, in generated code, an operand that was not packed ahead of time."""
 
 from devices.cpu.codegen import costs
 from devices.cpu.codegen.builder import Int, Value, ceil_div
 from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.generator import Frame
-from devices.cpu.codegen.memory import LINE_BYTES, Pointer
+from devices.cpu.codegen.memory import Pointer
 from devices.cpu.codegen.operations import type_of
-from devices.kernel.dtypes import Array
 from devices.kernel.expr import Expr
 from devices.kernel.kernels import Store
 from devices.kernel.symbolic import Sym
-
-
-def aligned_zeros(shape: tuple[int, ...], like: Array) -> Array:
-    """Vector loads that straddle cache lines run at half speed."""
-    nbytes = int(np.prod(shape)) * like.itemsize
-    block = np.zeros(nbytes + LINE_BYTES, np.uint8)
-    start = -block.ctypes.data % LINE_BYTES
-    return block[start : start + nbytes].view(like.dtype).reshape(shape)
-
-
-def pack_panels(weights: Array, width: int) -> Array:
-    """`[group, tap, k, n]` as `[group, panel, tap, word, width, elements in a word]`."""
-    groups, taps, k, n = weights.shape
-    depth = 4 // weights.itemsize
-    packed = aligned_zeros((groups, -(-n // width), taps, -(-k // depth), width, depth), weights)
-    for panel in range(packed.shape[1]):
-        for part in range(depth):
-            columns = weights[:, :, part::depth, panel * width : (panel + 1) * width]
-            packed[:, panel, :, : columns.shape[2], : columns.shape[3], part] = columns
-    return packed
-
 
 Span = tuple[Sym, Int, Int]  # a counter, its first value and the count of its values
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from devices.cpu.codegen.builder import Int
 from devices.cpu.codegen.emitter import Emitter
-from devices.cpu.codegen.memory import LINE_BYTES
 from devices.cpu.codegen.packing import Span
 from devices.kernel.expr import Expr, walk
 from devices.kernel.kernels import Store
+from devices.kernel.panels import LINE_BYTES
 from devices.kernel.symbolic import Sym, atoms, stride_of, vars_of
 
 

@@ -1,79 +1,58 @@
-"""A matrix product and a convolution in one form: rows, each a sum over taps and k."""
+"""A product with its counters joined: rows, each a sum over taps and k."""
 
-import math
 from dataclasses import dataclass
 
-from devices.kernel.dtypes import I16, I32, U16, DType
-from devices.kernel.expr import Expr, Rewriter, index, load
-from devices.kernel.kernels import Access, Conv, Counters, MatMul, Store, rewrite
-from devices.kernel.symbolic import Dim, Sym, nonnegative, product, substitute, unflatten, var
+from devices.kernel.dtypes import I16, I32, U16
+from devices.kernel.expr import Expr, Rewriter, index
+from devices.kernel.kernels import Counters, Product, Store, rewrite
+from devices.kernel.symbolic import Dim, Sym, product, stride_of, unflatten, var, vars_of
 
 
 @dataclass(frozen=True)
-class Product:
-    """`a` is where k is zero, and is zeros unless `inside`. `group` numbers a packed B."""
+class Form:
+    """`a` is the load where k is zero. The rest are as in `Product`."""
 
     batch: Counters
     row: Sym
     tap: Sym
     k: Sym
     n: Sym
-    a: Access
+    a: Expr
     inside: Dim
-    b: Access
-    group: Dim | None
+    b: Expr | None
     stores: tuple[Store, ...]
 
-    def word(self, dtype: DType) -> tuple[Sym, Expr]:
+    def word(self) -> tuple[Sym, Expr]:
         """A counter of B's words along k, and the word."""
-        if dtype != I16:
-            return self.k, load(self.b.slot, dtype, self.b.offset)
+        b = self.b
+        assert b is not None
+        if b.dtype != I16:
+            return self.k, b
         pair = var("pair", (self.k.extent + 1) // 2)
-        low, high = (
-            load(self.b.slot, I16, substitute(self.b.offset, {self.k: 2 * pair + half}))
-            for half in (0, 1)
-        )
+        low, high = (Rewriter({self.k: 2 * pair + half}).expr(b) for half in (0, 1))
         high = Expr.apply("when", index(2 * pair + 1) < self.k.extent, high.cast(I32) << 16, 0)
         return pair, low.cast(U16).cast(I32) | high
 
 
-def product_of(body: MatMul | Conv) -> Product:
-    return _of_matmul(body) if isinstance(body, MatMul) else _of_conv(body)
-
-
-def _of_matmul(body: MatMul) -> Product:
-    a = Access(body.a.slot, substitute(body.a.offset, {body.k: 0}))
-    matrix = substitute(body.b.offset, {body.k: 0, body.n: 0})
-    group = matrix // (body.k.extent * body.n.extent) if body.packed else None
-    return Product(
-        body.batch, body.m, var("tap", 1), body.k, body.n, a, 1, body.b, group, body.stores
-    )
-
-
-def _of_conv(body: Conv) -> Product:
-    a, inside, b = body.operands()
-    pixels, taps, k = (body.image, *body.pixel), body.taps, body.k
+def form_of(body: Product) -> Form:
+    taps, k = body.taps, body.k
     values: dict[Sym, Dim] = {}
-    if _window_rows_are_runs(body):
-        k = var("run", k.extent * body.window[-1])
-        values, taps = {taps[-1]: 0}, taps[:-1]
-    row = var("row", product(counter.extent for counter in pixels))
-    tap = var("tap", math.prod(body.window[: len(taps)]))
-    for flat, counters in ((row, pixels), (tap, taps)):
+    along: dict[Sym, Dim] = {}
+    # Each row of the window may be consecutive memory that is never padding.
+    is_run = taps and stride_of(body.rows.element.dims[0], taps[-1]) == k.extent
+    if is_run and taps[-1] not in vars_of(body.rows.inside):
+        k = var("run", k.extent * taps[-1].extent)
+        along = dict(zip((taps[-1], body.k), unflatten(k, (taps[-1].extent, body.k.extent))))
+        taps = taps[:-1]
+    row = var("row", product(counter.extent for counter in body.m))
+    tap = var("tap", product(counter.extent for counter in taps))
+    for flat, counters in ((row, body.m), (tap, taps)):
         values.update(zip(counters, unflatten(flat, [counter.extent for counter in counters])))
-    start = Rewriter({**values, body.k: 0})
-    return Product(
-        (body.group,), row, tap, k, body.n,
-        a=rewrite(a, start),
-        inside=start.dim(inside),
-        b=rewrite(b, Rewriter({**values, body.k: k})),
-        group=body.group if body.packed else None,
+    start = Rewriter({**values, **dict.fromkeys(along, 0), body.k: 0})
+    return Form(
+        body.batch, row, tap, k, body.n,
+        a=start.expr(body.rows.element),
+        inside=start.dim(body.rows.inside),
+        b=rewrite(body.weights.element, Rewriter({**values, **along})),
         stores=rewrite(body.stores, start),
     )  # fmt: skip
-
-
-def _window_rows_are_runs(body: Conv) -> bool:
-    """Whether each row of the window is consecutive memory that is never padding."""
-    reach = (body.pixel[-1].extent - 1) * body.strides[-1] + body.window[-1]
-    plain = (body.group.extent, body.dilations[-1], body.pads[-1]) == (1, 1, 0)
-    return plain and nonnegative(body.sizes[-1] - reach)

@@ -2,12 +2,13 @@
 
 A tile multiplies a few rows of A by a few vectors of columns of B. The rows come as a table of
 pointers, one set for each tap of a window, so a convolution needs no copy of its input. B is
-32-bit words: one float32, or two int16 or four int8 that are neighbours along k.
+words of the elements that are neighbours along k: see `Kind`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from devices.cpu.codegen import dots
 from devices.cpu.codegen.builder import (
     BYTE,
     FLOAT,
@@ -17,6 +18,7 @@ from devices.cpu.codegen.builder import (
     POINTER,
     Int,
     Procedure,
+    Type,
     Value,
     Variable,
     ceil_div,
@@ -25,18 +27,34 @@ from devices.cpu.codegen.builder import (
     smaller,
 )
 from devices.cpu.codegen.maths import fma
-from devices.cpu.codegen.memory import LINE_BYTES, Pointer
+from devices.cpu.codegen.memory import Pointer
 from devices.cpu.machine import Machine
+from devices.kernel.panels import LINE_BYTES
 
-#: By the elements in a word.
-LIBRARIES = {1: "tiles_f32", 2: "tiles_i16", 4: "tiles_i8"}
+
+class Kind(NamedTuple):
+    """A library of tiles. A 32-bit word of A has `depth` elements, as a word of B has."""
+
+    depth: int
+    b_word: Type
+    sum: Type
+    multiply: Callable[[Value, Value, Value], Value]
+
+
+KINDS = {
+    "tiles_f32": Kind(1, FLOAT, FLOAT, fma),
+    "tiles_bf16": Kind(2, INT32, FLOAT, dots.of_bfloats),
+    "tiles_i16": Kind(2, INT32, INT32, dots.of_shorts),
+    # Bytes, widened as they are loaded: the instruction that multiplies them directly saturates.
+    "tiles_i16_i8": Kind(2, INT16, INT32, dots.of_shorts),
+    "tiles_i8": Kind(4, INT32, INT32, dots.of_bytes),
+}
 #: Row pointers must stay in general registers.
 _MOST_ROWS = 8
 #: Sums under way at once that hide the latency of two multiply-add units.
 _ENOUGH_SUMS = 8
-_LINE_WORDS = LINE_BYTES // 4
-#: How far ahead, in words, a product with one row reads B.
-_STREAM_AHEAD = 1024
+#: How far ahead, in bytes, a product with one row reads B.
+STREAM_AHEAD = 4096
 
 
 def widest(machine: Machine) -> int:
@@ -87,7 +105,7 @@ def strips(fn: Procedure, rows: Int, most: int) -> Iterator[tuple[Int, Int, Int]
 def next_slab(b: Pointer, length: Int, width: int, strip: Int, strips: Int) -> tuple[Value, Int]:
     """`ahead` and `ahead_step` for a strip to prefetch its share of what follows a slab of B."""
     step = ceil_div(width, larger(strips, 2))
-    return (b + length * width + strip * length * step).address, 4 * step
+    return (b + length * width + strip * length * step).address, b.element.bits // 8 * step
 
 
 def streams_for(vectors: int) -> int:
@@ -118,9 +136,8 @@ def call_tile(library: Value, rows: Int, vectors: Int, operands: Operands) -> No
 
 
 def library_source(name: str, machine: Machine) -> str:
-    """The tiles, and a table of them called `name`, one of `LIBRARIES`."""
+    """The tiles, and a table of them called `name`, one of `KINDS`."""
     functions, entries = [], []
-    depth = next(depth for depth, known in LIBRARIES.items() if known == name)
     for vectors in range(1, widest(machine) + 1):
         for rows in range(1, _MOST_ROWS + 1):
             if rows > most_rows(machine, vectors):
@@ -130,7 +147,7 @@ def library_source(name: str, machine: Machine) -> str:
                 POINTER if n in ("table", "b", "c", "ahead") else INT for n in Operands._fields
             ]
             fn = Procedure(f"{name}_{rows}x{vectors}", machine.features, *types)
-            _Tile(fn, machine, rows, vectors, depth=depth).write()
+            _Tile(fn, machine, rows, vectors, KINDS[name]).write()
             functions.append(fn)
             entries.append(f"ptr @{fn.name}")
     table = f"@{name} = constant [{len(entries)} x ptr] [{', '.join(entries)}]"
@@ -139,22 +156,22 @@ def library_source(name: str, machine: Machine) -> str:
 
 class _Tile:
     def __init__(
-        self, fn: Procedure, machine: Machine, rows: int, vectors: int, depth: int
+        self, fn: Procedure, machine: Machine, rows: int, vectors: int, kind: Kind
     ) -> None:
         self.fn, self.machine, self.rows, self.vectors = fn, machine, rows, vectors
-        self.given, self.depth = Operands(*fn.parameters), depth
-        self.word = FLOAT if depth == 1 else INT32
+        self.given, self.kind, self.depth = Operands(*fn.parameters), kind, kind.depth
+        self.word = FLOAT if kind.depth == 1 else INT32
         self.cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
         # A small tile sums alternate steps apart. A large one is not unrolled, or LLVM would
         # interleave its steps and run out of registers.
         sets = 1 if len(self.cells) >= _ENOUGH_SUMS else 2 if len(self.cells) > 2 else 4
-        zero = fn.constant(self.word.by(machine.lanes), 0)
+        zero = fn.constant(kind.sum.by(machine.lanes), 0)
         self.sums = [{cell: Variable(zero) for cell in self.cells} for _ in range(sets)]
         self.b, self.ahead = Variable(self.given.b), Variable(self.given.ahead)
 
     def write(self) -> None:
         fn, given, lanes = self.fn, self.given, self.machine.lanes
-        c = Pointer(given.c, self.word)
+        c = Pointer(given.c, self.kind.sum)
         places = {(r, v): c + r * given.c_pitch + v * lanes for r, v in self.cells}
         with fn.when(fn.integer(given.accumulate) > 0):
             for cell, place in places.items():
@@ -171,7 +188,7 @@ class _Tile:
                     self._step([row + k + n for row in a], self.sums[n % len(self.sums)])
             for k in fn.range(whole, stop):
                 self._step([row + k for row in a], self.sums[0])
-            if self.depth == 2:
+            if self.kind == KINDS["tiles_i16"]:
                 with fn.when(fn.integer(given.k_stop & 1) > 0):
                     self._step([(row + stop).of(INT16) for row in a], self.sums[0])
         for cell, place in places.items():
@@ -179,43 +196,26 @@ class _Tile:
             place.store(sum(others, total))
 
     def _prefetch(self, steps: int) -> None:
-        words = steps * self.vectors * self.machine.lanes
+        nbytes = steps * self.vectors * self.machine.lanes * self.kind.b_word.bits // 8
         if self.rows == 1:  # Memory sets the pace, and nothing is used twice.
-            for word in range(0, words, _LINE_WORDS):
-                (Pointer(self.b.get(), self.word) + _STREAM_AHEAD + word).prefetch()
+            for done in range(0, nbytes, LINE_BYTES):
+                (Pointer(self.b.get(), BYTE) + STREAM_AHEAD + done).prefetch()
             return
-        lines = -(-words // (2 * _LINE_WORDS))
+        lines = -(-nbytes // (2 * LINE_BYTES))
         for _ in range(lines):
             ahead = Pointer(self.ahead.get(), BYTE)
             ahead.prefetch(level=2)
             self.ahead.set((ahead + self.given.ahead_step * steps // lines).address)
 
     def _step(self, a: list[Pointer], sums: dict[tuple[int, int], Variable]) -> None:
-        lanes, b = self.machine.lanes, Pointer(self.b.get(), self.word)
+        lanes, b = self.machine.lanes, Pointer(self.b.get(), self.kind.b_word)
         columns = [(b + vector * lanes).load(lanes) for vector in range(self.vectors)]
+        if self.kind.b_word == INT16:
+            pairs = (x.reinterpret(BYTE.by(2 * lanes)).convert("sext", INT16) for x in columns)
+            columns = [x.reinterpret(INT32.by(lanes)) for x in pairs]
         self.b.set((b + self.given.b_pitch).address)
-        multiply = {1: fma, 2: self._pair_products, 4: self._byte_products}[self.depth]
         for row, place in enumerate(a):
             item = place.load().convert("zext", self.word).splat(lanes)
             for vector, column in enumerate(columns):
                 total = sums[row, vector]
-                total.set(multiply(item, column, total.get()))
-
-    def _byte_products(self, a: Value, b: Value, total: Value) -> Value:
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * self.machine.lanes}"
-        return self.fn.effect(a.type, self.fn.call_text(a.type, name, total, a, b))
-
-    def _pair_products(self, a: Value, b: Value, total: Value) -> Value:
-        fn, lanes, features = self.fn, self.machine.lanes, self.machine.features
-        halves = [x.reinterpret(INT16.by(2 * lanes)) for x in (a, b)]
-        needs, name = {
-            4: ("sse2", "sse2.pmadd.wd"),
-            8: ("avx2", "avx2.pmadd.wd"),
-            16: ("avx512bw", "avx512.pmaddw.d.512"),
-        }[lanes]
-        if needs in features:
-            return total + fn.effect(a.type, fn.call_text(a.type, f"llvm.x86.{name}", *halves))
-        for half in (0, 1):
-            x, y = (h.shuffle(h, range(half, 2 * lanes, 2)).convert("sext", INT32) for h in halves)
-            total += x * y
-        return total
+                total.set(self.kind.multiply(item, column, total.get()))

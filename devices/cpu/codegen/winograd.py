@@ -9,18 +9,15 @@ and its time goes on reading weights, a smaller patch or the direct form is chos
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from devices.cpu.codegen import costs, tiles
 from devices.cpu.codegen.builder import FLOAT, POINTER, Int, Value, ceil_div, smaller
 from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tasks
 from devices.cpu.codegen.maths import fma
 from devices.cpu.codegen.memory import Pointer
-from devices.cpu.codegen.packing import pack_panels
 from devices.cpu.machine import Machine
-from devices.kernel.dtypes import F32, Array
-from devices.kernel.kernels import Conv, Kernel
+from devices.kernel.kernels import Kernel, Product
+from devices.kernel.product import Request
 from devices.kernel.symbolic import estimate, product
 
 Transform = Callable[[Sequence[Value]], list[Value]]
@@ -30,7 +27,6 @@ Transform = Callable[[Sequence[Value]], list[Value]]
 class _Scheme:
     size: int  # the side of a patch of output
     inputs: Transform
-    weights: tuple[tuple[float, float, float], ...]
     outputs: Transform
 
     @property
@@ -56,18 +52,11 @@ _SCHEMES = (
     _Scheme(  # at the points 0, 1, -1 and infinity
         2,
         lambda d: [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]],
-        ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)),
         lambda m: [m[0] + m[1] + m[2], m[1] - m[2] - m[3]],
     ),
     _Scheme(  # at 2 and -2 as well
         4,
         _inputs_of_four,
-        (
-            (1 / 4, 0, 0),
-            *((-1 / 6, -x / 6, -x * x / 6) for x in (1, -1)),
-            *((1 / 24, x / 24, x * x / 24) for x in (2, -2)),
-            (0, 0, 1),
-        ),
         _outputs_of_four,
     ),
 )
@@ -80,24 +69,16 @@ _CACHE_BYTES = 512 << 10
 _TYPICAL_VALUES = 1 << 16
 
 
-def scheme_for(kernel: Kernel, machine: Machine) -> _Scheme | None:
-    """The quickest by a rough model, if one is clearly quicker than the direct form."""
-    body = kernel.body
-    if not isinstance(body, Conv) or not body.packed or kernel.buffers[body.x] != F32:
-        return None
-    if (body.window, body.strides, body.dilations, body.group.extent) != (
-        (3, 3),
-        (1, 1),
-        (1, 1),
-        1,
-    ):
-        return None
-    k, n = estimate(body.k.extent), estimate(body.n.extent)
+def patch_for(request: Request, machine: Machine) -> int:
+    """The quickest by a rough model, if one is clearly quicker than the direct form; else 0."""
+    window, (groups, *size, k, n) = request.window, request.shape
+    if not window or (groups, size) != (1, [3, 3]) or {*window.strides, *window.dilations} != {1}:
+        return 0
     if min(k, n) < _FEWEST_CHANNELS or max(k, n) > _MOST_CHANNELS:
-        return None
+        return 0
     typical = max(int((_TYPICAL_VALUES / max(k, n)) ** 0.5), 7)
-    sides = [c.extent if isinstance(c.extent, int) else typical for c in body.pixel]
-    images = body.image.extent if isinstance(body.image.extent, int) else 1
+    sides = [side if isinstance(side, int) else typical for side in request.pixels[1:]]
+    images = request.pixels[0] if isinstance(request.pixels[0], int) else 1
 
     def cycles(size: int, positions: int, overhead: float) -> float:
         patches = images * -(-sides[0] // size) * -(-sides[1] // size)
@@ -105,8 +86,8 @@ def scheme_for(kernel: Kernel, machine: Machine) -> _Scheme | None:
         return positions * (max(products, reading) + patches * overhead)
 
     transforms = (k + n) / machine.lanes * _TRANSFORM_CYCLES
-    options: dict[_Scheme | None, float] = {None: 0.9 * cycles(1, 9, 0)}
-    options |= {scheme: cycles(scheme.size, scheme.side**2, transforms) for scheme in _SCHEMES}
+    options = {0: 0.9 * cycles(1, 9, 0)}
+    options |= {s.size: cycles(s.size, s.side**2, transforms) for s in _SCHEMES}
     return min(options, key=options.__getitem__)
 
 
@@ -115,9 +96,10 @@ class WinogradGenerator(Generator):
 
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel, machine)
-        scheme = scheme_for(kernel, machine)
-        assert isinstance(kernel.body, Conv) and scheme is not None
+        assert isinstance(kernel.body, Product) and kernel.body.weights.packing is not None
         body = self._body = kernel.body
+        patch = kernel.body.weights.packing.panels.patch
+        (scheme,) = (scheme for scheme in _SCHEMES if scheme.size == patch)
         self._scheme, self._positions = scheme, scheme.side**2
         self._k, self._n = estimate(body.k.extent), estimate(body.n.extent)
         vectors = tiles.vectors_for(machine, self._n)
@@ -127,17 +109,10 @@ class WinogradGenerator(Generator):
         fitting = _CACHE_BYTES // (4 * self._positions * (self._k + self._width))
         most = 54 if self._is_heavy and self._k <= 512 else min(max(fitting, 18), 48)
         self._most = -(-most // self._tile_rows) * self._tile_rows
-        self._grid = [(c.extent + scheme.size - 1) // scheme.size for c in body.pixel]
-        self.packing = f"winograd {scheme.size} {self._width}"
-        counters = (body.image, *body.pixel, body.n)
+        self._grid = [(c.extent + scheme.size - 1) // scheme.size for c in body.m[1:]]
+        counters = (*body.m, body.n)
         epilogue = costs.work_of([s.value for s in body.stores], counters, body.n, machine.lanes)
-        self.dims = (body.image.extent * product(self._grid), epilogue)
-
-    def pack(self, weights: Array) -> Array:
-        g = np.array(self._scheme.weights)
-        both = np.kron(g, g).astype(F32)
-        transformed = np.einsum("pt,tw->pw", both, weights.reshape(9, -1))
-        return pack_panels(transformed.reshape(1, -1, self._k, self._n), self._width)
+        self.dims = (body.m[0].extent * product(self._grid), epilogue)
 
     def schedule(self, threads: int, sizes: Sequence[int]) -> Schedule:
         patches, epilogue = sizes
@@ -156,7 +131,7 @@ class WinogradGenerator(Generator):
 
     def write(self, frame: Frame) -> None:
         body, fn, width = self._body, frame.emitter.fn, self._width
-        outer = frame.emitter.at([body.group], [0])
+        outer = frame.emitter.at(body.batch, [0])
         blocks, groups = ((frame.extras + n).load() for n in range(2))
         patches, panels = outer.dim(self.dims[0]), -(-self._n // width)
         group, block = frame.task % groups, frame.task // groups
@@ -164,7 +139,9 @@ class WinogradGenerator(Generator):
         inputs, sums = (
             _Planes(frame, self._positions, self._most, n) for n in (self._pitch, width)
         )
-        zeros, table = frame.zeros(FLOAT, self._pitch), frame.reserve(POINTER, self._most)
+        zeros = frame.filled(fn.constant(FLOAT, 0), self._pitch)
+        table = frame.reserve(POINTER, self._most)
+        weights = outer.buffers[body.weights.parts[0].attr]
         results = frame.reserve(FLOAT, self._scheme.size**2 * width)
         for patch in fn.range(0, count):
             self._transform_inputs(outer, first + patch, inputs, patch, zeros)
@@ -172,7 +149,7 @@ class WinogradGenerator(Generator):
         for panel in fn.range(group * panels // groups, (group + 1) * panels // groups):
             columns = tiles.panel_width(panel, self._n, width)
             for position in fn.range(0, self._positions):
-                b = outer.buffers[body.w] + (panel * self._positions + position) * (self._k * width)
+                b = weights + (panel * self._positions + position) * (self._k * width)
                 start = position * inputs.plane
                 for strip, row, rows in tiles.strips(fn, count, self._tile_rows):
                     ahead = tiles.next_slab(
@@ -197,16 +174,21 @@ class WinogradGenerator(Generator):
         self, outer: Emitter, patch: Int, planes: "_Planes", row: Int, zeros: Pointer
     ) -> None:
         body, fn, side = self._body, outer.fn, self._scheme.side
+        assert body.rows.window is not None
         image, *corner = self._corner(outer, patch)
-        height, width = map(outer.dim, body.sizes)
+        height, width = map(outer.dim, body.rows.sizes)
         ys, xs = (
             [fn.integer(start - outer.dim(pad) + n) for n in range(side)]
-            for start, pad in zip(corner, body.pads)
+            for start, pad in zip(corner, body.rows.window.before)
         )
 
         def pixel(y: Value, x: Value) -> Pointer:
             inside = fn.compare("ult", y, height) & fn.compare("ult", x, width)
-            place = outer.buffers[body.x] + (image * height + y) * width * self._k + x * self._k
+            place = (
+                outer.buffers[body.rows.element.attr]
+                + (image * height + y) * width * self._k
+                + x * self._k
+            )
             return Pointer(inside.select(place.address, zeros.address), FLOAT)
 
         for here in outer.vectors(body.k, 0, self._k):
@@ -238,13 +220,13 @@ class WinogradGenerator(Generator):
     def _store(self, outer: Emitter, patch: Int, results: Pointer, first: Int, count: Int) -> None:
         body, fn, size = self._body, outer.fn, self._scheme.size
         image, top, left = self._corner(outer, patch)
-        height, width = (outer.dim(counter.extent) for counter in body.pixel)
+        height, width = (outer.dim(counter.extent) for counter in body.m[1:])
         streams = tiles.streams_for(self._width // outer.width)
         for lanes in outer.vectors(body.n, first, count, streams):
             for y in fn.range(0, smaller(height - top, size)):
                 for x in fn.range(0, smaller(width - left, size)):
                     place = results + (lanes.lanes.first - first) + (y * size + x) * self._width
-                    here = lanes.at([body.image, *body.pixel], [image, top + y, left + x])
+                    here = lanes.at(body.m, [image, top + y, left + x])
                     here.giving(place.load(lanes.lanes.count)).store(body.stores)
 
 

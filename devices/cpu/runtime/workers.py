@@ -66,6 +66,7 @@ def _drain(pool: int, seat: int, is_own: bool, scratch: int) -> int:
 
 @native
 def _help(pool: int, number: int, scratch: int) -> int:
+    poke(scratch, 0)  # The note that a launch's tasks leave for each other.
     done = _drain(pool, _seat(pool, number), True, scratch)
     threads = peek(pool + layout.JOB_THREADS)
     for distance in range(1, threads):
@@ -78,6 +79,7 @@ def _help(pool: int, number: int, scratch: int) -> int:
 def run_tasks(pool: int, threads: int, function: int, given: int, tasks: int, scratch: int) -> None:
     threads = min(threads, tasks)
     if threads < 2 or not swap_if(pool + layout.POOL_TAKEN, 0, 1):
+        poke(scratch, 0)
         for task in range(tasks):
             call(function, given, task, tasks, scratch)
         return

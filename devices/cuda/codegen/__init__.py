@@ -7,8 +7,16 @@ from devices.cuda.codegen.code import FAULT, SCRATCH, Code, KernelCall
 from devices.cuda.codegen.loops import loops
 from devices.cuda.codegen.module import Module
 from devices.cuda.codegen.ordered import scan, scatter, sort
-from devices.cuda.codegen.products import conv, matmul
-from devices.kernel.kernels import Attention, Conv, Kernel, Loops, MatMul, Scan, Scatter, Sort
+from devices.cuda.codegen.products import multiply
+from devices.kernel.kernels import (
+    Attention,
+    Kernel,
+    Loops,
+    Product,
+    Scan,
+    Scatter,
+    Sort,
+)
 
 __all__ = ["FAULT", "SCRATCH", "Code", "KernelCall", "generate"]
 
@@ -19,10 +27,8 @@ def generate(kernel: Kernel, precision: str) -> Code:
     match kernel.body:
         case Loops() as body:
             loops(module, body)
-        case MatMul() as body:
-            matmul(module, body)
-        case Conv() as body:
-            conv(module, body)
+        case Product() as body:
+            multiply(module, body)
         case Attention() as body:
             attention(module, body)
         case Scan() as body:

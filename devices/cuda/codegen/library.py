@@ -16,7 +16,7 @@ _MOST_BATCHES = 65535
 
 
 @dataclass(frozen=True)
-class Product:
+class Sums:
     """For each batch, row and column, `result` is the sum of `a * b` over `depth`."""
 
     batch: Counters
@@ -48,7 +48,7 @@ class _Strided(NamedTuple):
         return Matrix(module.pointer(slot, self.start), self.lead, self.stride)
 
 
-def library_condition(product: Product) -> Dim:
+def library_condition(product: Sums) -> Dim:
     """The condition on the sizes under which cuBLASLt can read both operands."""
     operands = _operands(product)
     if operands is None:
@@ -59,7 +59,7 @@ def library_condition(product: Product) -> Dim:
     return usable
 
 
-def by_library(module: Module, product: Product, enabled: Dim) -> None:
+def by_library(module: Module, product: Sums, enabled: Dim) -> None:
     """One call, and then one map unless the library's own epilogues can do the stores."""
     operands = _operands(product)
     assert operands is not None
@@ -86,7 +86,7 @@ def by_library(module: Module, product: Product, enabled: Dim) -> None:
     loops(module, Loops(product.counters, remaining), enabled)
 
 
-def _operands(product: Product) -> tuple[_Strided, _Strided, bool] | None:
+def _operands(product: Sums) -> tuple[_Strided, _Strided, bool] | None:
     if any(each.op != "load" or each.dtype != F32 for each in (product.a, product.b)):
         return None
     batch, column, depth = product.batch, (product.column,), product.depth
@@ -96,7 +96,7 @@ def _operands(product: Product) -> tuple[_Strided, _Strided, bool] | None:
     return (a, b, plain is None) if a and b else None
 
 
-def _destination(module: Module, product: Product, enabled: Dim) -> tuple[int, Dim, _Strided]:
+def _destination(module: Module, product: Sums, enabled: Dim) -> tuple[int, Dim, _Strided]:
     """Where the library writes: the place of a store if that is a plain matrix, else scratch."""
     rows, length = count(product.rows), product.column.extent
     for store in product.stores:
@@ -110,9 +110,7 @@ def _destination(module: Module, product: Product, enabled: Dim) -> tuple[int, D
     return slot, offset, _Strided(0, length, rows * length, length)
 
 
-def _with_epilogue(
-    module: Module, product: Product, step: GemmStep, out: _Strided
-) -> GemmStep | None:
+def _with_epilogue(module: Module, product: Sums, step: GemmStep, out: _Strided) -> GemmStep | None:
     """The step with the one store's bias, residual and ReLU, if that is all that it has."""
     value, zero = product.stores[0].value, const(0, F32)
     if value == result(F32):

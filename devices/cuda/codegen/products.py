@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from devices.cuda.codegen.function import CudaFunction
-from devices.cuda.codegen.library import Product, by_library, library_condition
+from devices.cuda.codegen.library import Sums, by_library, library_condition
 from devices.cuda.codegen.loops import loops
 from devices.cuda.codegen.module import Module, count
 from devices.cuda.codegen.scalars import c_type
 from devices.kernel.dtypes import BOOL, F32, I32
-from devices.kernel.expr import Expr, const, index, load
-from devices.kernel.kernels import Conv, Loops, MatMul, Store
-from devices.kernel.symbolic import Dim, ceil_div, estimate, flatten, stride_of, vars_of
+from devices.kernel.expr import Expr, const, index, load, walk
+from devices.kernel.kernels import Loops, Product, Store
+from devices.kernel.symbolic import Dim, ceil_div, estimate, flatten, stride_of
 
 # As in tile.cuh.
 _TILE_ROWS, _TILE_COLUMNS, _TILE_THREADS = 128, 64, 256
@@ -18,50 +18,63 @@ _TILE_ROWS, _TILE_COLUMNS, _TILE_THREADS = 128, 64, 256
 _NARROW = 8
 # With fewer tiles than a large GPU has multiprocessors, cuBLASLt, which splits sums, does better.
 _FEW_TILES = 128
-_MOST_PATCH_ELEMENTS = 1 << 28
+_MOST_SCRATCH_ELEMENTS = 1 << 28
+# Up to a tile's rows, the tiled kernel decodes each weight once, as a pass to scratch would.
+_ROWS_WORTH_DECODING = _TILE_ROWS + 1
 
 
-def matmul(module: Module, body: MatMul) -> None:
-    a, b = (load(each.slot, module.dtypes[each.slot], each.offset) for each in (body.a, body.b))
-    batched = Product(body.batch, (body.m,), body.n, (body.k,), a, b, body.stores)
+def multiply(module: Module, body: Product) -> None:
+    a, b = body.rows.element, body.weights.element
+    assert b is not None
+    if body.rows.inside != 1:
+        fill = const(0, a.dtype) if body.rows.fill is None else body.rows.fill
+        a = Expr.apply("when", index(body.rows.inside).cast(BOOL), a, fill)
+    if a.dtype != b.dtype:
+        a, b = a.cast(I32), b.cast(I32)
+    batched = Sums(body.batch, body.m, body.n, (*body.taps, body.k), a, b, body.stores)
     # Batches that share one `b` are just more rows.
-    own = tuple(counter for counter in body.batch if counter in vars_of(body.b.offset))
+    own = tuple(c for c in body.batch if c in b.vars or body.rows.window)
     shared = tuple(counter for counter in body.batch if counter not in own)
-    merged = replace(batched, batch=own, rows=(*shared, body.m))
+    merged = replace(batched, batch=own, rows=(*shared, *body.m))
     if _is_narrow(merged):
         _by_folds(module, merged)
-        return
+    elif b.dtype == F32 and b.op != "load":
+        _by_decoding(module, merged, bool(body.rows.window))
+    else:
+        _by_matrices(module, [merged, batched], bool(body.rows.window), 1)
+
+
+def _by_matrices(module: Module, forms: list[Sums], has_window: bool, enabled: Dim) -> None:
+    """cuBLASLt takes the first of `forms` that it can, and the tiled kernel whatever is left."""
     usable: Dim = 0
-    for product in (merged, batched):
-        if (usable := library_condition(product)) != 0:
+    for product in forms:
+        if (usable := library_condition(product) * enabled) != 0:
             by_library(module, product, usable)
             break
-    _by_tiles(module, merged, 1 - usable)
+    else:
+        if has_window and product.a.dtype == F32 and count(product.batch) == 1:
+            usable = _by_patches(module, product, enabled)
+    _by_tiles(module, forms[0], enabled - usable)
 
 
-def conv(module: Module, body: Conv) -> None:
-    x, inside, w = body.operands()
-    dtype = module.dtypes[body.x]
-    pixel = load(x.slot, dtype, x.offset)
-    a = Expr.apply("when", index(inside).cast(BOOL), pixel, const(0, dtype))
-    b = load(w.slot, module.dtypes[w.slot], w.offset)
-    rows, depth = (body.image, *body.pixel), (*body.taps, body.k)
-    product = Product((body.group,), rows, body.n, depth, a, b, body.stores)
-    if _is_narrow(product):
-        _by_folds(module, product)
-        return
-    if (usable := library_condition(product)) != 0:
-        by_library(module, product, usable)
-    elif dtype == F32 and body.group.extent == 1:
-        usable = _by_patches(module, product)
-    _by_tiles(module, product, 1 - usable)
+def _by_decoding(module: Module, product: Sums, has_window: bool) -> None:
+    """Weights in a format are read in place for a few rows, and decoded to scratch for many."""
+    counters = (*product.batch, *product.depth, product.column)
+    is_small = count(counters) <= _MOST_SCRATCH_ELEMENTS
+    decodes: Dim = 1 * is_small * (count(product.rows) >= _ROWS_WORTH_DECODING)
+    _by_tiles(module, product, 1 - decodes)
+    if decodes != 0:
+        position = flatten(counters, [counter.extent for counter in counters])
+        wide = module.temporary(F32, count(counters) * decodes)
+        loops(module, Loops(counters, (Store(wide, position, product.b),)), decodes)
+        _by_matrices(module, [replace(product, b=load(wide, F32, position))], has_window, decodes)
 
 
-def _is_narrow(product: Product) -> bool:
+def _is_narrow(product: Sums) -> bool:
     return min(estimate(product.column.extent), estimate(count(product.depth))) < _NARROW
 
 
-def _by_folds(module: Module, product: Product) -> None:
+def _by_folds(module: Module, product: Sums) -> None:
     dtype = F32 if product.a.dtype == F32 else I32
     term = product.a.cast(dtype) * product.b.cast(dtype)
     total = Expr("fold", dtype, (term,), product.depth, "add")
@@ -72,13 +85,13 @@ def _by_folds(module: Module, product: Product) -> None:
     loops(module, Loops(counters, product.stores_of(total)))
 
 
-def _by_patches(module: Module, product: Product) -> Dim:
+def _by_patches(module: Module, product: Sums, enabled: Dim) -> Dim:
     """Writes out each pixel's window as a row for cuBLASLt. Gives the condition for doing so."""
     counters = (*product.batch, *product.rows, *product.depth)
     position = flatten(counters, [counter.extent for counter in counters])
     # The slot is not yet known, and does not matter to the condition.
     usable = library_condition(replace(product, a=load(0, F32, position)))
-    usable = usable * (count(counters) <= _MOST_PATCH_ELEMENTS)
+    usable = usable * enabled * (count(counters) <= _MOST_SCRATCH_ELEMENTS)
     if module.precision == "fp32":  # Otherwise it is the way to the tensor cores.
         usable = usable * (_tiles(product) < _FEW_TILES)
     if usable != 0:
@@ -88,12 +101,12 @@ def _by_patches(module: Module, product: Product) -> Dim:
     return usable
 
 
-def _tiles(product: Product) -> Dim:
+def _tiles(product: Sums) -> Dim:
     down = ceil_div(count(product.rows), _TILE_ROWS)
     return count(product.batch) * down * ceil_div(product.column.extent, _TILE_COLUMNS)
 
 
-def _by_tiles(module: Module, product: Product, enabled: Dim) -> None:
+def _by_tiles(module: Module, product: Sums, enabled: Dim) -> None:
     if enabled == 0:
         return
     module.include("tile")
@@ -109,7 +122,8 @@ def _by_tiles(module: Module, product: Product, enabled: Dim) -> None:
         function.line(f"return {function.value(product.b)};")
     with function.closure("write", rows, column, produced=dtype):
         function.store(product.stores)
-    by_rows = str(stride_of(product.b.dims[0], product.column) == 1).lower()
+    loads = (e for e in walk(product.b) if e.op == "load" and product.column in e.vars)
+    by_rows = str(all(stride_of(e.dims[0], product.column) == 1 for e in loads)).lower()
     sizes = ", ".join(function.dim(count(counters)) for counters in (rows, column, depth))
     function.line(
         f"multiply_tile<{c_type(dtype)}, {by_rows}>({down}, {across}, {sizes}, left, right, write);"

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 
 from devices.kernel import kernels as kernel
-from devices.kernel.dtypes import I64
+from devices.kernel.dtypes import I32, I64
 from devices.kernel.expr import Expr, load, result
 from devices.kernel.kernels import Body, Counters, Store
-from devices.kernel.symbolic import Shape, flatten
+from devices.kernel.product import Rows, Weights, windows
+from devices.kernel.symbolic import Shape, flatten, product
 from engine.graph import primitives
 from engine.graph.primitives import counters_for, index_of
 from engine.ir.maps import fault, when
@@ -41,13 +42,8 @@ def first_draft(item: Item) -> Draft:
             loops = tuple(op.counters[axis] for axis in item.order)
             store = Store(item.number, item.offset(index_of(op.counters)), value)
             return Draft(item, kernel.Loops(loops, (store,)), [(value, loops)])
-        case primitives.MatMul():
-            *batch, m, n, k = counters_for((*item.shape, item.inputs[0].shape[-1]))
-            a, b = item.operands
-            packed = item.inputs[1].value.known
-            return Draft(item, kernel.MatMul(tuple(batch), m, n, k, a, b, packed, stores))
-        case primitives.Conv():
-            return Draft(item, _conv(item, op))
+        case primitives.Product():
+            return _product(item, op)
         case primitives.Attention():
             return _attention(item, op, stores)
         case primitives.Scan():
@@ -69,24 +65,56 @@ def _read(item: Item, index: Shape) -> Expr:
     return load(item.number, item.value.dtype, *at)
 
 
-def _conv(item: Item, op: primitives.Conv) -> kernel.Conv:
-    x, w = item.inputs
-    groups, *window, channels, filters = w.shape
-    shape = (*item.shape[:-1], groups, filters)
-    image, *pixel, group, n, k = counters = counters_for((*shape, channels))
-    store = Store(item.number, flatten(index_of(counters[:-1]), shape), result(item.value.dtype))
-    return kernel.Conv(
-        image, tuple(pixel), group, n, k,
-        x=item.operands[0].slot,
-        w=item.operands[1].slot,
-        sizes=x.shape[1:-1],
-        window=tuple(size for size in window if isinstance(size, int)),
-        strides=op.strides,
-        dilations=op.dilations,
-        pads=op.pads,
-        packed=w.value.known,
-        stores=(store,),
-    )  # fmt: skip
+def _product(item: Item, op: primitives.Product) -> Draft:
+    (x, w), a = item.inputs[:2], item.operands[0]
+    shape = op.packed.shape if op.packed else w.shape
+    scopes: list[tuple[Expr, Counters]] = []
+    m: Counters
+    taps: Counters
+    if op.window is None:
+        *outer, row, n, k = counters_for((*item.shape, x.shape[-1]))
+        batch, m, taps = tuple(outer), (row,), ()
+        rows = Rows(load(a.slot, x.value.dtype, a.offset))
+        offset = item.offset(index_of((*batch, row, n)))
+    else:
+        sizes = (*item.shape[:-1], shape[0], shape[-1])
+        *outer, group, n, k = counters = counters_for((*sizes, shape[-2]))
+        batch, m, taps = (group,), tuple(outer), counters_for(shape[1:-2], "tap")
+        fill = _read(item.inputs[-1], ()) if op.fills else None
+        scopes += [] if fill is None else [(fill, ())]
+        rows = windows(a.slot, x.value.dtype, x.shape[1:-1], op.window, (group, m, taps, k), fill)
+        offset = flatten(index_of(counters[:-1]), sizes)
+    loops = (*batch, *taps, k, n)
+    index = tuple(0 if size == 1 else counter for counter, size in zip(loops, shape, strict=True))
+    if op.packed:
+        weights = _packed(item, op.packed, index, len(batch))
+    elif len(item.operands) == 1:
+        weights = Weights(decoded := _read(w, index))
+        scopes.append((decoded, loops))
+    else:
+        b = item.operands[1]
+        weights = Weights(
+            load(b.slot, w.value.dtype, flatten(index, shape) if op.window else b.offset)
+        )
+    dtype = item.value.dtype
+    arithmetic = "int32" if dtype == I32 else op.arithmetic if op.packed else "float32"
+    stores = (Store(item.number, offset, result(dtype)),)
+    return Draft(
+        item, kernel.Product(batch, m, taps, k, n, rows, weights, arithmetic, stores), scopes
+    )
+
+
+def _packed(item: Item, packed: primitives.Packed, index: Shape, batch_axes: int) -> Weights:
+    group = flatten(index[:batch_axes], packed.shape[:batch_axes])
+    parts = tuple(
+        load(part.number, part.value.dtype, group * product(shape[1:]) if shape[1:] else 0)
+        for part, shape in zip(item.inputs[1:], packed.packing.shapes)
+    )
+    element = packed.element
+    if element is not None:
+        counters = counters_for(packed.shape, "w")
+        element = instantiate(counters, element, index, lambda part: renumbered(item, part))
+    return Weights(element, packed.packing, parts)
 
 
 def _attention(item: Item, op: primitives.Attention, stores: tuple[Store, ...]) -> Draft:

@@ -63,12 +63,7 @@ def loads_in(body: Body) -> Iterator[Expr]:
 
 
 def loaded_slots(body: Body) -> list[int]:
-    slots = [loaded.attr for loaded in loads_in(body)]
-    if isinstance(body, kernel.MatMul):
-        slots = [body.a.slot, body.b.slot, *slots]
-    elif isinstance(body, kernel.Conv):
-        slots = [body.x, body.w, *slots]
-    return list(dict.fromkeys(slots))
+    return list({loaded.attr: None for loaded in loads_in(body)})
 
 
 def _beside(first: Body, second: Body) -> Body | None:

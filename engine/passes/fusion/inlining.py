@@ -103,7 +103,9 @@ class _Composer(Rewriter):
             return super()._rebuild(old)
         if old in self.bodies:
             return self.expr(self.bodies[old])
-        offset = self._region.items[old.attr].offset([self.dim(i) for i in old.dims])
+        index = [self.dim(i) for i in old.dims]
+        # A single index is an offset already, as those of a product's operands are.
+        offset = index[0] if len(index) == 1 else self._region.items[old.attr].offset(index)
         return load(old.attr, old.dtype, offset)
 
 
@@ -146,7 +148,7 @@ def _inlines(item: Item, reads: list[_Read], kernels: dict[Draft, _Composer], ag
     drafts = {read.draft for read in reads}
     if any(read.depth + body.depth > _DEEPEST for read in reads):
         return False
-    if item.moves is not None:
+    if item.moves is not None or item.decodes:  # What is in a format is never stored wide.
         return True
     if any(len(kernels[draft].bodies) > _MOST_INLINED for draft in drafts):
         return False

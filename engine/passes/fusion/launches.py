@@ -15,7 +15,6 @@ from engine.graph.nodes import Node
 from engine.graph.primitives import Launch, Reshape
 from engine.graph.types import TensorType
 from engine.graph.value import Value
-from engine.ir.sizes import constant
 from engine.passes.fusion.drafts import Draft
 from engine.passes.fusion.epilogues import loaded_slots, loads_in
 from engine.passes.fusion.layouts import Item, Region
@@ -24,7 +23,6 @@ from engine.passes.fusion.layouts import Item, Region
 class Launcher:
     def __init__(self, target: Target, device: int) -> None:
         self._target, self._device = target, device
-        self._packed: dict[tuple[Value, str], Value] = {}
 
     def nodes(self, drafts: list[Draft], region: Region) -> list[Node]:
         """The launches, and then each escaping value that is not their output as an alias."""
@@ -45,17 +43,8 @@ class Launcher:
             shape = tuple(item.shape[axis] for axis in item.order)
             buffers.setdefault(item, Value(TensorType(item.value.dtype, shape), item.value.name))
         inputs = [buffers[item] for item in read]
-        weights = _weights_slot(body)
-        if weights is not None:
-            # The packed copy has a slot of its own: the same constant may be read plainly too.
-            packed = Item(-1, region.items[weights].value, (), ())
-            body = _with_weights(body, packed.number)
-            read = [packed if slot < 0 else region.items[slot] for slot in loaded_slots(body)]
-            inputs = [item.value if item is packed else buffers[item] for item in read]
         canonical = _Canonical({item.number: n for n, item in enumerate([*read, *written])})
-        made = canonical.kernel(body, [item.value for item in (*read, *written)])
-        if weights is not None:
-            inputs[1] = self._pack(made, inputs[1])
+        made = canonical.kernel(body, [item.value for item in (*read, *written)], self._target)
         updates = isinstance(body, kernel.Scatter)
         if updates:
             inputs.append(buffers[region.items[draft.item.operands[0].slot]])
@@ -69,34 +58,6 @@ class Launcher:
         )
         outputs = tuple(buffers[item] for item in written)
         return Node(op, tuple(inputs), outputs, draft.item.site, (), self._device)
-
-    def _pack(self, made: Kernel, weights: Value) -> Value:
-        key = (weights, self._target.packing(made))
-        if key not in self._packed:
-            array = weights.array()
-            if isinstance(made.body, kernel.MatMul):
-                array = array[None] if array.ndim == 2 else array.reshape(-1, *array.shape[-2:])
-            self._packed[key] = constant(self._target.pack(made, array), name=_name_of(weights))
-        return self._packed[key]
-
-
-def _name_of(weights: Value) -> str:
-    while not weights.name and weights.recipe and weights.recipe.inputs:
-        weights = weights.recipe.inputs[0]
-    return weights.name
-
-
-def _weights_slot(body: Body) -> int | None:
-    if isinstance(body, kernel.MatMul | kernel.Conv) and body.packed:
-        return body.w if isinstance(body, kernel.Conv) else body.b.slot
-    return None
-
-
-def _with_weights(body: Body, slot: int) -> Body:
-    if isinstance(body, kernel.MatMul):
-        return replace(body, b=replace(body.b, slot=slot))
-    assert isinstance(body, kernel.Conv)
-    return replace(body, w=slot)
 
 
 def _in_place(body: Body, read: list[Item], written: list[Item]) -> tuple[tuple[int, int], ...]:
@@ -124,7 +85,7 @@ class _Canonical(Rewriter):
         self.sizes: dict[Dim, Sym] = {}
         self.faults: list[str] = []
 
-    def kernel(self, body: Body, values: list[Value]) -> Kernel:
+    def kernel(self, body: Body, values: list[Value], target: Target) -> Kernel:
         body = self._with_slots(rewrite(body, self))
         sizes = list(self.sizes.values())
         if self.faults:
@@ -132,7 +93,7 @@ class _Canonical(Rewriter):
             body = rewrite(body, Rewriter({_FAULT_BASE: sizes[-1]}))
         exprs = walk(*(part for part in parts(body) if isinstance(part, Expr)))
         if any(part.dtype not in NATIVE for part in (*values, *exprs)):
-            body = narrow.legalise(body)
+            body = narrow.legalise(body, target.converts_halves)
         return Kernel(body, tuple(narrow.storage_dtype(v.dtype) for v in values), tuple(sizes))
 
     def atom(self, x: Sym) -> Dim:
@@ -157,11 +118,6 @@ class _Canonical(Rewriter):
         slots = self._slots
         if isinstance(body, kernel.Sort | kernel.Scatter):
             return replace(body, out=slots[body.out])
-        if isinstance(body, kernel.MatMul):
-            a, b = (replace(operand, slot=slots[operand.slot]) for operand in (body.a, body.b))
-            body = replace(body, a=a, b=b)
-        elif isinstance(body, kernel.Conv):
-            body = replace(body, x=slots[body.x], w=slots[body.w])
         return replace(body, stores=tuple(replace(s, slot=slots[s.slot]) for s in body.stores))
 
 

@@ -6,9 +6,10 @@ through activations, pools and joins, and the transposes that ONNX's order impli
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from devices.kernel.expr import Expr, Rewriter, children, load, walk
-from devices.kernel.kernels import Access, Counters, rewrite
+from devices.kernel.kernels import Counters, rewrite
 from devices.kernel.symbolic import (
     Dim,
     Shape,
@@ -21,10 +22,25 @@ from devices.kernel.symbolic import (
     vars_of,
 )
 from engine.graph.nodes import Node, Op
-from engine.graph.primitives import Conv, Map, MatMul, Reshape, Scatter, counters_for, index_of
+from engine.graph.primitives import (
+    Decode,
+    Map,
+    Product,
+    Reshape,
+    Scatter,
+    counters_for,
+    index_of,
+)
 from engine.graph.site import Site
 from engine.graph.value import Value
 from engine.passes.indexing import as_map
+
+
+class Access(NamedTuple):
+    """Where an operand lies."""
+
+    slot: int
+    offset: Dim
 
 
 @dataclass(eq=False)
@@ -39,6 +55,7 @@ class Item:
     inputs: tuple["Item", ...] = ()
     site: Site = field(default_factory=Site)
     is_reshape: bool = False
+    decodes: bool = False  # whether it is a map of something in a weight format
     stored: bool = False  # whether it must be in memory
     operands: tuple[Access, ...] = ()  # those that its kernel needs in memory
 
@@ -95,27 +112,30 @@ class Region:
         item.op, item.inputs, item.site, item.operands = op, inputs, node.site, operands
         item.is_reshape, item.stored = isinstance(node.op, Reshape), not isinstance(op, Map)
         if isinstance(op, Map):
+            item.decodes = isinstance(op, Decode) or (item.moves is not None and inputs[0].decodes)
             order = _order(op, inputs)
             # What escapes must be row-major, which costs nothing if the innermost axis is the same.
             if node.output not in self._escaping or order[-1:] != item.order[-1:]:
                 item.order = order
 
     def _operands(self, op: Op, inputs: tuple[Item, ...], shape: Shape) -> tuple[Access, ...]:
-        if isinstance(op, Conv | Scatter):
-            needed = inputs if isinstance(op, Conv) else inputs[:1]
-            return tuple(Access(self._dense(item).number, 0) for item in needed)
-        if not isinstance(op, MatMul):
+        if isinstance(op, Scatter):
+            return (Access(self._dense(inputs[0]).number, 0),)
+        if not isinstance(op, Product):
             return ()
-        a, b = inputs
+        a, b = inputs[:2]
+        is_expression = op.packed is not None or b.decodes
+        if op.window:
+            return tuple(Access(self._dense(x).number, 0) for x in inputs[: 2 - is_expression])
         *batch, m, n, k = counters_for((*shape, a.shape[-1]))
+        rows = self._strided(a, index_of((*batch, m, k)), lambda at: _is_matrix(at, batch, m, k))
+        if is_expression:
+            return (rows,)
         b_batch = [0 if size == 1 else counter for counter, size in zip(batch, b.shape)]
-        return (
-            self._strided(a, index_of((*batch, m, k)), lambda at: _is_matrix(at, batch, m, k)),
-            self._strided(
-                b,
-                (*b_batch, *index_of((k, n))),
-                lambda at: _is_matrix(at, batch, k, n) or _is_matrix(at, batch, n, k),
-            ),
+        return rows, self._strided(
+            b,
+            (*b_batch, *index_of((k, n))),
+            lambda at: _is_matrix(at, batch, k, n) or _is_matrix(at, batch, n, k),
         )
 
     def _strided(self, item: Item, index: Shape, suits: Callable[[Dim], bool]) -> Access:

@@ -34,7 +34,7 @@ def reference_config(config: Config, against: str) -> Config | None:
         return None
     if against == "interpreter":
         return resolve(config, executor="interpreter")
-    reference = resolve(config, device=against, placement={}, precision="fp32")
+    reference = resolve(config, device=against, placement={}, precision="fp32", weights="stored")
     get_device(reference.device)
     return reference
 

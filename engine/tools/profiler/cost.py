@@ -3,14 +3,24 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
 from devices.kernel.dtypes import is_float
 from devices.kernel.expr import BINARY, UNARY, Expr, walk
-from devices.kernel.kernels import Attention, Conv, Kernel, MatMul, Scan, Scatter, Sort, parts
-from devices.kernel.symbolic import Dim, Sym, atoms, flatten, substitute, vars_of
+from devices.kernel.kernels import (
+    Attention,
+    Kernel,
+    Product,
+    Scan,
+    Scatter,
+    Sort,
+    parts,
+)
+from devices.kernel.product import Weights
+from devices.kernel.symbolic import Dim, Sym, atoms, flatten, substitute, var, vars_of
 
 #: The most counters of an offset whose extremes are all tried.
 _MOST_COUNTERS = 8
@@ -28,7 +38,10 @@ def cost_of(kernel: Kernel, sizes: tuple[int, ...]) -> Cost:
     A multiply-add is two operations and `exp` is one. An element that is read often counts once.
     """
     values = dict(zip(kernel.sizes, sizes))
-    exprs = list(walk(*(part for part in parts(kernel.body) if isinstance(part, Expr))))
+    body = kernel.body
+    if isinstance(body, Product):  # The parts only say where the element's loads start.
+        body = replace(body, weights=Weights(body.weights.element))
+    exprs = list(walk(*(part for part in parts(body) if isinstance(part, Expr))))
     offsets = defaultdict(list)
     for slot, offset in _accesses(kernel, exprs):
         offsets[slot].append(offset)
@@ -42,12 +55,10 @@ def _arithmetic(kernel: Kernel, exprs: list[Expr]) -> Iterator[tuple[int, Iterab
     """Operations, each with the counters that it is repeated over."""
     body, result = kernel.body, frozenset[Sym]()
     match body:
-        case MatMul():
-            result = frozenset((*body.batch, body.m, body.n))
-            yield 2, (*result, body.k)
-        case Conv():
-            result = frozenset((body.image, *body.pixel, body.group, body.n))
-            yield 2 * math.prod(body.window), (*result, body.k)
+        case Product():
+            result = frozenset((*body.batch, *body.m, body.n))
+            yield 2, (*result, *body.taps, body.k)
+            exprs = list(walk(*(store.value for store in body.stores)))
         case Attention():
             result = frozenset((*body.batch, body.m, body.e))
             yield 2, (*body.batch, body.m, body.n, body.d)
@@ -71,9 +82,9 @@ def _accesses(kernel: Kernel, exprs: list[Expr]) -> Iterator[tuple[int, Dim]]:
         yield body.out, flatten(index, [counter.extent for counter in index])
         return
     yield from ((store.slot, store.offset) for store in body.stores)
-    if isinstance(body, MatMul | Conv):
-        a, b = (body.a, body.b) if isinstance(body, MatMul) else body.operands()[::2]
-        yield from ((operand.slot, operand.offset) for operand in (a, b))
+    if isinstance(body, Product) and body.weights.packing and body.weights.element is None:
+        item = var("item", math.prod(body.weights.packing.shapes[0]))
+        yield body.weights.parts[0].attr, item
 
 
 def _elements(offsets: list[Dim], values: Mapping[Sym, int]) -> int:

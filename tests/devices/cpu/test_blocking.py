@@ -12,13 +12,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 from devices.cpu import jit
 from devices.cpu.codegen import generator_for
 from devices.cpu.codegen.tiles import library_source
-from devices.cpu.codegen.winograd import scheme_for
+from devices.cpu.codegen.winograd import patch_for
 from devices.cpu.machine import ARCHITECTURES, host
 from devices.kernel.dtypes import F32, I16, I32
 from devices.kernel.expr import load, result
-from devices.kernel.kernels import Access, Conv, Kernel, MatMul, Store
+from devices.kernel.kernels import Kernel, Store
 from devices.kernel.symbolic import var
-from tests.devices.harness import S0, S1, S2, SIZES, blank, close, dense, random, run
+from tests.devices.harness import S0, S1, S2, blank, close, random, run
+from tests.devices.products import conv, dense, matmul, request_for
 from tests.devices.test_products import attend
 
 M = var("m", S0)
@@ -28,7 +29,7 @@ def linear(k, n, dtype=F32, packed=True):
     k, n, total = var("k", k), var("n", n), result(I32 if dtype == I16 else F32)
     value = total + load(2, total.dtype, dense(M, n))
     stores = (Store(3, dense(M, n), value),)
-    return MatMul((), M, n, k, Access(0, dense(M, k)), Access(1, dense(k, n)), packed, stores)
+    return matmul((), M, n, k, dense(M, k), dense(k, n), packed, stores, dtype)
 
 
 @pytest.mark.parametrize("packed", [True, False])
@@ -56,8 +57,9 @@ def convolution(sizes, pixels, k, n, window, stride, pad, dtype=F32, packed=True
     image, group, k, n = var("i", S0), var("g", 1), var("k", k), var("n", n)
     pixel = tuple(var(f"p{axis}", size) for axis, size in enumerate(pixels))
     store = Store(2, dense(image, *pixel, group, n), result(I32 if dtype == I16 else F32))
-    geometry = (sizes, (window,) * 2, (stride,) * 2, (1, 1), (pad,) * 2)
-    return Conv(image, pixel, group, n, k, 0, 1, *geometry, packed, (store,))
+    return conv(
+        (image, *pixel), group, n, k, sizes, window, stride, 1, pad, packed, (store,), dtype
+    )
 
 
 def convolved(x, w, stride, pad):
@@ -88,13 +90,13 @@ def test_winograd(any_cpu, k, n, side, pad, patch):
     wanted = convolved(x, w, 1, pad)
     body = convolution(x.shape[1:3], wanted.shape[1:3], k, n, 3, 1, pad)
     if any_cpu.lanes == 8:
-        assert scheme_for(Kernel(body, (F32,) * 3, (S0,)), any_cpu).size == patch
+        assert patch_for(request_for(body), any_cpu) == patch
     close(run(body, [x, w], [blank(*wanted.shape)], [2])[0], wanted)
 
 
 def test_winograd_at_any_size_of_image(any_cpu):
     body, w = convolution((S1, S2), (S1, S2), 32, 48, 3, 1, 1), random(1, 3, 3, 32, 48) / 17
-    assert scheme_for(Kernel(body, (F32,) * 3, SIZES[:3]), any_cpu)
+    assert patch_for(request_for(body), any_cpu)
     for shape in [(1, 1, 1), (3, 2, 9), (1, 45, 38)]:
         x = random(*shape, 32)
         close(run(body, [x, w], [blank(*shape, 48)], shape)[0], convolved(x, w, 1, 1))
@@ -108,11 +110,11 @@ def test_attention_over_several_blocks(any_cpu, m, n):
 
 
 def test_no_task_has_more_rows_than_its_tables_hold():
-    generator = generator_for(Kernel(linear(64, 200), (F32,) * 4, (S0,)), host())
+    generator = generator_for(Kernel(linear(64, 200, packed=False), (F32,) * 4, (S0,)), host())
     for threads, rows in itertools.product((1, 2, 3, 16, 96), (1, 7, 263, 265, 529, 100_001)):
         tasks, _, (blocks, groups) = generator.schedule(threads, (1, rows, 200, 64, 0))
         assert tasks == blocks * groups
-        assert -(-rows // generator._most_rows) <= blocks <= rows
+        assert -(-rows // generator.most_rows) <= blocks <= rows
 
 
 @pytest.mark.parametrize(

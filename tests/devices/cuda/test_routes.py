@@ -7,9 +7,10 @@ from devices.cuda import BACKEND
 from devices.cuda.codegen import code
 from devices.kernel.dtypes import F32, I64
 from devices.kernel.expr import Expr, index, load, result
-from devices.kernel.kernels import Access, Kernel, Loops, MatMul, Store
+from devices.kernel.kernels import Kernel, Loops, Store
 from devices.kernel.symbolic import var
-from tests.devices.harness import S0, S1, blank, close, dense, fold, random, run
+from tests.devices.harness import S0, S1, blank, close, fold, random, run
+from tests.devices.products import dense, matmul
 
 on_any_gpu = pytest.mark.usefixtures("any_gpu")
 B, M = ROW, COLUMN = var("row", S0), var("column", S1)
@@ -42,8 +43,8 @@ def linear(epilogue, precision="fp32"):
     """Runs a layer with 24 inputs and 16 outputs. Gives its result, product, bias and residual."""
     n, k = var("n", 16), var("k", 24)
     value = epilogue(load(2, F32, n), load(3, F32, dense(B, M, n)))
-    a, b = Access(0, dense(B, M, k)), Access(1, dense(k, n))
-    body = MatMul((B,), M, n, k, a, b, True, (Store(4, dense(B, M, n), value),))
+    a, b = dense(B, M, k), dense(k, n)
+    body = matmul((B,), M, n, k, a, b, True, (Store(4, dense(B, M, n), value),))
     x, w, bias, residual = inputs = random(2, 5, 24), random(24, 16), random(16), random(2, 5, 16)
     return run(body, inputs, [blank(2, 5, 16)], (2, 5), precision)[0], x @ w, bias, residual
 

@@ -75,14 +75,14 @@ def _power_of_two(x: Expr, saturate: bool, round_mode: str) -> Expr:
 @operator("BitCast")
 def bit_cast(x: Value, *, to: int) -> Value:
     dtype = dtype_of(to)
-    if STRING in (dtype, x.dtype) or _width(dtype) != _width(x.dtype):
+    if STRING in (dtype, x.dtype) or width_of(dtype) != width_of(x.dtype):
         raise ir.invalid(f"{x.type} and {dtype} are not numbers of one width")
     if dtype == BOOL:
         return ir.elementwise(lambda v: v.bitcast(U8).cast(BOOL), x)
     return ir.elementwise(lambda v: (v.cast(U8) if v.dtype == BOOL else v).bitcast(dtype), x)
 
 
-def _width(dtype: DType) -> int:
+def width_of(dtype: DType) -> int:
     if dtype.itemsize > 1 or dtype == BOOL:
         return 8 * dtype.itemsize
     return int((ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)).bits)

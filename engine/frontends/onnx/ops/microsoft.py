@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from devices.kernel.dtypes import I32, U8, is_float
+from devices.kernel.dtypes import I32
 from engine import ir
 from engine.frontends.onnx.ops import activations
 from engine.frontends.onnx.ops.attention import broadcast_to, require_shape, rows_at
 from engine.frontends.onnx.ops.convolution import conv
 from engine.frontends.onnx.ops.products import gemm
 from engine.frontends.onnx.registry import operator
-from engine.ir import Dim, Value
+from engine.ir import Value
 
 DOMAIN = "com.microsoft"
 
@@ -122,7 +122,7 @@ def embed_layer_normalization(
     return [y.cast(words.dtype), lengths, total.cast(words.dtype)]
 
 
-def _biased(x: Value, bias: Value | None) -> Value:
+def biased(x: Value, bias: Value | None) -> Value:
     wide = ir.widened(x)
     return wide if bias is None else wide + _row_vector(bias, wide, "bias")
 
@@ -130,13 +130,13 @@ def _biased(x: Value, bias: Value | None) -> Value:
 @operator("Gelu", domain=DOMAIN)
 @operator("BiasGelu", domain=DOMAIN)
 def gelu(x: Value, bias: Value | None = None) -> Value:
-    wide = _biased(x, bias)
+    wide = biased(x, bias)
     return (0.5 * wide * (1 + ir.erf(wide * math.sqrt(0.5)))).cast(x.dtype)
 
 
 @operator("FastGelu", domain=DOMAIN)
 def fast_gelu(x: Value, bias: Value | None = None) -> Value:
-    wide = _biased(x, bias)
+    wide = biased(x, bias)
     inner = math.sqrt(2 / math.pi) * wide * (1 + 0.044715 * wide * wide)
     return (0.5 * wide * (1 + ir.tanh(inner))).cast(x.dtype)
 
@@ -149,7 +149,7 @@ def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
 
 @operator("BiasSplitGelu", domain=DOMAIN)
 def bias_split_gelu(x: Value, bias: Value) -> Value:
-    values, gates = ir.split(_biased(x, bias), -1, [x.shape[-1] // 2] * 2)
+    values, gates = ir.split(biased(x, bias), -1, [x.shape[-1] // 2] * 2)
     return (values * gelu(gates)).cast(x.dtype)
 
 
@@ -206,51 +206,3 @@ def fused_gemm(*operands: Value, activation: str = "", **attributes: Any) -> Val
     keys = [key for key in ("alpha", "beta", "gamma") if f"activation_{key}" in attributes]
     parameters = {key: attributes.pop(f"activation_{key}") for key in keys}
     return _activated(gemm(*operands, **attributes, opset=13), activation, **parameters)
-
-
-def unpacked_fields(packed: Value, bits: int, count: Dim) -> Value:
-    """The first `count` fields of each row of bytes, in which the low bits come first."""
-    *rows, width = packed.shape
-    ir.require(width * (8 // bits) >= count, "a packed row has fewer than ", count, " elements")
-    shifts = ir.constant(range(0, 8, bits), U8)
-    fields = (ir.reshape(packed, [*rows, width, 1]) >> shifts) & (2**bits - 1)
-    return ir.narrow(ir.reshape(fields, [*rows, width * (8 // bits)]), -1, 0, count)
-
-
-@operator("MatMulNBits", domain=DOMAIN)
-def matmul_n_bits(
-    a: Value,
-    b: Value,
-    scales: Value,
-    zero_points: Value | None = None,
-    groups: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,  # it allows less precision than float32, and never demands it
-    weight_prepacked: int = 0,
-) -> Value:
-    if bits not in (2, 4, 8) or weight_prepacked or b.dtype != U8:
-        raise ir.unsupported("the weights must be 2, 4 or 8 bits in uint8, and not prepacked")
-    if min(K, N, block_size) < 1:
-        raise ir.invalid("K, N and block_size must be positive")
-    wide, blocks = ir.widened(a), ir.ceil_div(K, block_size)
-
-    def unpacked(packed: Value, count: Dim) -> Value:
-        return unpacked_fields(ir.reshape(packed, [N, packed.size // N]), bits, count)
-
-    def by_element(by_block: Value) -> Value:
-        table = ir.reshape(by_block, [N, blocks]).cast(wide.dtype)
-        if groups is None:
-            return ir.tabulate([N, K], lambda i: table[i[0], i[1] // block_size])
-        ir.require(groups.shape[0] >= K, "g_idx has fewer than ", K, " elements")
-        return ir.tabulate([N, K], lambda i: table[i[0], groups[i[1]]])
-
-    if zero_points is not None and not is_float(zero_points.dtype):
-        zero_points = unpacked(zero_points, blocks)
-    zero = 2 ** (bits - 1) if zero_points is None else by_element(zero_points)
-    weights = (unpacked(b, K).cast(wide.dtype) - zero) * by_element(scales)
-    return _biased(ir.matmul(wide, ir.transpose(weights, [1, 0])), bias).cast(a.dtype)

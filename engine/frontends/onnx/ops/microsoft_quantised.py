@@ -4,10 +4,10 @@ from collections.abc import Callable
 from operator import add, mul
 from typing import Any
 
-from devices.kernel.dtypes import F32, U8
+from devices.kernel.dtypes import F32
 from engine import ir
 from engine.frontends.onnx.ops import activations, pooling
-from engine.frontends.onnx.ops.microsoft import DOMAIN, unpacked_fields
+from engine.frontends.onnx.ops.microsoft import DOMAIN
 from engine.frontends.onnx.ops.quantisation import (
     dequantize_linear,
     dynamic_quantize_linear,
@@ -16,7 +16,7 @@ from engine.frontends.onnx.ops.quantisation import (
 )
 from engine.frontends.onnx.ops.shaping import flatten
 from engine.frontends.onnx.registry import operator
-from engine.ir import Expr, Shape, Value
+from engine.ir import Value
 
 operator("QuantizeLinear", domain=DOMAIN)(quantize_linear)
 operator("DequantizeLinear", domain=DOMAIN)(dequantize_linear)
@@ -132,38 +132,3 @@ def dynamic_quantize_matmul(
 ) -> Value:
     steps, a_scale, a_zero = dynamic_quantize_linear(a)
     return matmul_integer_to_float(steps, b, a_scale, b_scale, a_zero, b_zero, bias)
-
-
-@operator("GatherBlockQuantized", domain=DOMAIN)
-def gather_block_quantized(
-    table: Value,
-    indices: Value,
-    scales: Value,
-    zeros: Value | None = None,
-    *,
-    bits: int = 4,
-    block_size: int = 128,
-    gather_axis: int = 0,
-    quantize_axis: int = 1,
-) -> Value:
-    """The table stays packed: only the rows that are gathered are ever widened."""
-    along, across = ir.axis_of(gather_axis, table.rank), ir.axis_of(quantize_axis, table.rank)
-    is_packed = table.dtype == U8
-    if along == across or (is_packed and (across != table.rank - 1 or bits not in (2, 4, 8))):
-        raise ir.unsupported("its two axes must differ, and bytes be packed along the last")
-    across += (indices.rank - 1) * (across > along)
-    steps, factors = ir.take(table, indices, along), ir.take(scales, indices, along)
-    offsets = None if zeros is None else ir.take(zeros, indices, along)
-    if is_packed:
-        steps = unpacked_fields(steps, bits, steps.shape[-1] * (8 // bits))
-        offsets = None if offsets is None else unpacked_fields(offsets, bits, factors.shape[-1])
-    blocks = ir.replaced(steps.shape, across, ir.ceil_div(steps.shape[across], block_size))
-    factors = ir.reshape(factors, blocks)
-    offsets = None if offsets is None else ir.reshape(offsets, blocks)
-
-    def at(i: Shape) -> Expr:
-        block = ir.replaced(i, across, i[across] // block_size)
-        zero = is_packed * 2 ** (bits - 1) if offsets is None else offsets[block].cast(F32)
-        return ((steps[i].cast(F32) - zero) * factors[block].cast(F32)).cast(scales.dtype)
-
-    return ir.tabulate(steps.shape, at)

@@ -3,16 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from devices.kernel.dtypes import F32, I16, I32, U8, DType, is_float, limits
+from devices.kernel.formats import Codes
 from devices.kernel.narrow import E8M0
 from engine import ir
 from engine.frontends.onnx.ops.arithmetic import widen
-from engine.frontends.onnx.ops.casts import converted
+from engine.frontends.onnx.ops.casts import converted, width_of
 from engine.frontends.onnx.ops.products import require_broadcasts_to
 from engine.frontends.onnx.protos import dtype_of
 from engine.frontends.onnx.registry import operator
 from engine.frontends.onnx.windows import window_of
 from engine.ir import Expr, Shape, Value
+from engine.ir.formats import packed_codes
 
 
 def _reader(parameter: Value, x: Value, axis: int, block_size: int) -> Callable[[Shape], Expr]:
@@ -88,15 +92,58 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Value:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
-    exact = F32 if is_float(x.dtype) else I32
+    return dequantised(x, scale, zero, axis, block_size).cast(dtype)
+
+
+def dequantised(x: Value, scale: Value, zero: Value | None, axis: int, block_size: int) -> Value:
+    """In float32. Codes of up to a byte are a weight format, whose rows the scales choose."""
     scale_at = _reader(scale, x, axis, block_size)
     zero_at = None if zero is None else _reader(zero, x, axis, block_size)
+    factors = [scale] if zero is None else [scale, zero]
+    if x.dtype.itemsize == 1 and x.rank and all(factor.size == 1 for factor in factors):
+        return _decoded(x, [ir.reshape(factor, [1]) for factor in factors], 0)
+    if x.dtype.itemsize == 1 and x.rank and all(v.known for v in (x, *factors)):
+        return _by_axis(x, factors, ir.axis_of(axis, x.rank), block_size)
+    exact = F32 if is_float(x.dtype) else I32
 
     def at(i: Shape) -> Expr:
         steps = x[i].cast(exact) - zero_at(i).cast(exact) if zero_at else x[i]
-        return (steps.cast(F32) * scale_at(i).cast(F32)).cast(dtype)
+        return steps.cast(F32) * scale_at(i).cast(F32)
 
     return ir.tabulate(x.shape, at)
+
+
+def _by_axis(x: Value, factors: list[Value], axis: int, block_size: int) -> Value:
+    if block_size:
+        blocks = ir.constant(np.zeros(-(-ir.static_size(x.shape[axis]) // block_size), I32))
+        factors = [
+            ir.take(ir.reshape(f, [1]), blocks, 0) if f.size == 1 else ir.move_axis(f, axis, -1)
+            for f in factors
+        ]
+        return ir.move_axis(_decoded(ir.move_axis(x, axis, -1), factors, block_size), -1, axis)
+    rows = ir.move_axis(x, axis, 0)
+    codes = ir.reshape(rows, [rows.shape[0], ir.product(rows.shape[1:])])
+    values = _decoded(codes, [ir.reshape(factor, [factor.size, 1]) for factor in factors], 0)
+    return ir.move_axis(ir.reshape(values, rows.shape), 0, axis)
+
+
+def _decoded(codes: Value, factors: list[Value], block_size: int) -> Value:
+    """Constant codes of under a byte are packed, as unsigned numbers or as places in a table."""
+    bits, length = width_of(codes.dtype), codes.shape[-1]
+    zero = None if len(factors) > 1 else 0
+    if bits not in (2, 4) or not codes.known:
+        return ir.decoded(Codes(8, block_size, zero), [codes, *factors], length)
+    if is_float(codes.dtype):
+        table = ir.constant(np.arange(1 << bits, dtype=U8).view(codes.dtype).astype(F32))
+        places = packed_codes(ir.elementwise(lambda code: code.bitcast(U8), codes), bits)
+        return ir.decoded(Codes(bits, block_size, zero, True), [places, *factors, table], length)
+    bias = -limits(codes.dtype)[0]
+
+    def unsigned(x: Value) -> Value:
+        return ir.elementwise(lambda code: (code.bitcast(U8) ^ bias) & (1 << bits) - 1, x)
+
+    parts = [packed_codes(unsigned(codes), bits), factors[0], *map(unsigned, factors[1:])]
+    return ir.decoded(Codes(bits, block_size, None if zero is None else bias), parts, length)
 
 
 @operator("DynamicQuantizeLinear")

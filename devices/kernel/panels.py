@@ -1,0 +1,79 @@
+"""How the constant weights of a product are laid out for a device, whatever their format."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from devices.kernel.dtypes import F32, Array
+from devices.kernel.symbolic import Dim, flatten
+
+#: The size of a cache line. Vector loads that straddle two run at half speed.
+LINE_BYTES = 64
+#: What Winograd's minimal filtering does to three weights, by the side of its patch of output.
+_FILTERS = {
+    2: [(1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)],
+    4: [
+        (1 / 4, 0, 0),
+        *((-1 / 6, -x / 6, -x * x / 6) for x in (1, -1)),
+        *((1 / 24, x / 24, x * x / 24) for x in (2, -2)),
+        (0, 0, 1),
+    ],
+}
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Each part goes from `[group, column, item]` to `[group, panel, run, width, items in a run]`.
+
+    So the columns of a panel lie side by side, and a tile reads a panel from end to end. Only the
+    first part has runs of more than one item, and its items are padded to a multiple of `granule`.
+    With a `patch`, the weights of a 3x3 window are first transformed for Winograd's filtering.
+    """
+
+    width: int
+    run: int = 1
+    granule: int = 1
+    patch: int = 0
+
+    def shape(self, part: int, groups: int, columns: int, items: int) -> tuple[int, ...]:
+        run, granule = (self.run, max(self.granule, self.run)) if part == 0 else (1, 1)
+        runs = -(-items // granule) * granule // run
+        return groups, -(-columns // self.width), runs, self.width, run
+
+    def offset(self, packed: tuple[int, ...], group: Dim, column: Dim, item: Dim) -> Dim:
+        """Where an item lies in a part of the shape `packed`."""
+        *_, width, run = packed
+        return flatten((group, column // width, item // run, column % width, item % run), packed)
+
+    def pack(self, part: int, array: Array) -> Array:
+        """`array` may have any strides. Padding is zero."""
+        if self.patch:
+            array = _filtered(array, self.patch)
+        packed = _aligned_zeros(self.shape(part, *array.shape), array)
+        (groups, columns, items), run = array.shape, packed.shape[-1]
+        if items % run:
+            array = np.pad(array, [(0, 0), (0, 0), (0, -items % run)])
+        # A run is moved as one number, which NumPy does many times as fast as its items.
+        word = np.dtype(f"u{run * array.itemsize}")
+        words = (array if run == 1 else np.ascontiguousarray(array)).view(word)
+        target = packed.view(word)[:, :, : words.shape[2], :, 0]
+        whole, rest = divmod(columns, self.width)
+        panels = words[:, : columns - rest].reshape(groups, whole, self.width, words.shape[2])
+        target[:, :whole] = panels.swapaxes(2, 3)
+        if rest:
+            target[:, whole, :, :rest] = words[:, columns - rest :].swapaxes(1, 2)
+        return packed
+
+
+def _filtered(weights: Array, patch: int) -> Array:
+    _, columns, items = weights.shape
+    both = np.kron(_FILTERS[patch], _FILTERS[patch]).astype(F32)
+    transformed: Array = np.einsum("pt,ntk->npk", both, weights.reshape(columns, 9, items // 9))
+    return transformed.reshape(1, columns, -1)
+
+
+def _aligned_zeros(shape: tuple[int, ...], like: Array) -> Array:
+    nbytes = int(np.prod(shape)) * like.itemsize
+    block = np.zeros(nbytes + LINE_BYTES, np.uint8)
+    start = -block.ctypes.data % LINE_BYTES
+    return block[start : start + nbytes].view(like.dtype).reshape(shape)
