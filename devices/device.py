@@ -16,7 +16,8 @@ from devices.segment import Segment
 from devices.tensor import AnyTensor
 from memory import Allocator, Source
 
-#: Process-wide counts of events: "compiles" (kernels really compiled) and "cache_hits".
+#: Process-wide counts of events: "compiles" (kernels really compiled), "cache_hits", and
+#: "state_bytes_copied" (of streams' carried tensors, other than by writing in place).
 counters: Counter[str] = Counter()
 
 #: Called with the kernels done and the kernels to do, while any really need compiling.
@@ -101,6 +102,10 @@ class Context(ABC):
     @abstractmethod
     def empty(self, dtype: DType, shape: tuple[int, ...]) -> AnyTensor:
         """A tensor with storage of its own."""
+
+    def sparse(self, dtype: DType, shape: tuple[int, ...]) -> AnyTensor:
+        """Like `empty`, for a tensor of which much may never be written, nor need be resident."""
+        return self.empty(dtype, shape)
 
     def maker(self, dtype: DType, shape: tuple[int, ...]) -> Callable[[], AnyTensor]:
         """`empty`, with whatever depends on its arguments alone worked out beforehand."""

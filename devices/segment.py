@@ -57,6 +57,8 @@ class Segment:
     temps: tuple[Dim, ...]
     plan: Plan
     faults: tuple[str, ...] = ()
+    #: Whether some operands are a stream's buffers, which must be used where they lie.
+    lent: bool = False
 
     @property
     def launches(self) -> list[Launch]:

@@ -32,7 +32,7 @@ class Storage:
 class Tensor:
     """A dense, row-major array on the named device. `base` keeps its memory alive."""
 
-    __slots__ = ("address", "base", "device", "dtype", "shape")
+    __slots__ = ("__weakref__", "address", "base", "device", "dtype", "shape")
 
     def __init__(
         self, device: str, base: Any, address: int, dtype: DType, shape: tuple[int, ...]

@@ -16,11 +16,13 @@ from devices.device import Backend, Context, Device, DeviceError, Target
 from devices.kernel.dtypes import Array, DType
 from devices.segment import Segment
 from devices.system.cores import usable_cores
+from devices.system.mappings import discard
 from devices.tensor import AnyTensor, Storage
 from memory import Allocator, HostSource
 
 #: Smaller tensors are plain NumPy arrays: a pool's bookkeeping would outlast a small model's run.
 SMALLEST_POOLED = 16 << 10
+_SMALLEST_SPARSE = 128 << 10
 
 
 class _HostStorage(Storage):
@@ -29,6 +31,21 @@ class _HostStorage(Storage):
     @property
     def __array_interface__(self) -> dict[str, Any]:
         return {"data": (self.address, False), "shape": (self.nbytes,), "typestr": "|u1"}
+
+
+class _SparseStorage(_HostStorage):
+    """Only the pages that are written to are resident, and none once it is freed."""
+
+    __slots__ = ()
+
+    def __init__(self, allocator: Allocator, nbytes: int) -> None:
+        super().__init__(allocator, nbytes)
+        discard(self.address, nbytes, small_pages=True)
+
+    def __del__(self) -> None:
+        if hasattr(self, "allocator"):
+            discard(self.address, self.nbytes, small_pages=False)
+        super().__del__()
 
 
 class CpuContext(Context):
@@ -51,6 +68,12 @@ class CpuContext(Context):
 
     def empty(self, dtype: DType, shape: tuple[int, ...]) -> Array:
         return self.maker(dtype, shape)()
+
+    def sparse(self, dtype: DType, shape: tuple[int, ...]) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < _SMALLEST_SPARSE or dtype.hasobject:
+            return self.empty(dtype, shape)
+        return np.ndarray(shape, dtype, np.asarray(_SparseStorage(self.allocator, nbytes)))
 
     def maker(self, dtype: DType, shape: tuple[int, ...]) -> Callable[[], Array]:
         nbytes = math.prod(shape) * dtype.itemsize

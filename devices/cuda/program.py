@@ -174,6 +174,7 @@ class _Preparer:
         workspace = flag + _ALIGNMENT if self._segment.temps or self._segment.faults else 0
         suits_graph = (
             self._session.allocator.caches
+            and not self._segment.lent
             and len(calls) >= max(self._copies, 2)
             and sum(operand_bytes) <= len(calls) * _BYTES_WORTH_A_LAUNCH
             and _graph_bytes(workspace, operand_bytes) <= self._session.graph_budget

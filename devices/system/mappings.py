@@ -1,11 +1,28 @@
 """Memory mappings."""
 
+import ctypes
 import mmap
 from collections.abc import Iterable
 
 import numpy as np
 
 from devices.kernel.dtypes import Array
+
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
+
+
+def discard(address: int, nbytes: int, small_pages: bool) -> None:
+    """Gives up the contents of the whole pages in a block, so that they are no longer resident.
+
+    With `small_pages`, a later write makes only one small page resident again, and not a huge one.
+    """
+    start, end = address + -address % mmap.PAGESIZE, address + nbytes
+    if (length := end - end % mmap.PAGESIZE - start) > 0:
+        _madvise(start, length, mmap.MADV_DONTNEED)
+        if advice := getattr(mmap, "MADV_NOHUGEPAGE" if small_pages else "MADV_HUGEPAGE", None):
+            _madvise(start, length, advice)
 
 
 def untouched(nbytes: int) -> Array:

@@ -31,6 +31,14 @@ def prepare(signature: Signature, feed: Mapping[str, Any]) -> dict[str, Any]:
     return {port.name: convert(port, feed.get(port.name)) for port in ports}
 
 
+def merged(feed: Any, keywords: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """The inputs of a call that gives some in a dict. `names` are those that it takes."""
+    if type(feed) is not dict and not isinstance(feed, Mapping):
+        listed = ", ".join(map(repr, names))
+        raise InputError(f"give inputs by name, as keywords or in a dict: {listed}")
+    return {**feed, **keywords}
+
+
 def unknown_name(role: str, name: object, ports: Sequence[Port]) -> str:
     """The text of the error for a name that none of the ports has."""
     names = [port.name for port in ports]

@@ -48,6 +48,17 @@ class Decode(Map):
 
 
 @dataclass(frozen=True)
+class Append(Map):
+    """A map that puts its second input after its first, a parameter, along `axis`.
+
+    With a third, each sample (axis 0) keeps only that many positions of the first, and zeros come
+    last. Only the pass for streams tells it from any other map.
+    """
+
+    axis: int
+
+
+@dataclass(frozen=True)
 class Reshape(Compute):
     """The same elements, in row-major order, in the shape of the output."""
 

@@ -1,13 +1,14 @@
 """Operations that only move elements. Fusion turns most of them into index arithmetic."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import TypeVar
 
 from devices.kernel.dtypes import I64, DType
 from devices.kernel.expr import Expr, Scalar, index, lift
 from devices.kernel.symbolic import Dim, Shape, product
-from engine.graph.primitives import Reshape
+from engine.graph.primitives import Append, Map, Reshape
 from engine.graph.types import TensorType
 from engine.graph.value import Value
 from engine.ir import content
@@ -15,6 +16,7 @@ from engine.ir.maps import (
     broadcast_index,
     broadcast_shapes,
     checked_shape,
+    in_range,
     pick,
     tabulate,
     when,
@@ -123,7 +125,41 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     def at(i: Shape) -> Expr:
         return pick(i[axis], starts[1:], lambda n: parts[n][replaced(i, axis, i[axis] - starts[n])])
 
-    return tabulate(replaced(first.shape, axis, end), at)
+    joined = tabulate(replaced(first.shape, axis, end), at)
+    return _marked_as_append(joined, parts, axis) if len(parts) == 2 else joined
+
+
+def append_at(past: Value, new: Value, starts: Value, axis: int, length: Dim) -> Value:
+    """`length` positions: for each sample (axis 0), `starts` of `past`, then `new`, then zeros.
+
+    The caller makes sure that no start is beyond `past`, that `new` then fits, and that `length`
+    is no less than that of `past`. A start of -1 stands for a fault, and gives anything.
+    """
+
+    def at(i: Shape) -> Expr:
+        old, count = past[i], new.shape[axis]
+        tracer().operands[-1].setdefault(new, 1)
+        step = index(i[axis]) - starts[i[0]]
+        fresh = new[replaced(i, axis, in_range(step, count))]
+        return when(step < 0, old, when(step < count, fresh, 0))
+
+    return _marked_as_append(
+        tabulate(replaced(new.shape, axis, length), at), [past, new, starts], axis
+    )
+
+
+def _marked_as_append(result: Value, inputs: Sequence[Value], axis: int) -> Value:
+    """Lets a stream see that `result`, the newest map, appends to a parameter."""
+    outermost, *inner = tracer().scopes
+    node = outermost.nodes[-1] if outermost.nodes and not inner else None
+    if (
+        node
+        and isinstance(node.op, Map)
+        and (node.inputs, node.outputs) == ((*inputs,), (result,))
+        and inputs[0] in outermost.params
+    ):
+        outermost.nodes[-1] = replace(node, op=Append(node.op.counters, node.op.body, axis))
+    return result
 
 
 def stack(parts: Sequence[Value], axis: int = 0) -> Value:

@@ -1,6 +1,6 @@
 """Compiles a module to code for the VM: place, simplify, fuse, lower."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from devices.device import Target
 from devices.registry import get_backend, get_device
@@ -15,9 +15,17 @@ __all__ = ["compile_module", "targets_for"]
 
 
 def compile_module(
-    module: Module, config: Config, *, arch: str | None = None, split: bool = False
+    module: Module,
+    config: Config,
+    *,
+    arch: str | None = None,
+    split: bool = False,
+    lent: Collection[str] = (),
 ) -> Code:
-    """With `arch`, the devices need not be present. With `split`, each kernel runs by itself."""
+    """With `arch`, the devices need not be present. With `split`, each kernel runs by itself.
+
+    The first function may write in place to the parameters that are `lent`, and give them back.
+    """
     placed, placement = place(module, config)
     targets = targets_for(placement.devices, config.precision, arch)
     return lower(
@@ -25,6 +33,7 @@ def compile_module(
         placement,
         targets,
         split or not config.plan_memory,
+        lent,
     )
 
 

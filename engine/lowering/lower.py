@@ -1,11 +1,14 @@
 """Generates bytecode and segments from a module that has been placed and fused."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from devices.device import Target
 from devices.kernel.dtypes import on_host_only
+from devices.kernel.expr import Rewriter
+from devices.kernel.kernels import rewrite
+from devices.kernel.symbolic import Dim, Sym
 from engine.graph import control, primitives
 from engine.graph.nodes import Block, Function, Module, Node
 from engine.graph.site import Site
@@ -15,17 +18,26 @@ from engine.lowering.assembler import Assembler, Pools
 from engine.lowering.calls import CHECKED_ON_USE, Calls
 from engine.lowering.release import release
 from engine.lowering.segments import lower_run, nbytes_of
+from engine.passes.hoist_checks import with_equality
 from engine.passes.place import Placement
 from engine.vm import instructions as ins
 from engine.vm.code import Code, FunctionCode, PlacedSegment
 
 
-def lower(module: Module, placement: Placement, targets: Sequence[Target], split: bool) -> Code:
+def lower(
+    module: Module,
+    placement: Placement,
+    targets: Sequence[Target],
+    split: bool,
+    lent: Collection[str] = (),
+) -> Code:
     """With `split`, each kernel is a segment of its own, and the VM runs every loop."""
     pools = Pools(placement.devices, placement.host)
     calls = Calls(module, placement)
     functions = tuple(
-        _Lowering(function, pools, targets, split, calls).run(placement.params[function.name])
+        _Lowering(function, pools, targets, split, calls).run(
+            placement.params[function.name], lent if function is module.functions[0] else ()
+        )
         for function in module.functions
     )
     parts = tuple(pools.constants), tuple(pools.segments), tuple(pools.transfers)
@@ -48,9 +60,13 @@ class _Lowering:
         #: For values in memory that this function allocates: the register that first holds it.
         self.allocations: dict[Value, int] = {}
         self.result_values = set(function.body.results)
+        #: The values that lie in a stream's buffers, and the equalities that hold of their sizes.
+        self.lent: set[Value] = set()
+        self.equalities: Mapping[Sym, Dim] = {}
 
-    def run(self, devices: Sequence[int]) -> FunctionCode:
+    def run(self, devices: Sequence[int], lent: Collection[str]) -> FunctionCode:
         function, body, out = self.function, self.function.body, self.out
+        self.lent.update(param for param in body.params if param.name in lent)
         for param, device in zip(body.params, devices, strict=True):
             out.define([param], device if isinstance(param.type, TensorType) else None)
         out.check(body.params, [Site(param.name) for param in body.params])
@@ -109,6 +125,10 @@ class _Lowering:
                 while end < len(block.nodes) and isinstance(block.nodes[end].op, primitives.Check):
                     end += 1
                 conditions = tuple(map(_condition, block.nodes[position:end]))
+                for check in (
+                    block.nodes[position:end] if self.lent and block is self.function.body else ()
+                ):
+                    self.equalities = with_equality(self.equalities, check)
                 self.out.emit(ins.Guard((), (), self.out.sizes, conditions))
             elif device is None:
                 self.node(block.nodes[position])
@@ -141,7 +161,12 @@ class _Lowering:
     def segment(self, nodes: Sequence[Node], device: int, escaping: set[Value]) -> None:
         out, site = self.out, nodes[0].site
         reuse_inputs = self.repeats or self.split
-        lowered = lower_run(nodes, escaping.__contains__, self.targets[device], reuse_inputs)
+        lowered = lower_run(
+            nodes,
+            escaping.__contains__,
+            self.targets[device],
+            lambda value: reuse_inputs or value in self.lent,
+        )
         readers = {value: node.site for node in reversed(nodes) for value in node.uses()}
 
         def fetch(value: Value) -> int:
@@ -151,10 +176,15 @@ class _Lowering:
         for value, source in lowered.views:
             self.reshape(value, source, device if source.known else out.home(source), site)
         inputs = tuple(map(fetch, lowered.inputs))
-        outputs = out.fresh(len(lowered.outputs))
+        outputs = tuple(
+            fetch(start) if start is not None and start in self.lent else out.fresh()[0]
+            for start, _ in lowered.outputs
+        )
         allocated = {}
         for register, (start, values) in zip(outputs, lowered.outputs):
-            if start is not None:
+            if start in self.lent:
+                self.lent.update(values)
+            elif start is not None:
                 out.emit(ins.Own((register,), (fetch(start),), device))
             elif self.split and values[0] not in self.result_values:
                 storage, tensor = out.fresh(), values[0].tensor
@@ -166,17 +196,23 @@ class _Lowering:
             types = tuple(allocated.values())
             out.emit(ins.AllocTensors(tuple(allocated), (), out.sizes, types, device, site))
         if lowered.segment is not None:
+            operands = (*lowered.inputs, *(start for start, _ in lowered.outputs))
+            segment = replace(lowered.segment, lent=not self.lent.isdisjoint(operands))
             constants = tuple(self.pools.constant(value, device) for value in lowered.constants)
             out.emit(ins.RunSegment((), inputs + outputs, out.sizes, len(self.pools.segments)))
-            self.pools.segments.append(PlacedSegment(lowered.segment, device, constants))
+            self.pools.segments.append(PlacedSegment(segment, device, constants))
         for register, (start, values) in zip(outputs, lowered.outputs):
             for value in values:
                 self.allocations[value] = register
-                if value.type == (values[0] if start is None else start).type:
+                if self.is_alike(value, values[0] if start is None else start):
                     out.assign(value, register, device)
                 else:
                     outs = out.define([value], device)
                     out.emit(ins.Reshape(outs, (register,), out.sizes, value.tensor.shape, site))
+
+    def is_alike(self, a: Value, b: Value) -> bool:
+        rewriter = Rewriter(self.equalities)
+        return a.type == b.type or rewrite(a.type, rewriter) == rewrite(b.type, rewriter)
 
     def reshape(self, value: Value, source: Value, device: int | None, site: Site) -> None:
         out = self.out
@@ -184,6 +220,8 @@ class _Lowering:
         out.emit(
             ins.Reshape(out.define([value], device), args, out.sizes, value.tensor.shape, site)
         )
+        if source in self.lent:
+            self.lent.add(value)
         if source in self.allocations:
             self.allocations[value] = self.allocations[source]
 

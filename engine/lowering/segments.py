@@ -78,16 +78,19 @@ def nbytes_of(tensor: TensorType) -> Dim:
 
 
 def lower_run(
-    nodes: Sequence[Node], escapes: Callable[[Value], bool], target: Target, reuse_inputs: bool
+    nodes: Sequence[Node],
+    escapes: Callable[[Value], bool],
+    target: Target,
+    reusable: Callable[[Value], bool],
 ) -> Lowered:
-    """With `reuse_inputs`, an input may be updated in place, once the VM has made it its own."""
+    """An input that is `reusable` may be updated in place, once the VM has made it its own."""
     flat = _Flattener()
     flat.add(nodes)
     escaping = [(v, flat.buffers[v]) for node in nodes for v in node.outputs if escapes(v)]
     views = [(value, buffer.source) for value, buffer in escaping if buffer.source is not None]
     escaping = [(value, buffer) for value, buffer in escaping if buffer.source is None]
     results = [buffer for _, buffer in escaping]
-    steps = _without_needless_copies(flat.steps, results, reuse_inputs)
+    steps = _without_needless_copies(flat.steps, results, reusable)
     outputs: dict[Buffer, list[Value]] = defaultdict(list)
     for value, buffer in escaping:
         outputs[buffer.root].append(value)
@@ -215,11 +218,11 @@ def _unsafe_inputs(step: _Step, output: int) -> list[Buffer]:
 
 
 def _without_needless_copies(
-    steps: list[_Step], results: Sequence[Buffer], reuse_inputs: bool
+    steps: list[_Step], results: Sequence[Buffer], reusable: Callable[[Value], bool]
 ) -> list[_Step]:
     def may_merge(copy: _Step) -> bool:
         source = copy.reads[0].source
-        return source is None or (reuse_inputs and not source.known)
+        return source is None or (reusable(source) and not source.known)
 
     copies = [step for step in steps if _is_copy(step) and may_merge(step)]
     clashes = _clashes(steps, results, {b for copy in copies for b in (*copy.reads, *copy.writes)})

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from devices.device import Context
+from devices.kernel.dtypes import on_host_only
 from devices.registry import get_device
 from devices.system.locks import COMPILE_LOCK
 from devices.system.mappings import drop_pages
-from devices.tensor import Tensor
+from devices.tensor import AnyTensor, Tensor
 from engine.errors import ConfigError
 from engine.graph.guards import Respecialise
 from engine.graph.nodes import Module
@@ -18,7 +19,7 @@ from engine.graph.types import Type
 from engine.host_functions import is_registered
 from engine.runtime.executable import Executable
 from engine.runtime.variants import Variant
-from engine.vm.code import Code
+from engine.vm.code import Code, Constant
 from engine.vm.machine import Machine
 from memory import create_allocator
 
@@ -40,6 +41,7 @@ class Binding:
         self._executable = executable
         self.contexts: dict[str, Context] = {}
         self._runners: WeakKeyDictionary[Variant, Runner] = WeakKeyDictionary()
+        self._constants: WeakValueDictionary[Any, AnyTensor] = WeakValueDictionary()
 
     def context(self, name: str) -> Context:
         if name not in self.contexts:
@@ -84,13 +86,24 @@ class Binding:
         if not all(map(is_registered, code.host_functions())):
             _register_host_functions()
         contexts = [self.context(name) for name in code.devices]
-        machine = Machine(code, contexts, self._executable.config.max_call_depth)
+        constants = [self._constant(code, constant) for constant in code.constants]
+        machine = Machine(code, contexts, self._executable.config.max_call_depth, constants)
         drop_pages(constant.array for constant in code.constants if constant.device != code.host)
         return Runner(
             machine.invoke,
             {f.name: dict(zip(f.param_names, f.param_types)) for f in code.functions},
             {f.name: list(zip(f.result_names, f.result_types)) for f in code.functions},
         )
+
+    def _constant(self, code: Code, constant: Constant) -> AnyTensor:
+        """Variants map the same bytes for equal weights, which a device then holds only once."""
+        array, name = constant.array, code.devices[constant.device]
+        if constant.device == code.host or on_host_only(array.dtype):
+            return array
+        key = name, array.ctypes.data, array.dtype, array.shape
+        if (tensor := self._constants.get(key)) is None:
+            tensor = self._constants[key] = self.context(name).receive(array)
+        return tensor
 
     def _interpret(self, module: Module) -> Runner:
         from engine.interpreter.executor import Interpreter

@@ -99,7 +99,8 @@ class Compiler:
         with self.reading():
             program: Code | Module
             if family.interpreted:
-                detach_constants(program := self._trace(family, samples))
+                program, _ = self._trace(family, samples)
+                detach_constants(program)
             else:
                 program = self._compile(family, samples)
         return Variant(lambda: program)
@@ -108,14 +109,20 @@ class Compiler:
         for index, device in enumerate(code.devices):
             self.target(device).compile(code.kernels(index), cache, self._progress)
 
-    def _trace(self, family: Family, samples: Samples) -> Module:
-        return repinned(self.source.trace(samples, family.overridden), self.moves)
+    def _trace(self, family: Family, samples: Samples) -> tuple[Module, frozenset[str]]:
+        """The module, and the parameters that it may write to."""
+        module = repinned(self.source.trace(samples, family.overridden), self.moves)
+        if family.carrying is None:
+            return module, frozenset()
+        from engine.passes.carry import for_stream
+
+        return for_stream(module, family.carrying)
 
     def _compile(self, family: Family, samples: Samples) -> Code:
         from engine.lowering.compiler import compile_module
 
-        module = self._trace(family, samples)
-        code = compile_module(module, self.config, arch=self.arch, split=family.split)
+        module, lent = self._trace(family, samples)
+        code = compile_module(module, self.config, arch=self.arch, split=family.split, lent=lent)
         del module
         self.source.close()
         if sum(constant.array.nbytes for constant in code.constants) > _COLLECT_BYTES:

@@ -59,6 +59,8 @@ def pair(signature: Signature, carry: Mapping[str, str] | None) -> dict[str, str
             pairs |= matches
     else:
         raise ConfigError(f"carry: expected a dict from output to input names, not {carry!r}")
+    if not pairs:
+        raise ConfigError("carry: it names nothing to carry")
     outputs, seen = {port.name: port for port in signature.outputs}, set()
     for output, name in pairs.items():
         if name not in inputs:

@@ -1,10 +1,8 @@
 """Models: an executable bound to devices and allocators, which many threads may call."""
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy import ndarray
 
 from devices.device import Poll, Progress
@@ -12,17 +10,21 @@ from devices.kernel.dtypes import STRING
 from devices.tensor import Tensor
 from engine import _restore
 from engine.config import Config
-from engine.errors import CancelledError, ConfigError, InputError
+from engine.errors import ConfigError, InputError
 from engine.files.held import PathLike
 from engine.frontends.saved import Constants
+from engine.graph.carrying import Carrying
 from engine.graph.guards import Respecialise
-from engine.graph.inputs import prepare, unknown_name
+from engine.graph.inputs import merged, prepare, unknown_name
 from engine.graph.ports import Port, Signature
 from engine.runtime.binding import Binding, Invoke, Runner
+from engine.runtime.carried import pair
+from engine.runtime.deadline import with_deadline
 from engine.runtime.executable import Executable
 from engine.runtime.opening import Origin, open_executable
+from engine.runtime.stepping import Stepper
 from engine.runtime.stream import Stream
-from engine.runtime.variants import Family, Variant
+from engine.runtime.variants import Family, Variant, family_of
 from engine.vm.hooks import Hooks
 from memory import Stats
 
@@ -40,6 +42,7 @@ class Model:
         }
         self._binding = Binding(executable)
         self._usual = Family(interpreted=self.config.executor == "interpreter")
+        self._steppers: dict[Carrying, Stepper] = {}
         #: The variant of "main" that served the last plain call, and the names of its inputs.
         self._hot: Invoke | None = None
         main = self._signatures.get("main")
@@ -70,10 +73,7 @@ class Model:
         """
         timeout = None if "timeout" in self._names else inputs.pop("timeout", None)
         if feed is not None:
-            if type(feed) is not dict and not isinstance(feed, Mapping):
-                names = ", ".join(map(repr, self._names))
-                raise InputError(f"give inputs by name, as keywords or in a dict: {names}")
-            inputs = {**feed, **inputs}
+            inputs = merged(feed, inputs, self._names)
         return dict(zip(self._output_names, self.run(inputs, timeout)))
 
     def run(
@@ -89,7 +89,7 @@ class Model:
         # arrays that are ready. The VM checks them, and `invoke` finds out what went wrong.
         hot = self._hot
         if timeout is not None:
-            poll = _with_deadline(timeout, poll)
+            poll = with_deadline(timeout, poll)
         if poll is not None:
             poll()
         if hot is not None and type(feed) is dict:
@@ -126,11 +126,11 @@ class Model:
         """
         signature = self.signature(function)
         prepared = prepare(signature, feed)
-        family = _family_of(signature, prepared, self._usual, split=hooks is not None)
+        family = family_of(signature, prepared, self._usual._replace(split=hooks is not None))
         if to_host is None:
             to_host = not any(isinstance(value, Tensor) for value in prepared.values())
         if timeout is not None:
-            poll = _with_deadline(timeout, poll)
+            poll = with_deadline(timeout, poll)
         if poll is not None:
             poll()
 
@@ -155,9 +155,19 @@ class Model:
     ) -> Stream:
         """A stream that feeds each output in `carry` to its input; `*` may stand in both names.
 
-        By default present.* goes to past_key_values.*. See `Stream` for `last`.
+        By default present.* goes to past_key_values.*. `last` gives, for some outputs, an axis
+        along which only the last position is computed, which then has size 1: `{"logits": 1}`.
         """
-        return Stream(self, carry, last)
+        signature = self.signature()
+        if not isinstance(last or {}, Mapping) or not all(
+            type(n) is int for n in (last or {}).values()
+        ):
+            raise ConfigError(f"last: expected a dict from output names to axes, not {last!r}")
+        carrying = Carrying(tuple(pair(signature, carry).items()), tuple((last or {}).items()))
+        if carrying not in self._steppers:
+            stepper = Stepper(self.executable, self._binding, self._usual, signature, carrying)
+            self._steppers.setdefault(carrying, stepper)
+        return Stream(self._steppers[carrying])
 
     def memory_stats(self) -> dict[str, Stats]:
         """The counters of each device's allocator."""
@@ -207,29 +217,3 @@ def load(
 
 def _is_plain(port: Port) -> bool:
     return port.type.startswith("tensor(") and port.dtype != STRING
-
-
-def _family_of(
-    signature: Signature, prepared: Mapping[str, Any], usual: Family, split: bool
-) -> Family:
-    overridden = [port for port in signature.overridable if port.name in prepared]
-    ranks = tuple(
-        len(prepared[port.name].shape) if prepared[port.name] is not None else -1
-        for port in (*signature.inputs, *overridden)
-        if port.shape is None and port.type.startswith(("tensor(", "optional(tensor("))
-    )
-    return Family(tuple(port.name for port in overridden), ranks, split, usual.interpreted)
-
-
-def _with_deadline(timeout: float, poll: Poll | None) -> Poll:
-    if not isinstance(timeout, int | float | np.number) or not timeout > 0:
-        raise ConfigError(f"timeout: expected a number of seconds above zero, not {timeout!r}")
-    deadline = time.monotonic() + timeout
-
-    def check() -> None:
-        if time.monotonic() > deadline:
-            raise CancelledError(f"the run took longer than its timeout of {timeout} s")
-        if poll is not None:
-            poll()
-
-    return check

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from devices.system.locks import COMPILE_LOCK
 from engine.errors import UnsupportedError
+from engine.graph.carrying import Carrying
 from engine.graph.guards import Respecialise, Samples
 from engine.graph.nodes import Module
+from engine.graph.ports import Signature
 from engine.storage.programs import MOST_VARIANTS
 from engine.vm.code import Code
 
@@ -28,6 +30,8 @@ class Family(NamedTuple):
     split: bool = False
     #: Whether the graph is run as it was traced, by the interpreter.
     interpreted: bool = False
+    #: For the steps of a stream, what it carries.
+    carrying: Carrying | None = None
 
 
 class Variant:
@@ -60,7 +64,8 @@ class Variants:
             return known
         with COMPILE_LOCK:
             if len(self.known) >= MOST_VARIANTS and family not in self.known:
-                del self.known[next(key for key in list(self.known) if key not in self._first)]
+                for old in [key for key in list(self.known) if key not in self._first][:1]:
+                    del self.known[old]
             return self.known.setdefault(family, tuple(self._stored(family)))
 
     def first(self, family: Family, build: Callable[[], Variant | None]) -> Variant | None:
@@ -122,3 +127,14 @@ class Variants:
     def _promote(self, family: Family, variant: Variant) -> None:
         others = [other for other in self.of(family) if other is not variant]
         self.known[family] = (variant, *others[: MOST_VARIANTS - 1])
+
+
+def family_of(signature: Signature, prepared: Mapping[str, Any], usual: Family) -> Family:
+    """That of a call, which is `usual` if it overrides nothing and every rank is declared."""
+    overridden = [port for port in signature.overridable if port.name in prepared]
+    ranks = tuple(
+        len(prepared[port.name].shape) if prepared[port.name] is not None else -1
+        for port in (*signature.inputs, *overridden)
+        if port.shape is None and port.type.startswith(("tensor(", "optional(tensor("))
+    )
+    return usual._replace(overridden=tuple(port.name for port in overridden), ranks=ranks)

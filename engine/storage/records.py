@@ -18,7 +18,8 @@ _STABLE = {
     "engine.graph.control": """control.Builtin control.Call control.Cast control.EmptySequenceType
         control.Fail control.GetField control.GetTag control.If control.Loop control.MakeClosure
         control.MakeTuple control.Switch""",
-    "engine.graph.primitives": """primitives.Check primitives.Decode primitives.Expect
+    "engine.graph.primitives": """primitives.Append primitives.Check
+        primitives.Decode primitives.Expect
         primitives.Host primitives.Map primitives.Product primitives.ReadSizes primitives.Reshape
         primitives.Scan primitives.Scatter primitives.Softmax primitives.Sort""",
 }

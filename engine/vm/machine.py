@@ -28,13 +28,17 @@ class Machine:
     All the state of a run is in the call, so any number of threads may share a machine.
     """
 
-    def __init__(self, code: Code, contexts: Sequence[Context], max_depth: int) -> None:
+    def __init__(
+        self, code: Code, contexts: Sequence[Context], max_depth: int, constants: Sequence[Any] = ()
+    ) -> None:
+        """`constants` are those of the code, if some are on their devices already."""
         if len(contexts) != len(code.devices):
             raise InputError(f"the code needs a device for each of {', '.join(code.devices)}")
         self.code, self.contexts, self.max_depth = code, tuple(contexts), max_depth
         self._residence = residence = Residence(contexts, code.host)
         self._has_devices = len(contexts) > 1 or bool(residence.asynchronous)
-        constants = [residence.move(c.array, c.device) for c in code.constants]
+        given = constants or [constant.array for constant in code.constants]
+        constants = [residence.move(x, c.device) for x, c in zip(given, code.constants)]
         programs = [
             contexts[placed.device].load(placed.segment, [constants[n] for n in placed.constants])
             for placed in code.segments

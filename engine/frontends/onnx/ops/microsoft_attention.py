@@ -21,6 +21,7 @@ from engine.frontends.onnx.ops.attention import (
 )
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
+from engine.ir.movement import append_at
 
 DOMAIN = "com.microsoft"
 
@@ -162,16 +163,10 @@ def multi_head_attention(
 def _appended(past: Value | None, new: Value, starts: Value, length: Dim) -> Value:
     """A cache of `length` tokens: for each sample `starts` from `past`, then `new`, then zeros."""
     batch, heads, tokens, size = new.shape
-    if past is not None:
-        require_shape(past, [batch, heads, past.shape[2], size], "the past")
-
-    def at(i: Shape) -> Expr:
-        step = ir.index(i[2]) - starts[i[0]]
-        fresh = ir.when(step < tokens, new[i[0], i[1], step, i[3]], 0)
-        short = ir.fault(new.dtype, "seqlens_k asks for more tokens than the past has")
-        return ir.when(step < 0, short if past is None else ir.padded(past, i, short), fresh)
-
-    return ir.tabulate([batch, heads, length, size], at)
+    if past is None:
+        return ir.pad(new, [0] * 4, [0, 0, length - tokens, 0])
+    require_shape(past, [batch, heads, past.shape[2], size], "the past")
+    return append_at(past, new, starts, 2, length)
 
 
 def _softmax_with_sink(scores: Value, sinks: Value) -> Value:
@@ -227,18 +222,25 @@ def group_query_attention(
     ir.require(total >= tokens, "total_sequence_length is less than the ", tokens, " new tokens")
     lengths = ir.reshape(last_positions, [batch]).cast(I64) + 1
 
+    pasts = [past for past in (past_key, past_value) if past is not None]
+    for past in pasts:
+        require_shape(past, [batch, kv_num_heads, *pasts[0].shape[2:3], past.shape[-1]], "the past")
+    held = pasts[0].shape[2] if len(pasts) == 2 else 0
+
     def start(i: Shape) -> Expr:
         # A first prompt starts at 0 in every sample, and shorter ones are padded on the right.
         fits = (lengths[i] > 0) & (lengths[i] <= total)
         cached = ir.maximum(lengths[i] - tokens, 0)
-        return ir.when(fits, cached, ir.fault(I64, "seqlens_k is outside total_sequence_length"))
+        short = ir.fault(I64, "seqlens_k asks for more tokens than the past has")
+        outside = ir.fault(I64, "seqlens_k is outside total_sequence_length")
+        return ir.when(fits, ir.when(cached <= held, cached, short - 1), outside - 1)
 
     starts = ir.tabulate([batch], start)
     if do_rotary:
         if cos is None or sin is None:
             raise ir.invalid("do_rotary needs cos_cache and sin_cache")
         if positions is None:
-            positions = ir.unsqueeze(starts, [1]) + ir.arange(tokens)
+            positions = ir.unsqueeze(ir.maximum(starts, 0), [1]) + ir.arange(tokens)
         cos, sin = rows_at(cos, positions), rows_at(sin, positions)
         q, k = rotate(q, cos, sin, rotary_interleaved), rotate(k, cos, sin, rotary_interleaved)
     capacity = total if past_key is None else ir.larger(total, past_key.shape[2])

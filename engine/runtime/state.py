@@ -1,0 +1,133 @@
+"""A stream's carried tensors, wherever they lie, and the copies that rearrange them."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from devices.device import Context, counters
+from devices.kernel.dtypes import STRING, Array, DType, on_host_only
+from devices.tensor import AnyTensor, Tensor
+from engine.config import HOST
+
+_LEAST_CAPACITY = 32
+
+Box = tuple[range, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """One carried tensor. With an `axis` it is a buffer, of which `length` positions are in use.
+
+    A buffer belongs to one stream, and is written to. Any other tensor never changes.
+    """
+
+    tensor: AnyTensor
+    axis: int | None = None
+    length: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.tensor.shape
+        return shape if self.axis is None else resized(shape, self.axis, self.length)
+
+    @property
+    def box(self) -> Box:
+        return tuple(map(range, self.shape))
+
+    @property
+    def device(self) -> str:
+        return self.tensor.device if isinstance(self.tensor, Tensor) else HOST
+
+
+def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def within(box: Box, axis: int, start: int, stop: int) -> Box:
+    return (*box[:axis], range(start, stop), *box[axis + 1 :])
+
+
+def capacity_for(length: int) -> int:
+    return max(_LEAST_CAPACITY, 1 << (length - 1).bit_length())
+
+
+class Mover:
+    """Makes and copies held tensors. `context` gives that of a device, by its name."""
+
+    def __init__(self, context: Callable[[str], Context]) -> None:
+        self._context = context
+
+    def blank(
+        self, device: str, dtype: DType, shape: tuple[int, ...], axis: int | None, capacity: int = 0
+    ) -> Held:
+        """Contents that are not defined: with an `axis`, a buffer of at least `capacity`."""
+        context = self._context(HOST if on_host_only(dtype) else device)
+        if axis is None:
+            return Held(context.empty(dtype, shape))
+        room = resized(shape, axis, capacity or capacity_for(shape[axis]))
+        return Held(context.sparse(dtype, room), axis, shape[axis])
+
+    def duplicate(self, held: Held, axis: int | None, capacity: int = 0) -> Held:
+        made = self.blank(held.device, held.tensor.dtype, held.shape, axis, capacity)
+        self.copy(made, held.box, held, held.box)
+        return made
+
+    def to_host(self, held: Held) -> Array:
+        """A copy of the part that is in use."""
+        array = held.tensor
+        if isinstance(array, Tensor):
+            array = self._context(array.device).to_host(array)
+        return np.array(array[_slices(held.box)], array.dtype, order="C")
+
+    def zero(self, held: Held, box: Box) -> None:
+        dtype, shape = held.tensor.dtype, tuple(map(len, box))
+        if isinstance(held.tensor, np.ndarray):
+            held.tensor[_slices(box)] = "" if dtype == STRING else 0
+        else:
+            self._copy(held, box, np.zeros(shape, dtype), tuple(map(range, shape)))
+
+    def copy(self, target: Held, to: Box, source: Held, box: Box) -> None:
+        counters["state_bytes_copied"] += math.prod(map(len, box)) * source.tensor.dtype.itemsize
+        self._copy(target, to, source.tensor, box)
+
+    def _copy(self, target: Held, to: Box, source: AnyTensor, box: Box) -> None:
+        if not all(box):
+            return
+        if isinstance(target.tensor, np.ndarray):
+            if isinstance(source, Tensor):
+                source = self._context(source.device).to_host(source)
+            target.tensor[_slices(to)] = source[_slices(box)]
+            return
+        sizes = zip(map(len, box), source.shape, target.tensor.shape)
+        partial = [axis for axis, (size, *wholes) in enumerate(sizes) if {*wholes} != {size}]
+        context, axis = self._context(target.device), max(partial, default=0)
+        for new, old in zip(_runs(target.tensor, to, axis), _runs(source, box, axis)):
+            context.copy_into(new, old)
+
+
+def leading(held: Held, count: int) -> Held:
+    """The same memory, cut short along the first axis."""
+    x = held.tensor
+    shape = resized(x.shape, 0, count)
+    part = (
+        type(x)(x.device, x.base, x.address, x.dtype, shape) if isinstance(x, Tensor) else x[:count]
+    )
+    return Held(part, held.axis, held.length)
+
+
+def _slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(part.start, part.stop) for part in box)
+
+
+def _runs(x: AnyTensor, box: Box, axis: int) -> Iterator[AnyTensor]:
+    """A box that is whole after `axis`, as stretches of memory."""
+    count = math.prod(map(len, box[axis:]))
+    for index in np.ndindex(*map(len, box[:axis])):
+        corner = [*(part[n] for part, n in zip(box, index)), *(part[0] for part in box[axis:])]
+        start = int(np.ravel_multi_index(corner, x.shape)) if corner else 0
+        if isinstance(x, Tensor):
+            yield type(x)(x.device, x.base, x.address + start * x.dtype.itemsize, x.dtype, (count,))
+        else:
+            yield x.reshape(-1)[start : start + count]

@@ -1,0 +1,215 @@
+"""Takes one step of a stream: fits its state to a variant, makes room in it, and runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from devices.device import Poll, counters
+from devices.kernel.dtypes import U8
+from devices.kernel.symbolic import Dim, Shape, substitute
+from devices.tensor import AnyTensor, Tensor
+from engine.errors import ConfigError
+from engine.graph.carrying import NO_ROOM, STEP, Carrying
+from engine.graph.guards import Respecialise
+from engine.graph.inputs import prepare, unknown_name
+from engine.graph.ports import Signature
+from engine.graph.site import Site
+from engine.graph.types import TensorType, Type
+from engine.runtime.binding import Binding, Runner
+from engine.runtime.carried import describe
+from engine.runtime.executable import Executable
+from engine.runtime.state import Held, Mover, capacity_for
+from engine.runtime.variants import Family, Variant, family_of
+
+
+class _Form:
+    """How one variant takes the state: the gauge and the axis of each tensor that is a buffer."""
+
+    def __init__(self, runner: Runner, names: Sequence[str]) -> None:
+        params, results = runner.params[STEP], runner.results[STEP]
+        first = list(params).index(names[0])
+        self.invoke, self.fed = runner.invoke, list(params)[:first]
+        types = list(params.values())
+        self.shapes = list(map(_shape, types[first : first + len(names)]))
+        capacities = [_shape(gauge)[1] for gauge in types[first + len(names) :]]
+        #: The length that each gauge will have after a step.
+        self.lengths = [_shape(gauge)[2] for _, gauge in results[len(results) - len(capacities) :]]
+        self.returned = len(results) - len(capacities) - len(names)
+        self.buffers: list[tuple[int, int] | None] = [
+            next(((g, shape.index(c)) for g, c in enumerate(capacities) if c in shape), None)
+            for shape in self.shapes
+        ]
+
+
+@dataclass(eq=False)
+class State:
+    """The carried tensors, in order; None for one that is still to be made.
+
+    After a step they stay as its results, in `ready`, since the next takes them just so.
+    """
+
+    _held: list[Held | None]
+    form: _Form | None = None
+    ready: list[Any] = field(default_factory=list)
+
+    def held(self) -> list[Held | None]:
+        """A new list."""
+        if self.form is None:
+            return list(self._held)
+        gauges = self.ready[len(self.form.buffers) :]
+        return [
+            Held(x) if buffer is None else Held(x, buffer[1], gauges[buffer[0]].shape[2])
+            for x, buffer in zip(self.ready, self.form.buffers)
+        ]
+
+
+class Stepper:
+    """What a model's streams that carry the same tensors share. Any thread may use it."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        binding: Binding,
+        usual: Family,
+        signature: Signature,
+        carrying: Carrying,
+    ) -> None:
+        pairs = dict(carrying.pairs)
+        self.whole = signature
+        #: What a step takes and gives.
+        self.signature = replace(
+            signature,
+            inputs=tuple(port for port in signature.inputs if port.name not in pairs.values()),
+            outputs=tuple(port for port in signature.outputs if port.name not in pairs),
+        )
+        for name, _ in carrying.last:
+            if all(port.name != name for port in self.signature.outputs):
+                raise ConfigError(f"last: {unknown_name('output', name, self.signature.outputs)}")
+        plain = executable.usual(usual)
+        runner = binding.runner(plain) if plain else None
+        types = (runner.params["main"], dict(runner.results["main"])) if runner else ({}, {})
+        self.carried = describe(signature, pairs, *types)
+        self.mover, self.device = Mover(binding.context), executable.config.device
+        self._executable, self._binding = executable, binding
+        self._names = [carried.input for carried in self.carried]
+        self._family = usual._replace(carrying=carrying)
+        self._has_ranks = all(port.shape is not None for port in signature.inputs)
+        self._forms: WeakKeyDictionary[Variant, _Form] = WeakKeyDictionary()
+        if self._has_ranks and (variant := executable.usual(self._family)):
+            self._form(variant)
+
+    def step(self, cell: list[State], feed: Mapping[str, Any], poll: Poll | None) -> list[Any]:
+        """`cell` holds the state. It gets the next only on success, and before that equal ones."""
+        prepared = prepare(self.signature, feed)
+        if poll is not None:
+            poll()
+        before = cell[0]
+        is_new = before.form is None and None in before.held()
+        # The first sizes come from this step's inputs, so the state that has them is provisional.
+        current = [State(self._completed(before.held(), prepared))] if is_new else cell
+        del before
+
+        def attempt(variant: Variant) -> list[Any]:
+            return self._run(self._form(variant), current, prepared, poll)
+
+        def samples() -> dict[str, Any]:
+            state = zip(self._names, current[0].held())
+            inputs = {name: self._binding.to_host(value) for name, value in prepared.items()}
+            return inputs | {name: self.mover.to_host(held) for name, held in state if held}
+
+        family = self._family
+        if not self._has_ranks or len(prepared) != len(self.signature.inputs):
+            given = prepared | dict(zip(self._names, current[0].held()))
+            family = family_of(self.whole, given, family)
+        build = self._executable.compiler.build
+        results = self._executable.variants.run(family, attempt, build, samples)
+        cell[0] = current[0]
+        return results
+
+    def _form(self, variant: Variant) -> _Form:
+        if (form := self._forms.get(variant)) is None:
+            form = self._forms[variant] = _Form(self._binding.runner(variant), self._names)
+        return form
+
+    def _completed(self, state: list[Held | None], feed: Mapping[str, Any]) -> list[Held | None]:
+        for n, carried in enumerate(self.carried):
+            if state[n] is None:
+                held = self.mover.blank(self.device, carried.dtype, carried.first_shape(feed), None)
+                self.mover.zero(held, held.box)
+                state[n] = held
+        return state
+
+    def _run(
+        self, form: _Form, cell: list[State], prepared: Mapping[str, Any], poll: Poll | None
+    ) -> list[Any]:
+        if cell[0].form is not form:
+            self._fit(form, cell, [0] * len(form.lengths))
+        fed = [prepared[name] for name in form.fed]
+        while True:
+            try:
+                results = form.invoke(STEP, fed + cell[0].ready, poll=poll, to_host=False)
+                break
+            except Respecialise as failure:
+                if failure.site != NO_ROOM:
+                    raise
+                needed = [substitute(length, failure.sizes) for length in form.lengths]
+            self._fit(form, cell, [n if isinstance(n, int) else 0 for n in needed])
+        returned, ready = results[: form.returned], results[form.returned :]
+        if not any(isinstance(value, Tensor) for value in fed):
+            returned = list(map(self._binding.to_host, returned))
+        _count_copies(form, cell[0].ready, ready)
+        cell[0] = State([], form, ready)
+        return returned
+
+    def _fit(self, form: _Form, cell: list[State], needed: Sequence[int]) -> None:
+        """Makes an equal state that `form` can take, with room for the `needed` lengths."""
+        cell[0] = state = State(cell[0].held())
+        held = [each for each in state._held if each is not None]
+        lengths, capacities = _common_sizes(form, held)
+        for n, length in enumerate(lengths):
+            if (least := max(length, needed[n], 1)) > capacities[n]:
+                capacities[n] = capacity_for(least)
+        # One at a time, so that old and new are never all in memory at once.
+        for n, buffer in enumerate(form.buffers):
+            axis, capacity = (None, 0) if buffer is None else (buffer[1], capacities[buffer[0]])
+            if held[n].axis != axis or (
+                axis is not None and held[n].tensor.shape[axis] != capacity
+            ):
+                state._held[n] = held[n] = self.mover.duplicate(held[n], axis, capacity)
+        gauges = [np.empty((0, *sizes), U8) for sizes in zip(capacities, lengths)]
+        cell[0] = State([], form, [*(each.tensor for each in held), *gauges])
+
+
+def _common_sizes(form: _Form, state: Sequence[Held]) -> tuple[list[int], list[int]]:
+    """Each gauge's length, and its least capacity so far, if the buffers suit the variant."""
+    known: dict[Dim, int] = {}
+    lengths, capacities = [0] * len(form.lengths), [0] * len(form.lengths)
+    for held, shape, buffer in zip(state, form.shapes, form.buffers):
+        if buffer is None:
+            continue
+        gauge, axis = buffer
+        for dim, size in zip(shape, held.shape):
+            if not isinstance(dim, int) and known.setdefault(dim, size) != size:
+                raise Respecialise(Site(), None, {})
+        lengths[gauge] = held.shape[axis]
+        if held.axis == axis:  # They differ after a growth that ran out of memory.
+            room = held.tensor.shape[axis]
+            capacities[gauge] = min(capacities[gauge] or room, room)
+    return lengths, capacities
+
+
+def _count_copies(form: _Form, old: Sequence[AnyTensor], new: Sequence[AnyTensor]) -> None:
+    """Counts the tensors that a step made anew, rather than wrote to."""
+    copied = [
+        after.nbytes for before, after, _ in zip(old, new, form.buffers) if before is not after
+    ]
+    if copied:
+        counters["state_bytes_copied"] += sum(copied)
+
+
+def _shape(declared: Type) -> Shape:
+    assert isinstance(declared, TensorType)
+    return declared.shape

@@ -1,0 +1,386 @@
+"""Streams give what a loop by hand does, and copy nothing old."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import engine
+from devices import counters
+from engine import ConfigError, InputError
+from engine.graph.carrying import STEP
+from engine.vm.verify import verify
+from tests.engine.runtime.decoders import SHARED, SIZE, SPELLINGS, Loop, decoder, tokens
+from tests.engine.samples import assert_close, normal, proto, run_python
+from tests.engine.vm.harness import instructions
+
+#: The bytes that one position of one sample takes in all of a decoder's cache.
+POSITION = 4 * SHARED * SIZE * 4
+every_spelling = pytest.mark.parametrize("spelling", SPELLINGS)
+
+
+def load(spelling, device="cpu", **settings):
+    return engine.load(decoder(spelling), device=device, **settings)
+
+
+def by_hand(spelling, batch=1):
+    return Loop(load(spelling, executor="interpreter"), batch)
+
+
+def assert_state(stream, want):
+    got = stream.state
+    assert got.keys() == want.keys()
+    for name in want:
+        assert_close(got[name], want[name])
+
+
+def step_both(stream, loop, feed):
+    assert_close(stream(feed)["logits"], loop(feed))
+    assert_state(stream, loop.state)
+
+
+def step_code(model):
+    (variants,) = [known for f, known in model.executable.variants.known.items() if f.carrying]
+    return variants[0].program
+
+
+def buffers(stream):
+    held = stream._cell[0].held()
+    return [getattr(h.tensor, "address", None) or h.tensor.ctypes.data for h in held]
+
+
+@every_spelling
+def test_a_stream_equals_a_loop_by_hand(spelling, device):
+    stream, loop = load(spelling, device).stream(), by_hand(spelling, 2)
+    assert [port.name for port in (*stream.inputs, *stream.outputs)] == ["ids", "mask", "logits"]
+    assert (stream.state, stream.length) == ({}, 0)
+    for count in (5, 1, 1, 26, 1, 70, 1):
+        step_both(stream, loop, tokens(2, count, stream.length))
+    assert stream.length == 105
+
+
+@pytest.mark.parametrize("settings", [{"executor": "interpreter"}, {"plan_memory": False}])
+def test_other_ways_of_running(settings):
+    stream, loop = load("grouped", **settings).stream(), by_hand("grouped")
+    for count in (3, 1, 40):
+        step_both(stream, loop, tokens(1, count, stream.length))
+
+
+@every_spelling
+def test_steps_copy_the_cache_only_when_it_doubles_and_compile_nothing(spelling):
+    model = load(spelling)
+    stream = model.stream()
+    stream(tokens(1, 1, 0))
+    before, places, moves = counters.copy(), buffers(stream), []
+    for length in range(1, 2001):
+        stream(tokens(1, 1, length))
+        if places != (places := buffers(stream)):
+            moves.append(length)
+    assert moves == [32, 64, 128, 256, 512, 1024]
+    assert counters - before == {"state_bytes_copied": sum(moves) * POSITION}
+    # Nor is it copied within a step, where shared heads might be repeated: there is no room.
+    stats = model.memory_stats()["cpu"]
+    assert stats.peak_live < 1.2 * 2048 * POSITION
+    code = step_code(model)
+    verify(code)
+    assert code.functions[0].name == STEP
+    assert [name for name in instructions(code) if name not in ("Guard", "Kill")] == [
+        *("ShapeOf", "AllocTensors", "RunSegment", "Return")
+    ]
+    (placed,) = code.segments
+    kinds = [launch.kernel.kind for launch in placed.segment.launches]
+    assert (kinds.count("scatter"), kinds.count("attention")) == (4, 2)
+    assert len(kinds) <= 2 * 6 + 6
+
+
+@every_spelling
+def test_the_emulated_gpu_copies_no_cache_even_when_lengths_repeat(spelling):
+    from tests import cuda_emulator
+
+    with cuda_emulator.install() as machine:
+        stream = load(spelling, "cuda:0").stream()
+        stream(tokens(1, 30, 0))
+        stream(tokens(1, 1, 30))
+        before, work = counters.copy(), []
+        for length in (*range(31, 36), 35, 35, 35):
+            stream.rewind(length)
+            machine.counts.clear()
+            stream(tokens(1, 1, length))
+            work.append(machine.counts.copy())
+        assert counters - before == {"state_bytes_copied": 32 * POSITION}
+        copying = [n for n, each in enumerate(work) if each["device_copies"]]
+        assert copying == [1]
+        assert len({each["downloads"] for each in work}) == 1
+
+
+def test_samples_of_different_lengths(device):
+    model, loop = load("grouped", device), by_hand("grouped", 3)
+    stream, lengths = model.stream(), np.array([9, 3, 31])
+    for sample, length in enumerate(lengths):
+        alone = model.stream()
+        alone(tokens(1, length, 0))
+        stream.put(sample, alone)
+        for name, array in alone.state.items():
+            assert_close(stream.state[name][sample, :, :length], array[0])
+            assert not stream.state[name][sample, :, length:].any()
+    loop.state = stream.state
+    for _ in range(3):
+        lengths += 1
+        mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
+        step_both(stream, loop, tokens(3, 1, lengths.max()) | {"mask": mask})
+
+
+def test_what_was_rewound_does_not_show_through_a_shorter_sample():
+    stream, loop = load("grouped").stream(), by_hand("grouped", 2)
+    stream.reset({name: np.full((2, SHARED, 9, SIZE), np.nan, np.float32) for name in loop.state})
+    stream.rewind(0)
+    step_both(stream, loop, tokens(2, 2, 0))
+    step_both(stream, loop, tokens(2, 1, 2) | {"mask": np.int64([[1, 1, 1], [1, 1, 0]])})
+
+
+def test_select_and_put_copy_only_the_samples_that_move(device):
+    model = load("concat", device)
+    stream, other = model.stream(), model.stream()
+    stream(tokens(4, 6, 0))
+    other(tokens(1, 4, 0))
+    state, before = stream.state, counters["state_bytes_copied"]
+    stream.select([0, 3, 2])
+    stream.put(0, other)
+    assert counters["state_bytes_copied"] - before == (6 + 4) * POSITION
+    short = {name: np.pad(x, [(0, 0), (0, 0), (0, 2), (0, 0)]) for name, x in other.state.items()}
+    want = {name: np.concatenate([short[name], x[[3, 2]]]) for name, x in state.items()}
+    assert_state(stream, want)
+    stream.select([2, 0, 0, 1])
+    loop = by_hand("concat")
+    loop.state = {name: x[[2, 0, 0, 1]] for name, x in want.items()}
+    step_both(stream, loop, tokens(4, 1, 6))
+
+
+def test_copy_rewind_and_reset(device):
+    stream, loop = load("attention", device).stream(), by_hand("attention")
+    step_both(stream, loop, tokens(1, 6, 0))
+    twin, start = stream.copy(), stream.state
+    step_both(stream, loop, tokens(1, 3, 6))
+    twin(tokens(1, 2, 6))
+    assert_state(stream, loop.state)
+    stream.rewind(4)
+    loop.state = {name: x[:, :, :4] for name, x in start.items()}
+    step_both(stream, loop, tokens(1, 5, 4))
+    stream.reset(start)
+    loop.state = {name: x.copy() for name, x in start.items()}
+    for array in start.values():
+        array.fill(7)
+    step_both(stream, loop, tokens(1, 1, 6))
+    stream.reset()
+    step_both(stream, by_hand("attention", 3), tokens(3, 2, 0))
+
+
+@every_spelling
+def test_a_failed_step_leaves_the_stream_as_it_was(spelling, device):
+    stream, loop = load(spelling, device).stream(), by_hand(spelling)
+    with pytest.raises(engine.RunError, match="out of range"):
+        stream(ids=[[1], [99]], mask=[[1], [1]])
+    assert stream.state == {}
+    step_both(stream, loop, tokens(1, 30, 0))
+    with pytest.raises(engine.RunError, match="out of range"):
+        stream(tokens(1, 5, 30) | {"ids": [[1, 2, 99, 3, 4]]})
+    with pytest.raises(InputError):
+        stream(tokens(2, 1, 30))
+    with pytest.raises(engine.CancelledError):
+        stream(tokens(1, 1, 30), timeout=1e-9)
+    if spelling == "grouped":
+        with pytest.raises(engine.RunError, match="more tokens than the past has"):
+            stream(tokens(1, 1, 31))
+    assert_state(stream, loop.state)
+    step_both(stream, loop, tokens(1, 1, 30))
+
+
+def test_a_step_that_is_stopped_half_way_or_finds_no_memory():
+    stream, loop = load("grouped", memory_limit="40MiB").stream(), by_hand("grouped", 8)
+    step_both(stream, loop, tokens(8, 3, 0))
+    polls = []
+
+    def poll():
+        polls.append(1)
+        if len(polls) == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        stream.run(tokens(8, 2000, 3), poll=poll)
+    with pytest.raises(engine.OutOfMemoryError):
+        stream(tokens(8, 9000, 3))
+    assert_state(stream, loop.state)
+    step_both(stream, loop, tokens(8, 1, 3))
+
+
+def test_many_streams_share_a_model_between_threads():
+    model = load("grouped")
+
+    def run(first):
+        stream, loop = model.stream(), Loop(model)
+        for count in (first, *[1] * 40):
+            feed = tokens(1, count, stream.length)
+            assert_close(stream(feed)["logits"], loop(feed))
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(run, range(1, 60, 5)))
+    gc.collect()
+    assert model.memory_stats()["cpu"].live == 0
+
+
+def test_only_the_last_position_goes_through_the_head(device):
+    model, loop = load("grouped", device), by_hand("grouped", 2)
+    stream = model.stream(last={"logits": 1})
+    for count in (7, 1):
+        feed = tokens(2, count, stream.length)
+        assert_close(stream(feed)["logits"], loop(feed)[:, -1:])
+    *_, head = (
+        each for each in step_code(model).segments[-1].segment.launches if "product" in each.nodes
+    )
+    assert "tokens" not in str(head.sizes)
+
+
+@pytest.mark.parametrize(
+    ("body", "axis"),
+    [
+        (
+            "f = Reshape(x, flat)  g = Gemm(f, w, b)  "
+            "s = Shape(x)  h = Reshape <allowzero = 1> (g, s)  y = Tanh(h)",
+            1,
+        ),
+        ("p = MatMul(x, w)  q = Add(p, x)  y = Mul(q, q)", -2),
+        ("p = MatMul(x, w)  y = Softmax(p)", 1),
+        ("p = MatMul(x, w)  y = Add(p, b)", 2),
+        ("p = MatMul(x, w)  y = Transpose <perm = [1,0,2]> (p)", 1),
+    ],
+)
+def test_the_last_position_of_any_output(body, axis):
+    text = f"g (float[n,t,4] x, float[1] c) => (y, float[1] d) {{ {body}  d = Neg(c) }}"
+    weights = {"w": normal(4, 4), "b": normal(4), "flat": np.int64([-1, 4])}
+    model, x = engine.load(proto(text, weights), device="cpu"), normal(2, 3, 4)
+    stream = model.stream({"d": "c"}, last={"y": axis})
+    assert_close(stream(x=x)["y"], model(x=x, c=[0])["y"].take([-1], axis))
+    if axis != 2:
+        with pytest.raises(engine.ShapeError, match="no last position"):
+            stream(x=x[:0, :0])
+
+
+SPEECH = """g (float[?,2,?] x, float[1,?,3] h, float[1,?,3] c, float[?,2,2] tail, int64 steps)
+    => (y, hN, cN, tailN, stepsN) <int64[1] from = {-2}, int64[1] to = {9999}, int64[1] two = {2},
+        int64 one = {1}> {
+    whole = Concat <axis = 2> (tail, x)  tailN = Slice(whole, from, to, two)
+    f = Conv(whole, filters)  s = Transpose <perm = [2,0,1]> (f)
+    y, hN, cN = LSTM <hidden_size = 3> (s, w, r, "", "", h, c)  stepsN = Add(steps, one) }"""
+
+
+def test_state_that_is_not_a_cache(device):
+    weights = {"filters": normal(2, 2, 3), "w": normal(1, 12, 2), "r": normal(1, 12, 3)}
+    model, x = engine.load(proto(SPEECH, weights), device=device), normal(2, 2, 9)
+    stream = model.stream(carry={"*N": "*"})
+    parts = [stream(x=part)["y"] for part in np.split(x, [1, 5], 2)]
+    zeros = {"h": (1, 2, 3), "c": (1, 2, 3), "tail": (2, 2, 2)}
+    whole = model(
+        {name: np.zeros(shape, np.float32) for name, shape in zeros.items()}, x=x, steps=0
+    )
+    assert_close(np.concatenate(parts), whole["y"])
+    assert stream.state["steps"] == 3
+    assert_close(stream.copy().state["h"], whole["hN"])
+    with pytest.raises(InputError, match="'h' does not keep its history"):
+        stream.rewind(0)
+    with pytest.raises(InputError, match="'steps' has no free axis of samples"):
+        stream.select([0])
+
+
+def test_histories_of_different_lengths_and_one_that_is_read_twice():
+    text = """g (float[t] x, float[n] a, float[n] b, float[m] c, string[k] words, string[1] word)
+        => (y, aN, bN, cN, wordsN) {
+        aN = Concat <axis = 0> (a, x)  xx = Concat <axis = 0> (x, x)  bN = Concat <axis = 0> (b, xx)
+        cN = Concat <axis = 0> (c, x)  y = ReduceSum(c)
+        wordsN = Concat <axis = 0> (words, word) }"""
+    stream = engine.load(proto(text), device="cpu").stream({"*N": "*"})
+    sums = [stream(x=[n] * 20, word=[str(n)])["y"].item() for n in range(1, 4)]
+    assert sums == [0, 20, 60]
+    once = np.float32([1, 2, 3]).repeat(20)
+    assert [x.tolist() for x in stream.state.values()] == [
+        *(once.tolist(), once.repeat(2).tolist(), once.tolist(), ["1", "2", "3"])
+    ]
+
+
+def test_a_state_with_no_declared_shape_needs_a_first_value():
+    text = "g (float[] x, float[] s) => (float[] y, float[] t) { t = Add(s, x)  y = Neg(t) }"
+    stream = engine.load(proto(text), device="cpu").stream({"t": "s"})
+    with pytest.raises(InputError, match=r"'s' is not declared.*reset"):
+        stream(x=[1])
+    stream.reset({"s": [[1, 2]]})
+    assert [stream(x=[1])["y"].tolist() for _ in range(2)] == [[[-2, -3]], [[-3, -4]]]
+
+
+def test_variants_share_their_weights_on_a_gpu(gpu, tmp_path):
+    text = "g (float[n,512] x, float[n,512] s) => (y, t) { t = MatMul(x, w)  y = Add(t, s) }"
+    model = engine.load(proto(text, {"w": normal(512, 512)}), device=gpu, cache_dir=tmp_path)
+    model.stream({"t": "s"})(x=normal(1, 512))
+    assert model.memory_stats()[gpu].peak_live < 1.1 * 512 * 512 * 4
+
+
+def test_a_saved_executable_streams(tmp_path):
+    model = load("grouped")
+    model.executable.save(tmp_path / "plain.engine")
+    want = model.stream()(tokens(1, 3, 0))["logits"]
+    model.executable.save(tmp_path / "both.engine")
+    plain = engine.load(tmp_path / "plain.engine", device="cpu")
+    assert_close(plain.stream()(tokens(1, 3, 0))["logits"], want)
+    np.savez(tmp_path / "feed.npz", **tokens(1, 3, 0))
+    code = """
+        import devices
+        stream = engine.load(sys.argv[1]).stream()
+        np.save(sys.argv[3], stream(dict(np.load(sys.argv[2])))["logits"])
+        print(devices.counters["compiles"], {"onnx", "numba", "engine.ir"} & set(sys.modules))"""
+    files = (tmp_path / name for name in ("both.engine", "feed.npz", "y.npy"))
+    assert run_python(code, *files, cache_dir=tmp_path / "empty") == "0 set()"
+    assert_close(np.load(tmp_path / "y.npy"), want)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"carry": {"presnt_k_0": "past_k_0"}}, "did you mean 'present_k_0'"),
+        ({"carry": {"present_*": "old_*"}}, "unknown input 'old_k_0'"),
+        ({"carry": {"present_*": "past_k_0"}}, "differ in their count of"),
+        ({"carry": {"present_k_0": "past_k_0", "present_v_0": "past_k_0"}}, "two outputs"),
+        ({"carry": {"logits": "ids"}}, "'logits' is float32.*'ids' takes int64"),
+        ({"carry": ["logits"]}, "expected a dict"),
+        ({"carry": {}}, "nothing to carry"),
+        ({"last": {"logit": 1}}, "did you mean 'logits'"),
+        ({"last": {"logits": 3}}, "has no axis 3"),
+        ({"last": ["logits"]}, "expected a dict"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        load("concat").stream(**arguments)
+
+
+def test_bad_calls_leave_the_stream_working():
+    model, loop = load("concat"), by_hand("concat", 2)
+    stream = model.stream()
+    step_both(stream, loop, tokens(2, 3, 0))
+    for call, message in [
+        (lambda: stream(tokens(2, 1, 3) | loop.state), "is carried, and is not fed"),
+        (lambda: stream([1]), "give inputs by name"),
+        (lambda: stream.rewind(4), "from 0 to 3"),
+        (lambda: stream.rewind(1.0), "from 0 to 3"),
+        (lambda: stream.select([0, 2]), "from 0 to 1"),
+        (lambda: stream.put(0, stream), "holds one sample"),
+        (lambda: stream.put(0, None), "carries the same tensors"),
+        (lambda: stream.reset({"past": 1}), "unknown input 'past'"),
+        (lambda: stream.reset({"past_k_0": [1]}), "the rank must be 4"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
+    step_both(stream, loop, tokens(2, 1, 3))
+    stream.reset(loop.state | {"past_v_1": loop.state["past_v_1"][:, :, 1:]})
+    with pytest.raises(engine.ShapeError):
+        stream(tokens(2, 1, 4))
+    with pytest.raises(ConfigError, match="say what is carried"):
+        engine.load(proto("g (float[1] x) => (float[1] y) { y = Neg(x) }")).stream()
