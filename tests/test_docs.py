@@ -1,4 +1,4 @@
-"""The README's and the docs' examples work, with a tiny stand-in for MiniLM."""
+"""The README's and the docs' examples work, with tiny stand-ins for MiniLM and SmolLM2."""
 
 import os
 import re
@@ -10,6 +10,7 @@ import pytest
 
 from tests import stand_in
 from tests.engine.samples import ROOT
+from tests.language_models import write_checkpoint
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -17,13 +18,19 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 @pytest.fixture
 def python(tmp_path):
-    """Runs Python beside a model.onnx, with the stand-in in an offline cache of the hub."""
-    repo, commit = tmp_path / "hub/models--Xenova--all-MiniLM-L6-v2", "0" * 40
-    files = stand_in.write_repo(repo / "snapshots" / commit)
-    (repo / "refs").mkdir()
-    (repo / "refs/main").write_text(commit)
+    """Runs Python beside a model.onnx, with the stand-ins in an offline cache of the hub."""
+    hub, commit = tmp_path / "hub", "0" * 40
+
+    def snapshot(repo):
+        folder = hub / f"models--{repo.replace('/', '--')}"
+        (folder / "refs").mkdir(parents=True)
+        (folder / "refs/main").write_text(commit)
+        return folder / "snapshots" / commit
+
+    files = stand_in.write_repo(snapshot("Xenova/all-MiniLM-L6-v2"))
+    write_checkpoint(snapshot("HuggingFaceTB/SmolLM2-360M-Instruct"))
     shutil.copy(files / "onnx/model.onnx", tmp_path)
-    settings = {"HF_HUB_CACHE": str(repo.parent), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
+    settings = {"HF_HUB_CACHE": str(hub), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
     settings["ENGINE_DEVICE"] = "cpu"
 
     def run(*arguments):
@@ -31,9 +38,11 @@ def python(tmp_path):
             [sys.executable, *arguments],
             cwd=tmp_path,
             env=os.environ | settings,
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
+            errors="replace",
             timeout=600,
         )
 

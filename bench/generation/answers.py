@@ -93,10 +93,9 @@ def perplexity() -> Findings:
     text = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
     ids = np.array([transformers.AutoTokenizer.from_pretrained(REPO)(text)["input_ids"]])
     feed, found = {"input_ids": ids, "attention_mask": np.ones_like(ids)}, {}
-    for weights in None, "int8", "int4":
-        settings = {"weights": weights} if weights else {}
-        model = engine.Generator(_checkpoint(), device="cpu", **settings).model
-        found[weights or "as stored"] = _perplexity(model.stream()(feed)["logits"][0], ids[0])
+    for weights in "stored", "int8", "int4":
+        model = engine.Generator(_checkpoint(), device="cpu", weights=weights).model
+        found[weights] = _perplexity(model.stream()(feed)["logits"][0], ids[0])
     caches = [port for port in model.inputs if port.name not in feed]
     feed |= {p.name: np.zeros((1, p.shape[1], 0, p.shape[3]), np.float32) for p in caches}
     with tempfile.TemporaryDirectory() as folder:

@@ -49,7 +49,9 @@ def genai_folder(checkpoint: str, folder: Path) -> None:
         command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
         command += ["-i" if Path(checkpoint).is_dir() else "-m", checkpoint, "-o", str(folder)]
         command += ["-p", "int4", "-c", scratch, "--extra_options", "hf_token=false"]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"GenAI's builder failed:\n{done.stderr[-2000:]}")
 
 
 def int4_decoder(repo: str, path: Path, random: Random) -> Cases:

@@ -86,7 +86,7 @@ def generate(
     sampling: Sampling,
     settings: Settings,
     prompt: Annotated[
-        str, Argument(metavar="[PROMPT]", help="By default, standard input.", show_default=False)
+        str, Argument(metavar="PROMPT", help="By default, standard input.", show_default=False)
     ] = "-",
 ) -> None:
     """Continue a text with a language model."""
