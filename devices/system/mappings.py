@@ -38,7 +38,7 @@ def map_file(descriptor: int, nbytes: int) -> Array:
 def file_under(array: Array) -> mmap.mmap | None:
     """The read-only mapping that an array is a view of, if any."""
     owner: object = array
-    while isinstance(owner, np.ndarray):
+    while hasattr(owner, "base"):  # `as_strided` puts an object between that is no array.
         owner = owner.base
     # Dropping the pages of a private, writable mapping would lose what was written to it.
     if isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap):

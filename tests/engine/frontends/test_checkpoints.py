@@ -2,6 +2,9 @@
 
 import json
 import pickle
+import re
+import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +13,7 @@ import pytest
 import engine
 from engine.files.documents import Document
 from engine.frontends.checkpoints.rotary import rotary_tables
+from engine.passes.weights import quantising
 from tests.engine.samples import run_python
 from tests.language_models import CONFIG, write_checkpoint, write_json
 
@@ -132,3 +136,23 @@ def test_rope_scaling_slows_the_pairs_that_turn_least(kind, untouched, slowed, g
     assert (shares[:untouched] == 1).all() and (shares[slowed:] == 1 / 8).all()
     assert (np.diff([1, *shares[untouched:slowed], 1 / 8]) < 0).all()
     assert found == pytest.approx(gain, 1e-4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("weights, tolerance", [("int8", 0.05), ("int4", 0.5)])
+def test_quantising_holds_one_tensor_at_a_time(tmp_path, monkeypatch, weights, tolerance):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 6}
+    forward, resident, rounded = write_checkpoint(tmp_path, **sizes), [], quantising._rounded
+    file = tmp_path / "model.safetensors"
+
+    def watched(*arguments):
+        maps = Path("/proc/self/smaps").read_text()
+        pages = re.findall(rf"{re.escape(str(file))}\n(?:.*\n)*?Rss: +(\d+)", maps)
+        resident.append(sum(map(int, pages)) << 10)
+        return rounded(*arguments)
+
+    monkeypatch.setattr(quantising, "_rounded", watched)
+    settings = {"device": "cpu", "cache_dir": tmp_path / "cache"}
+    got = logits_of(engine.load(tmp_path / "config.json", weights=weights, **settings))
+    assert 1e-3 < np.linalg.norm(got - forward(IDS)) / np.linalg.norm(got) < tolerance
+    assert len(resident) >= 18 and max(resident[1:]) < file.stat().st_size / 2
