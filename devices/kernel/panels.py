@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from devices.kernel.dtypes import F32, Array
+from devices.kernel.dtypes import F32, I16, I32, Array
 from devices.kernel.symbolic import Dim, flatten
 
 #: The size of a cache line. Vector loads that straddle two run at half speed.
@@ -28,12 +28,14 @@ class Panels:
     So the columns of a panel lie side by side, and a tile reads a panel from end to end. Only the
     first part has runs of more than one item, and its items are padded to a multiple of `granule`.
     With a `patch`, the weights of a 3x3 window are first transformed for Winograd's filtering.
+    With `spills`, signed bytes are followed by one more part: see `spilled`.
     """
 
     width: int
     run: int = 1
     granule: int = 1
     patch: int = 0
+    spills: bool = False
 
     def shape(self, part: int, groups: int, columns: int, items: int) -> tuple[int, ...]:
         run, granule = (self.run, max(self.granule, self.run)) if part == 0 else (1, 1)
@@ -65,9 +67,34 @@ class Panels:
         return packed
 
 
+def overflowing(codes: Array) -> Array:
+    """For each pair of signed bytes along the last axis: could its products with unsigned bytes
+    add up to more than an int16 holds?"""
+    found: Array = abs(codes[..., 0:-1:2].astype(I16) + codes[..., 1::2]) > 128
+    return found
+
+
+def spilled(packed: Array) -> Array:
+    """Takes the second byte of each overflowing pair out of packed runs of four, and lists them.
+
+    The int32 list starts with the place where each panel's records begin, and where the last ends.
+    A record is the number of a run, and a word for each column that holds what was taken from it.
+    """
+    runs = packed.reshape(-1, *packed.shape[2:])
+    taken = overflowing(runs)
+    panels, numbers = np.nonzero(taken.any((2, 3)))
+    words = np.zeros((len(panels), *runs.shape[2:]), packed.dtype)
+    words[..., 1::2] = runs[panels, numbers, :, 1::2] * taken[panels, numbers]
+    runs[panels, numbers] -= words
+    records = np.column_stack([numbers, words.view(I32)[..., 0]])
+    starts = len(runs) + 1 + np.searchsorted(panels, range(len(runs) + 1)) * records.shape[1]
+    return np.concatenate([starts, records.ravel()]).astype(I32)
+
+
 def _filtered(weights: Array, patch: int) -> Array:
-    _, columns, items = weights.shape
-    both = np.kron(_FILTERS[patch], _FILTERS[patch]).astype(F32)
+    """Integers stay whole, by being four times too large."""
+    (_, columns, items), both = weights.shape, np.kron(_FILTERS[patch], _FILTERS[patch])
+    both = both.astype(F32) if weights.dtype == F32 else (4 * both).astype(I16)
     transformed: Array = np.einsum("pt,ntk->npk", both, weights.reshape(columns, 9, items // 9))
     return transformed.reshape(1, columns, -1)
 

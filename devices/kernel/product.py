@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from devices.kernel.dtypes import DType
+from devices.kernel.dtypes import Array, DType
 from devices.kernel.expr import Expr, load
 from devices.kernel.formats import Format
 from devices.kernel.panels import Panels
@@ -66,7 +66,10 @@ def windows(
 
 @dataclass(frozen=True)
 class Packing:
-    """What a constant's parts hold and how they lie, with each one's dtype and packed shape."""
+    """What a constant's parts hold and how they lie, with each one's dtype and packed shape.
+
+    A part that is not in panels has no shape here.
+    """
 
     format: Format
     panels: Panels
@@ -79,7 +82,7 @@ class Weights:
     """The right operand. `element` is any expression over the batch, the taps, k and n.
 
     Packed weights also have, for each of their `parts`, a load of the first item of the batch's
-    matrix. Only those for Winograd's filtering have no `element`.
+    matrix. They have no `element` if their panels do more than move them.
     """
 
     element: Expr | None
@@ -93,7 +96,7 @@ class Request(NamedTuple):
     format: Format
     arithmetic: Arithmetic
     rows: DType
-    codes: DType  # of the first part
+    codes: Array  # the first part, with a row for each group and column
     shape: tuple[int, ...]  # groups, *window, k, n
     window: Window | None = None
     pixels: Shape = ()  # the images, and the sizes of the result

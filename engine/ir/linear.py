@@ -1,15 +1,16 @@
 """Matrix products and convolutions, which are one primitive."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from devices.kernel.dtypes import F32, I16, I32, DType
 from devices.kernel.expr import Expr
 from devices.kernel.product import Arithmetic, Window
-from devices.kernel.symbolic import Dim, Shape, product
+from devices.kernel.symbolic import Dim, Shape, estimate, product
 from engine.graph.primitives import Product
 from engine.graph.types import TensorType
 from engine.graph.value import Value
-from engine.ir.maps import broadcast_shapes, checked_shape, fold, tabulate
+from engine.ir.maps import broadcast_shapes, checked_shape, fold, tabulate, when
 from engine.ir.movement import (
     expand,
     move_axis,
@@ -22,6 +23,8 @@ from engine.ir.movement import (
 from engine.ir.reductions import widened
 from engine.ir.sizes import invalid, require_same, static_size
 from engine.ir.tracer import tracer
+
+_MOST_EXACT_BYTES = 512
 
 
 def matmul(a: Value, b: Value, arithmetic: Arithmetic = "float32") -> Value:
@@ -123,19 +126,24 @@ def by_folds(op: Product, operands: Sequence[Value], shape: Shape) -> Value:
 
         return tabulate(shape, row_by_column)
     groups, *taps, k, n = w.shape
-    filters = reshape(move_axis(w, 0, -2), [*taps, k, groups * n])
+    # A short sum of products of bytes is exact in float32, where a multiply-add is one step.
+    working = F32 if op.fills and estimate(product((*taps, k))) <= _MOST_EXACT_BYTES else dtype
+    filters = reshape(move_axis(w, 0, -2), [*taps, k, groups * n]).cast(working)
 
     def at(i: Shape) -> Expr:
-        def item(r: Shape) -> Expr:
-            pixel = [
-                p * stride + tap * dilation - low
-                for p, tap, stride, dilation, low in zip(
-                    i[1:-1], r, window.strides, window.dilations, window.before
-                )
-            ]
-            sample = padded(x, [i[0], *pixel, i[-1] // n * k + r[-1]], fill[0][()] if fill else 0)
-            return sample.cast(dtype) * filters[(*r, i[-1])].cast(dtype)
+        def pixel(r: Sequence[Dim]) -> list[Dim]:
+            steps = zip(i[1:-1], r, window.strides, window.dilations, window.before)
+            return [p * stride + tap * dilation - low for p, tap, stride, dilation, low in steps]
 
-        return fold("add", [*taps, k], item)
+        def item(r: Shape, is_inside: bool) -> Expr:
+            place = (i[0], *pixel(r), i[-1] // n * k + r[-1])
+            sample = x[place] if is_inside else padded(x, place, fill[0][()] if fill else 0)
+            return sample.cast(working) * filters[(*r, i[-1])]
+
+        # Most windows hold no padding, and need no test for each tap.
+        ends = zip(pixel([0] * len(taps)), pixel([size - 1 for size in taps]), x.shape[1:])
+        inside = product((first >= 0) * (last < size) for first, last, size in ends)
+        sums = (fold("add", [*taps, k], partial(item, is_inside=each)) for each in (True, False))
+        return when(inside, *sums).cast(dtype)
 
     return tabulate(shape, at)

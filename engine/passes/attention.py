@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from devices.kernel.dtypes import F32
+from devices.kernel.dtypes import BF16, F16, F32
 from devices.kernel.expr import Expr, Rewriter, const, load, result, walk
 from devices.kernel.kernels import MAX_HEAD
 from devices.kernel.symbolic import Shape, flatten, product, unflatten
@@ -114,6 +114,13 @@ class _Composition:
         )
 
 
+def _unrounded(expr: Expr) -> Expr:
+    """Weights are summed before they are normalised, so there are none to round to 16 bits."""
+    if expr.op == "cast" and expr.dtype == F32 and (inner := expr.args[0]).op == "cast":
+        return inner.args[0].cast(F32) if inner.dtype in (F16, BF16) else expr
+    return expr
+
+
 def _attention(first: Node, scoring: list[Node], weighting: list[Node]) -> list[Node]:
     softmax, second = scoring[-1], weighting[-1]
     (query, key), (weights, value) = first.inputs, second.inputs
@@ -130,7 +137,7 @@ def _attention(first: Node, scoring: list[Node], weighting: list[Node]) -> list[
     scores = _Composition(first.output, scoring[:-1], first_slot=3)
     score = scores.at(softmax.inputs[0], unflatten(position, softmax.output.shape))
     after = _Composition(softmax.output, weighting[:-1], first_slot=0)
-    weight = Rewriter().expr(after.at(weights, unflatten(position, weights.shape)))
+    weight = Rewriter(change=_unrounded).expr(after.at(weights, unflatten(position, weights.shape)))
     plain = result(F32)
     guarded = ir.where(ir.is_nan(plain), 0, plain)
     if scores.positions != {position} or after.positions != {position}:

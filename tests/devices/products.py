@@ -34,12 +34,12 @@ def conv(m, group, n, k, sizes, size, stride, dilation, pad, packed, stores, dty
     return _product(((group,), m, taps, k, n), rows, dense(group, *taps, k, n), packed, stores)
 
 
-def request_for(body):
+def request_for(body, array=None):
     dtype, window = body.rows.element.dtype, body.rows.window
     groups = body.batch[0].extent if window else 1
     shape = (groups, *(counter.extent for counter in (*body.taps, body.k, body.n)))
     pixels = tuple(counter.extent for counter in body.m)
-    return Request(Plain(dtype.name), body.arithmetic, dtype, dtype, shape, window, pixels)
+    return Request(Plain(dtype.name), body.arithmetic, dtype, array, shape, window, pixels)
 
 
 def with_packed_weights(body, array, target):

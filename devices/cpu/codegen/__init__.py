@@ -26,10 +26,11 @@ _GENERATORS: dict[type, type[Generator]] = {
 @lru_cache(maxsize=1024)
 def generator_for(kernel: kinds.Kernel, machine: Machine) -> Generator:
     body = kernel.body
-    if isinstance(body, kinds.Product) and body.arithmetic == "int8":
-        return BlockGenerator(kernel, machine)
-    if isinstance(body, kinds.Product) and body.weights.element is None:
-        return WinogradGenerator(kernel, machine)
+    if isinstance(body, kinds.Product) and body.weights.packing:
+        if body.arithmetic == "int8":
+            return BlockGenerator(kernel, machine)
+        if body.weights.packing.panels.patch:
+            return WinogradGenerator(kernel, machine)
     return _GENERATORS[type(body)](kernel, machine)
 
 

@@ -1,13 +1,14 @@
 """Attention on the product tiles, with an online softmax: scores never leave the first-level cache.
 
 A task has a block of queries of one head. For each block of keys it packs keys and values once,
-and then takes a few queries at a time through scores, weights and the weighted sum.
+and then takes a few queries at a time through scores, weights and the weighted sum. With only a
+few queries in all, as in decoding, packing would outlast the products: see `few_queries`.
 """
 
 import math
 from collections.abc import Sequence
 
-from devices.cpu.codegen import tiles
+from devices.cpu.codegen import few_queries, tiles
 from devices.cpu.codegen.builder import (
     FLOAT,
     POINTER,
@@ -82,38 +83,62 @@ class _Block:
         self.query = Packer(frame, body.query, _QUERIES, depth)
         self.key = Packer(frame, body.key, depth, _KEYS + lanes)
         self.value = Packer(frame, body.value, _KEYS, width)
-        self.scores = frame.reserve(FLOAT, self.tile_rows * self.key.pitch)
+        most = max(self.tile_rows, few_queries.MOST)
+        self.scores = frame.reserve(FLOAT, most * self.key.pitch)
         self.sums = frame.reserve(FLOAT, _QUERIES * width)
         self.peaks, self.totals = (frame.reserve(FLOAT, _QUERIES) for _ in range(2))
-        self.shifts = frame.reserve(FLOAT, self.tile_rows)
+        self.shifts = frame.reserve(FLOAT, most)
         self.table = frame.reserve(POINTER, self.tile_rows)
 
     def write(self, outer: Emitter, next_head: Emitter, first: Int, queries: Int) -> None:
         body, fn = self.body, self.fn
         keys = outer.dim(body.n.extent)
         self.query.pack(outer, (body.m, first, queries), (body.d, 0, self.depth))
+        is_direct = self.key.lies_along(body.d, body.n) and not self.value.lies_along(
+            body.n, body.e
+        )
+        is_few = fn.integer(queries) <= (few_queries.MOST if is_direct else 0)
         for key, columns in fn.spans(0, keys, _KEYS):
-            self.key.pack(outer, (body.d, 0, self.depth), (body.n, key, columns))
-            self.value.pack(outer, (body.n, key, columns), (body.e, 0, self.width))
-            share = smaller(ceil_div(columns, larger(queries, 1)), _PREFETCHED_KEYS)
-            for _, start, rows in tiles.strips(fn, queries, self.tile_rows):
-                query = self.query.packed + start * self.query.pitch
-                self._multiply(
-                    query, self.query.pitch, rows, self.depth, self.key, columns, self.scores, 0
-                )
-                for row in fn.range(0, rows):
-                    self._score(outer.at([body.m], [first + start + row]), row, key, columns)
-                for row in fn.range(0, rows):
-                    self._prefetch(
-                        outer, next_head, first + start + row, key + (start + row) * share, share
-                    )
-                    self._weigh(row, start, key, columns)
-                sums = self.sums + start * self.value.pitch
-                self._multiply(
-                    self.scores, self.key.pitch, rows, columns, self.value, self.width, sums, key
-                )
+            if is_direct:
+                with fn.when(is_few):
+                    self._directly(outer, first, queries, key, columns)
+            with fn.when(~is_few):
+                self._by_tiles(outer, next_head, first, queries, key, columns)
         for row in fn.range(0, queries):
             self._finish(outer.at([body.m], [first + row]), row, fn.integer(keys) > 0)
+
+    def _directly(self, outer: Emitter, first: Int, queries: Int, key: Int, columns: Int) -> None:
+        body, scores = self.body, (self.scores, self.key.pitch)
+        query, sums = (self.query.packed, self.query.pitch), (self.sums, self.value.pitch)
+        few_queries.score(outer, body, (key, columns), queries, query, scores)
+        for row in self.fn.range(0, queries):
+            self._score(outer.at([body.m], [first + row]), row, key, columns)
+            self._weigh(row, 0, key, columns)
+        few_queries.mix(outer, body, (key, columns), queries, scores, sums)
+
+    def _by_tiles(
+        self, outer: Emitter, next_head: Emitter, first: Int, queries: Int, key: Int, columns: Int
+    ) -> None:
+        body, fn = self.body, self.fn
+        self.key.pack(outer, (body.d, 0, self.depth), (body.n, key, columns))
+        self.value.pack(outer, (body.n, key, columns), (body.e, 0, self.width))
+        share = smaller(ceil_div(columns, larger(queries, 1)), _PREFETCHED_KEYS)
+        for _, start, rows in tiles.strips(fn, queries, self.tile_rows):
+            query = self.query.packed + start * self.query.pitch
+            self._multiply(
+                query, self.query.pitch, rows, self.depth, self.key, columns, self.scores, 0
+            )
+            for row in fn.range(0, rows):
+                self._score(outer.at([body.m], [first + start + row]), row, key, columns)
+            for row in fn.range(0, rows):
+                self._prefetch(
+                    outer, next_head, first + start + row, key + (start + row) * share, share
+                )
+                self._weigh(row, start, key, columns)
+            sums = self.sums + start * self.value.pitch
+            self._multiply(
+                self.scores, self.key.pitch, rows, columns, self.value, self.width, sums, key
+            )
 
     def _prefetch(
         self, outer: Emitter, next_head: Emitter, query: Int, key: Int, keys: Int
@@ -146,7 +171,7 @@ class _Block:
             operands = tiles.Operands(
                 self.table.address, 0, 1, 0, k, panel, b.pitch, result, b.pitch, add, panel, 0
             )
-            tiles.call_tile(self.library, rows, vectors, operands)
+            tiles.call_tile(self.library, rows, vectors, *operands)
 
     def _vector(self, number: float) -> Value:
         return self.fn.constant(FLOAT.by(self.machine.lanes), number)

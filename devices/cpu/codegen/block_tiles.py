@@ -166,8 +166,7 @@ class _Tile:
                         sums[row, vector].set(self._added(code, item, sums[row, vector].get()))
         if not self.in_shorts:
             return {cell: total.get() for cell, total in sums.items()}
-        ones, words = fn.constant(INT32.by(lanes), 0x10001), INT32.by(lanes)
-        return {cell: dots.of_shorts(s.get().reinterpret(words), ones) for cell, s in sums.items()}
+        return {cell: dots.widened_pairs(total.get()) for cell, total in sums.items()}
 
     def _added(self, codes: Value, items: Value, total: Value) -> Value:
         if self.in_shorts:  # At most 16 * 15 * 127 in all.

@@ -24,7 +24,7 @@ _TINY = 1e-35
 def suits(request: Request) -> bool:
     format = request.format
     is_linear = isinstance(format, Codes) and not format.table and format.block % 16 == 0
-    return is_linear and request.codes in (U8, I8) and request.window is None
+    return is_linear and request.codes.dtype in (U8, I8) and request.window is None
 
 
 def group_of(format: Codes) -> int:

@@ -92,7 +92,9 @@ class Value:
 
     def __floordiv__(self, other: Int) -> Value:
         # It may be hoisted above whatever rules out a zero divisor.
-        return self.fn.binary("udiv", self, larger(other, 1))
+        # LLVM's strength reduction would repeat an unsigned division before each inner loop.
+        op = "sdiv" if isinstance(other, Value) else "udiv"
+        return self.fn.binary(op, self, larger(other, 1))
 
     def __rfloordiv__(self, other: int) -> Value:
         return self.fn.constant(self.type, other) // self

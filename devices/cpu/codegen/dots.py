@@ -44,6 +44,17 @@ def of_byte_pairs(unsigned: Value, signed: Value) -> Value:
     return fn.intrinsic("sadd.sat", *halves)
 
 
+def of_small_bytes(unsigned: Value, signed: Value, total: Value) -> Value:
+    """`of_bytes` with no VNNI, for pairs that cannot saturate."""
+    return widened_pairs(of_byte_pairs(unsigned, signed)) + total
+
+
+def widened_pairs(shorts: Value) -> Value:
+    """The int32 sum of the two int16 in each word."""
+    words = INT32.by(shorts.type.lanes // 2)
+    return of_shorts(shorts.reinterpret(words), shorts.fn.constant(words, 0x10001))
+
+
 def of_bfloats(a: Value, b: Value, total: Value) -> Value:
     """Adds the two products of bfloat16 in each word to a float32."""
     lanes = total.type.lanes

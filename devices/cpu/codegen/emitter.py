@@ -25,7 +25,7 @@ from devices.cpu.codegen.builder import (
 )
 from devices.cpu.codegen.maths import fma
 from devices.cpu.codegen.memory import Pointer
-from devices.kernel.dtypes import BOOL, I64
+from devices.kernel.dtypes import BOOL, F32, I64
 from devices.kernel.expr import Expr, children, neutral
 from devices.kernel.kernels import Store
 from devices.kernel.symbolic import (
@@ -261,12 +261,24 @@ class Emitter:
         return operations.apply(expr.op, a.dtype, *values)
 
     def _load(self, expr: Expr) -> Value:
+        if (found := self._looked_up(expr)) is not None:
+            return found
         place = self.place(expr.attr, expr.dims[0])
         if self.lane in expr.vars or place.address.type.lanes > 1:
             value = place.load(self.lanes.count, self.mask)
         else:
             value = place.load()
         return ~value.equals(0) if expr.dtype == BOOL else value
+
+    def _looked_up(self, expr: Expr) -> Value | None:
+        """A short table of floats is permuted in registers, which is quicker than gathering."""
+        (at,), table = expr.dims, self.buffers[expr.attr]
+        if not isinstance(at, Sym) or at.op != "data" or at.extent not in (4, 16):
+            return None
+        if expr.dtype != F32 or self.lane not in at.vars or not table.fixed:
+            return None
+        assert isinstance(at.extent, int)
+        return operations.permuted(table.load(at.extent), self.vector(at.args[0]))
 
     def _when(self, expr: Expr) -> Value:
         fn, condition = self.fn, self.expr(expr.args[0])

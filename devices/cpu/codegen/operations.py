@@ -53,6 +53,23 @@ def reduce_lanes(kind: str, dtype: DType, x: Value) -> Value:
     return x
 
 
+def permuted(table: Value, places: Value) -> Value | None:
+    """`table[places]` for up to 16 floats, or None if the processor has no instruction for it."""
+    fn, lanes, size = table.fn, places.type.lanes, table.type.lanes
+    feature, name = {8: ("avx2", "avx2.permps"), 16: ("avx512f", "avx512.permvar.sf.512")}.get(
+        lanes, ("", "")
+    )
+    if feature not in fn.features:
+        return None
+    places, type, found = places.convert("trunc", INT32), table.type.by(lanes), []
+    for first in range(0, size, lanes):
+        part = table.shuffle(table, [(first + n) % size for n in range(lanes)])
+        found.append(
+            fn.pure(type, fn.call_text(type, f"llvm.x86.{name}", part, places), part, places)
+        )
+    return found[0] if len(found) == 1 else (places << 28 < 0).select(found[1], found[0])
+
+
 def whole_power(x: Value, dtype: DType, exponent: int) -> Value:
     """For an exponent of at least 1."""
     if exponent == 1:

@@ -26,7 +26,7 @@ class Packer:
     def pack(self, outer: Emitter, rows: Span, columns: Span, first_row: Int = 0) -> None:
         """What lies past the last column, and the rows after the last, are left undefined."""
         target, fn, width = self.packed + first_row * self.pitch, outer.fn, self._width
-        if not self._lies_along(rows[0], columns[0]):
+        if not self.lies_along(rows[0], columns[0]):
             self._copy(outer, rows, columns, target, self.pitch)
             return
         counter, start, count = columns
@@ -39,7 +39,8 @@ class Packer:
                 for n, row in enumerate(_transposed(square)):
                     (target + (block * self.pitch + done) + n * self.pitch).store(row)
 
-    def _lies_along(self, row: Sym, column: Sym) -> bool:
+    def lies_along(self, row: Sym, column: Sym) -> bool:
+        """Whether the expression is best read along the rows' counter, and so is transposed."""
         reading = [Store(0, 0, self._value)]
         return costs.lane_of_stores(reading, [row, column], self._width) == row
 

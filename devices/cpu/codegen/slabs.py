@@ -13,6 +13,7 @@ from devices.cpu.codegen import staging, tiles
 from devices.cpu.codegen.builder import (
     BYTE,
     FLOAT,
+    INT,
     INT16,
     Int,
     Type,
@@ -54,7 +55,7 @@ class SlabGenerator(ProductGenerator):
         self._kind = kind = tiles.KINDS[self.helper]
         self._decodes = bool(packing and kind.depth == 1 and packing.format != Plain("float32"))
         self._taps, self._k = estimate(form.tap.extent), form.k.extent
-        self.tile_rows = tiles.most_rows(machine, self.vectors)
+        self.tile_rows = tiles.most_rows(machine, self.vectors, kind.spare)
         most, self._staged = _TABLE_ENTRIES // self._taps, self._staging()
         if self._staged is not None:
             most = min(most, staging.STAGED_BYTES // staging.staged_pitch(form, self._staged[0]))
@@ -68,6 +69,8 @@ class SlabGenerator(ProductGenerator):
             return "tiles_bf16" if self.body.arithmetic == "bfloat16" else "tiles_f32"
         if self.form.a.dtype == I16:
             return "tiles_i16"
+        if (packing := self.body.weights.packing) and packing.panels.spills:
+            return "tiles_i8_pairs"
         return "tiles_i8" if "bytes" in self.machine.dots else "tiles_i16_i8"
 
     def _staging(self) -> tuple[Type, Callable[[Value], Value]] | None:
@@ -78,7 +81,7 @@ class SlabGenerator(ProductGenerator):
             return INT16, lambda x: x.convert("zext", INT16)
         if not self.body.weights.packing or estimate(self._k) % self._kind.depth == 0:
             return None
-        if self.helper == "tiles_i8":
+        if self._kind.depth == 4:
             return BYTE, lambda x: x
         return None if self._taps == 1 else (INT16, lambda x: x)
 
@@ -163,9 +166,23 @@ class SlabGenerator(ProductGenerator):
                 )  # fmt: skip
                 with fn.when(left.equals(0)) if isinstance(left, Value) else nullcontext():
                     self.prefetch_epilogue(outer, (first_row + start, height), panel)
-                tiles.call_tile(frame.helper, height, ceil_div(columns, outer.width), operands)
+                spills = self._spills(outer, table + start, panel, left)
+                vectors = ceil_div(columns, outer.width)
+                tiles.call_tile(frame.helper, height, vectors, *operands, *spills)
                 with fn.when(left.equals(0)) if isinstance(left, Value) else nullcontext():
                     self.epilogue(outer, c, (first_row + start, height), panel, columns)
+
+    def _spills(self, outer: Emitter, table: Pointer, panel: Int, left: Int) -> tuple[Int, ...]:
+        """All of a panel's are added with its last slab, when no words are `left`."""
+        weights = self.body.weights
+        if not weights.packing or not weights.packing.panels.spills:
+            return ()
+        (first, listed), shape = weights.parts, weights.packing.shapes[0]
+        spills = outer.buffers[listed.attr]
+        own = spills + (outer.dim(first.dims[0] // math.prod(shape[2:])) + panel)
+        start, stop = ((own + n).load().convert("zext", INT) for n in (0, 1))
+        length = outer.fn.integer(left).equals(0).select(stop - start, 0)
+        return tiles.Spills(table.address, outer.dim(self._words), (spills + start).address, length)
 
     def _packed_now(
         self, frame: Frame, outer: Emitter, slab: _Slab, panel: Int, columns: Int

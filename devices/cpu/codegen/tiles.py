@@ -39,6 +39,8 @@ class Kind(NamedTuple):
     b_word: Type
     sum: Type
     multiply: Callable[[Value, Value, Value], Value]
+    #: The registers that it needs besides those of B and the sums.
+    spare: int = 1
 
 
 KINDS = {
@@ -48,6 +50,7 @@ KINDS = {
     # Bytes, widened as they are loaded: the instruction that multiplies them directly saturates.
     "tiles_i16_i8": Kind(2, INT16, INT32, dots.of_shorts),
     "tiles_i8": Kind(4, INT32, INT32, dots.of_bytes),
+    "tiles_i8_pairs": Kind(4, INT32, INT32, dots.of_small_bytes, 3),
 }
 #: Row pointers must stay in general registers.
 _MOST_ROWS = 8
@@ -62,8 +65,8 @@ def widest(machine: Machine) -> int:
     return machine.registers // 8
 
 
-def most_rows(machine: Machine, vectors: int) -> int:
-    return min(_MOST_ROWS, (machine.registers - vectors - 1) // vectors)
+def most_rows(machine: Machine, vectors: int, spare: int = 1) -> int:
+    return min(_MOST_ROWS, (machine.registers - vectors - spare) // vectors)
 
 
 def vectors_for(machine: Machine, columns: int) -> int:
@@ -130,7 +133,16 @@ class Operands(NamedTuple):
     ahead_step: Int  # bytes of it to prefetch with each row of B
 
 
-def call_tile(library: Value, rows: Int, vectors: Int, operands: Operands) -> None:
+class Spills(NamedTuple):
+    """The further arguments of a tile of pairs: see `panels.spilled`."""
+
+    table: Value  # at the first tap
+    words: Int  # in a tap
+    records: Value
+    length: Int  # of the records, in words
+
+
+def call_tile(library: Value, rows: Int, vectors: Int, *operands: Int) -> None:
     entry = Pointer(library, POINTER, fixed=True) + (vectors - 1) * _MOST_ROWS + (rows - 1)
     library.fn.call(entry.load(), *operands)
 
@@ -140,12 +152,13 @@ def library_source(name: str, machine: Machine) -> str:
     functions, entries = [], []
     for vectors in range(1, widest(machine) + 1):
         for rows in range(1, _MOST_ROWS + 1):
-            if rows > most_rows(machine, vectors):
+            if rows > most_rows(machine, vectors, KINDS[name].spare):
                 entries.append("ptr null")
                 continue
             types = [
                 POINTER if n in ("table", "b", "c", "ahead") else INT for n in Operands._fields
             ]
+            types += [POINTER, INT, POINTER, INT] * (name == "tiles_i8_pairs")
             fn = Procedure(f"{name}_{rows}x{vectors}", machine.features, *types)
             _Tile(fn, machine, rows, vectors, KINDS[name]).write()
             functions.append(fn)
@@ -159,7 +172,9 @@ class _Tile:
         self, fn: Procedure, machine: Machine, rows: int, vectors: int, kind: Kind
     ) -> None:
         self.fn, self.machine, self.rows, self.vectors = fn, machine, rows, vectors
-        self.given, self.kind, self.depth = Operands(*fn.parameters), kind, kind.depth
+        count = len(Operands._fields)
+        self.spills = Spills(*fn.parameters[count:]) if fn.parameters[count:] else None
+        self.given, self.kind, self.depth = Operands(*fn.parameters[:count]), kind, kind.depth
         self.word = FLOAT if kind.depth == 1 else INT32
         self.cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
         # A small tile sums alternate steps apart. A large one is not unrolled, or LLVM would
@@ -191,9 +206,25 @@ class _Tile:
             if self.kind == KINDS["tiles_i16"]:
                 with fn.when(fn.integer(given.k_stop & 1) > 0):
                     self._step([(row + stop).of(INT16) for row in a], self.sums[0])
+        if self.spills is not None:
+            self._add_spills(self.spills)
         for cell, place in places.items():
             total, *others = (sums[cell].get() for sums in self.sums)
             place.store(sum(others, total))
+
+    def _add_spills(self, spills: Spills) -> None:
+        fn, given = self.fn, self.given
+        for at in fn.range(0, spills.length, given.b_pitch + 1):
+            record = Pointer(spills.records, INT32) + at
+            word = record.load()
+            tap = (word // fn.integer(spills.words).convert("trunc", INT32)).convert("zext", INT)
+            k, table = (
+                word.convert("zext", INT) - tap * spills.words,
+                Pointer(spills.table, POINTER),
+            )
+            starts = [(table + tap * given.table_pitch + row).load() for row in range(self.rows)]
+            self.b.set((record + 1).address)
+            self._step([Pointer(start, INT32) + k for start in starts], self.sums[0])
 
     def _prefetch(self, steps: int) -> None:
         nbytes = steps * self.vectors * self.machine.lanes * self.kind.b_word.bits // 8

@@ -4,18 +4,31 @@ The image is cut into square patches of output. A task transforms the inputs of 
 patches, multiplies each position of the transform by its own matrix of weights, and transforms the
 results back. The weights grow by as much as the products shrink, so where a layer has few pixels
 and its time goes on reading weights, a smaller patch or the direct form is chosen.
+
+The smaller patch needs only sums and differences, so bytes go through it exactly, as int16.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from devices.cpu.codegen import costs, tiles
-from devices.cpu.codegen.builder import FLOAT, POINTER, Int, Value, ceil_div, smaller
+from devices.cpu.codegen.builder import (
+    FLOAT,
+    INT16,
+    INT32,
+    POINTER,
+    Int,
+    Type,
+    Value,
+    ceil_div,
+    smaller,
+)
 from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tasks
 from devices.cpu.codegen.maths import fma
 from devices.cpu.codegen.memory import Pointer
 from devices.cpu.machine import Machine
+from devices.kernel.expr import const
 from devices.kernel.kernels import Kernel, Product
 from devices.kernel.product import Request
 from devices.kernel.symbolic import estimate, product
@@ -88,25 +101,29 @@ def patch_for(request: Request, machine: Machine) -> int:
     transforms = (k + n) / machine.lanes * _TRANSFORM_CYCLES
     options = {0: 0.9 * cycles(1, 9, 0)}
     options |= {s.size: cycles(s.size, s.side**2, transforms) for s in _SCHEMES}
+    if request.arithmetic == "int32":  # The direct form has bytes, and pairs of them.
+        return 2 if k % 2 == 0 and options[2] < 0.75 * options[0] else 0
     return min(options, key=options.__getitem__)
 
 
 class WinogradGenerator(Generator):
-    helper = "tiles_f32"
-
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel, machine)
         assert isinstance(kernel.body, Product) and kernel.body.weights.packing is not None
         body = self._body = kernel.body
         patch = kernel.body.weights.packing.panels.patch
         (scheme,) = (scheme for scheme in _SCHEMES if scheme.size == patch)
+        self._is_exact = body.arithmetic == "int32"
+        self.helper = "tiles_i16" if self._is_exact else "tiles_f32"
+        self._item, self._sum = (INT16, INT32) if self._is_exact else (FLOAT, FLOAT)
         self._scheme, self._positions = scheme, scheme.side**2
         self._k, self._n = estimate(body.k.extent), estimate(body.n.extent)
         vectors = tiles.vectors_for(machine, self._n)
         self._width, self._tile_rows = vectors * machine.lanes, tiles.most_rows(machine, vectors)
-        self._pitch = -(-self._k // machine.lanes) * machine.lanes
-        self._is_heavy = 4 * self._positions * self._k * self._n > 2 * _CACHE_BYTES
-        fitting = _CACHE_BYTES // (4 * self._positions * (self._k + self._width))
+        self._words = self._k * self._item.bits // 32
+        self._pitch = -(-self._words // machine.lanes) * machine.lanes
+        self._is_heavy = 4 * self._positions * self._words * self._n > 2 * _CACHE_BYTES
+        fitting = _CACHE_BYTES // (4 * self._positions * (self._words + self._width))
         most = 54 if self._is_heavy and self._k <= 512 else min(max(fitting, 18), 48)
         self._most = -(-most // self._tile_rows) * self._tile_rows
         self._grid = [(c.extent + scheme.size - 1) // scheme.size for c in body.m[1:]]
@@ -118,7 +135,7 @@ class WinogradGenerator(Generator):
         patches, epilogue = sizes
         if patches == 0:
             return Schedule(0, 0)
-        vectors = self._positions * self._k * self._n // self.machine.lanes
+        vectors = self._positions * self._words * self._n // self.machine.lanes
         cycles = vectors * (patches + 3) // 2 + epilogue // 16
         threads = useful_tasks(threads, cycles, 1)
         blocks, panels = -(-patches // self._most), -(-self._n // self._width)
@@ -136,30 +153,29 @@ class WinogradGenerator(Generator):
         patches, panels = outer.dim(self.dims[0]), -(-self._n // width)
         group, block = frame.task % groups, frame.task // groups
         first, count = tiles.block_of_rows(block, blocks, patches, self._tile_rows)
-        inputs, sums = (
-            _Planes(frame, self._positions, self._most, n) for n in (self._pitch, width)
-        )
-        zeros = frame.filled(fn.constant(FLOAT, 0), self._pitch)
-        table = frame.reserve(POINTER, self._most)
-        weights = outer.buffers[body.weights.parts[0].attr]
-        results = frame.reserve(FLOAT, self._scheme.size**2 * width)
+        inputs = _Planes(frame, self._sum, self._positions, self._most, self._pitch)
+        sums = _Planes(frame, self._sum, self._positions, self._most, width)
+        fill = const(0, body.rows.element.dtype) if body.rows.fill is None else body.rows.fill
+        zeros, table = frame.filled(outer.expr(fill), self._k), frame.reserve(POINTER, self._most)
+        weights = outer.buffers[body.weights.parts[0].attr].of(self._sum)
+        results = frame.reserve(self._sum, self._scheme.size**2 * width)
         for patch in fn.range(0, count):
             self._transform_inputs(outer, first + patch, inputs, patch, zeros)
             (table + patch).store(inputs.at(0, patch).address)
         for panel in fn.range(group * panels // groups, (group + 1) * panels // groups):
             columns = tiles.panel_width(panel, self._n, width)
             for position in fn.range(0, self._positions):
-                b = weights + (panel * self._positions + position) * (self._k * width)
-                start = position * inputs.plane
+                b = weights + (panel * self._positions + position) * (self._words * width)
+                start = position * inputs.plane * (32 // self._item.bits)
                 for strip, row, rows in tiles.strips(fn, count, self._tile_rows):
                     ahead = tiles.next_slab(
-                        b, self._k, width, strip, ceil_div(count, self._tile_rows)
+                        b, self._words, width, strip, ceil_div(count, self._tile_rows)
                     )
                     operands = tiles.Operands(
                         (table + row).address, 0, 1, start, start + self._k, b.address, width,
                         sums.at(position, row).address, width, 0, *ahead,
                     )  # fmt: skip
-                    tiles.call_tile(frame.helper, rows, ceil_div(columns, outer.width), operands)
+                    tiles.call_tile(frame.helper, rows, ceil_div(columns, outer.width), *operands)
             for patch in fn.range(0, count):
                 self._transform_outputs(fn.range(0, columns, outer.width), sums, patch, results)
                 self._store(outer, first + patch, results, panel * width, columns)
@@ -189,17 +205,25 @@ class WinogradGenerator(Generator):
                 + (image * height + y) * width * self._k
                 + x * self._k
             )
-            return Pointer(inside.select(place.address, zeros.address), FLOAT)
+            return Pointer(inside.select(place.address, zeros.address), zeros.element)
 
-        for here in outer.vectors(body.k, 0, self._k):
-            k = here.lanes.first
-            columns = [
-                self._scheme.inputs([(pixel(y, x) + k).load(outer.width, here.mask) for y in ys])
-                for x in xs
-            ]
+        def transform(k: Int, lanes: int, mask: Value | None) -> None:
+            def item(y: Value, x: Value) -> Value:
+                return (pixel(y, x) + k).load(lanes, mask).convert("zext", self._item)
+
+            columns = [self._scheme.inputs([item(y, x) for y in ys]) for x in xs]
             for y, line in enumerate(zip(*columns)):
                 for x, value in enumerate(self._scheme.inputs(line)):
-                    (planes.at(0, row) + k + (y * side + x) * planes.plane).store(value)
+                    (planes.at(y * side + x, row).of(self._item) + k).store(value)
+
+        if not self._is_exact:
+            for here in outer.vectors(body.k, 0, self._k):
+                transform(here.lanes.first, outer.width, here.mask)
+            return
+        # Masked loads of bytes are slow, so the last vector overlaps the one before it.
+        lanes = 2 * outer.width
+        for k in fn.range(0, self._k, lanes):
+            transform(smaller(k, self._k - lanes), lanes, None)
 
     def _transform_outputs(
         self, vectors: Iterator[Int], planes: "_Planes", row: Int, results: Pointer
@@ -215,7 +239,8 @@ class WinogradGenerator(Generator):
             ]
             for y, line in enumerate(zip(*columns)):
                 for x, value in enumerate(self._scheme.outputs(line)):
-                    (results + n + (y * size + x) * self._width).store(value)
+                    place = results + n + (y * size + x) * self._width
+                    place.store(value >> 2 if self._is_exact else value)
 
     def _store(self, outer: Emitter, patch: Int, results: Pointer, first: Int, count: Int) -> None:
         body, fn, size = self._body, outer.fn, self._scheme.size
@@ -233,10 +258,10 @@ class WinogradGenerator(Generator):
 class _Planes:
     """A matrix for each position of the transform, with a row for each patch."""
 
-    def __init__(self, frame: Frame, positions: int, rows: int, pitch: int) -> None:
+    def __init__(self, frame: Frame, word: Type, positions: int, rows: int, pitch: int) -> None:
         # An odd count of cache lines apart, so that a patch's positions are in different sets.
         self._pitch, self.plane = pitch, (-(-rows * pitch // 16) | 1) * 16
-        self._start = frame.reserve(FLOAT, positions * self.plane)
+        self._start = frame.reserve(word, positions * self.plane)
 
     def at(self, position: Int, row: Int) -> Pointer:
-        return self._start + position * self.plane + row * self._pitch
+        return self._start + row * self._pitch + position * self.plane

@@ -19,6 +19,7 @@ from devices.kernel.symbolic import Dim, same
 from engine.errors import EngineError, ModelError, UnsupportedError
 from engine.files.held import Folder
 from engine.frontends.onnx.declared import declared_type
+from engine.frontends.onnx.halves import EXACT, widen_halves
 from engine.frontends.onnx.protos import (
     declared_port,
     detach_weights,
@@ -29,7 +30,7 @@ from engine.frontends.onnx.protos import (
     to_array,
     to_dense,
 )
-from engine.frontends.onnx.registry import Operator, find_operator
+from engine.frontends.onnx.registry import OPERATORS, Operator, find_operator
 from engine.frontends.onnx.validate import MAX_NESTING, Unsupported, dtype_fault, site_of, validate
 from engine.graph.guards import NeedsInputs, Samples
 from engine.graph.nodes import Function, Module
@@ -105,7 +106,9 @@ class OnnxGraph:
                 raise
         result_names = tuple(output.name for output in graph.output)
         source_names = (*self.weights, *(site_of(node).name for node in graph.node))
-        return Module((Function("main", scope.close(results), result_names, (), source_names),))
+        exact = EXACT | {o.name for v in OPERATORS.values() for o in v.values() if not o.built_in}
+        body = widen_halves(scope.close(results), lambda node: node.site.kind in exact)
+        return Module((Function("main", body, result_names, (), source_names),))
 
     def _list(self, unsupported: Sequence[Unsupported]) -> str:
         types, kinds = self._known_types(), defaultdict(list)

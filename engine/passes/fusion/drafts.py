@@ -107,7 +107,7 @@ def _product(item: Item, op: primitives.Product) -> Draft:
 def _packed(item: Item, packed: primitives.Packed, index: Shape, batch_axes: int) -> Weights:
     group = flatten(index[:batch_axes], packed.shape[:batch_axes])
     parts = tuple(
-        load(part.number, part.value.dtype, group * product(shape[1:]) if shape[1:] else 0)
+        load(part.number, part.value.dtype, group * product(shape[1:]) if shape else 0)
         for part, shape in zip(item.inputs[1:], packed.packing.shapes)
     )
     element = packed.element

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from devices.device import Target
-from devices.kernel.dtypes import BF16, F16, F32, I8, I32, U8, U16, U32, Array, DType
+from devices.kernel.dtypes import BF16, F16, F32, I8, I16, I32, U8, U16, U32, Array, DType
 from devices.kernel.expr import Expr, Rewriter, load
 from devices.kernel.formats import Codes, Foreign, Plain
 from devices.kernel.narrow import storage_dtype
-from devices.kernel.panels import Panels
+from devices.kernel.panels import Panels, spilled
 from devices.kernel.product import Arithmetic, Packing, Request
 from devices.kernel.symbolic import Dim, estimate, flatten, unflatten
 from engine import ir
@@ -78,7 +78,7 @@ class WeightPacker:
             encoding.format,
             "int32" if node.output.dtype == I32 else op.arithmetic,
             rows.dtype,
-            encoding.parts[0].dtype,
+            encoding.parts[0],
             (encoding.rows // shape[-1], *summed, shape[-1]),
             op.window,
             node.output.tensor.shape[:-1],
@@ -101,7 +101,7 @@ class WeightPacker:
         target, weights = self._targets[node.device], node.inputs[1]
         columns, name = fixed_shape(weights)[-1], name_of(weights)
         parts = []
-        for number, source in enumerate([_numbers(encoding)] if panels.patch else encoding.parts):
+        for number, source in enumerate(encoding.parts):
             if len(source) < encoding.rows:
                 shared = ir.constant(source.reshape(-1), name=name)
                 parts.append(_Part(shared, source.dtype, source.dtype, None))
@@ -109,12 +109,16 @@ class WeightPacker:
             array = source
             if arithmetic == "bfloat16":
                 array = source.astype(BF16)
-            elif target.is_host and not panels.patch:
+            elif panels.patch:
+                array = source.astype(I16 if arithmetic == "int32" else F32, copy=False)
+            elif target.is_host:
                 array = _narrowed(source, number, encoding, target)
             stored = array.view(storage_dtype(array.dtype)).reshape(-1, columns, array.shape[1])
             value = ir.constant(panels.pack(number, stored), name=name)
             parts.append(_Part(value, array.dtype, source.dtype, panels))
-            is_lossless = arithmetic != "bfloat16" and not panels.patch
+            if panels.spills:
+                parts.append(_Part(ir.constant(spilled(value.array()), name=name), I32, I32, None))
+            is_lossless = arithmetic != "bfloat16" and not panels.patch and not panels.spills
             if is_lossless and len(source) == columns and source.size >= _FEWEST_TIED:
                 is_transposed = not source.flags.c_contiguous
                 memory = _memory_of(source.T if is_transposed else source)
@@ -139,9 +143,9 @@ def _described(
     encoding: Encoding, parts: list[_Part], panels: Panels, shape: tuple[int, ...], summed: int
 ) -> Packed:
     format = Plain(parts[0].dtype.name) if isinstance(encoding.format, Plain) else encoding.format
-    shapes = tuple(fixed_shape(part.value) for part in parts)
+    shapes = tuple(fixed_shape(part.value) if part.panels else () for part in parts)
     packing = Packing(format, panels, tuple(part.dtype.name for part in parts), shapes)
-    if panels.patch:
+    if panels.patch or panels.spills:
         return Packed(shape, packing, None)
     *index, column = index_of(counters_for(shape, "w"))
     lead = len(index) - summed
@@ -151,11 +155,6 @@ def _described(
         return parts[e.attr].read(1 + e.attr, group, column, e.dims[0]) if e.op == "load" else e
 
     return Packed(shape, packing, Rewriter({encoding.at: at}, packed).expr(encoding.element))
-
-
-def _numbers(encoding: Encoding) -> Array:
-    assert isinstance(encoding.format, Plain)
-    return encoding.parts[0].astype(F32, copy=False)
 
 
 def _narrowed(part: Array, number: int, encoding: Encoding, target: Target) -> Array:
