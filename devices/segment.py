@@ -6,8 +6,13 @@ from typing import Literal
 
 from devices.kernel.evaluate import Formula
 from devices.kernel.kernels import Kernel
+from devices.kernel.shape_cache import ShapeCache
 from devices.kernel.symbolic import Dim, Sym
 from memory import Plan
+from memory.planner import ALIGNMENT
+
+#: The leading bits that rounding keeps of a temp's size, so that it adds at most 1 part in 32.
+_SIZE_BITS = 6
 
 
 @dataclass(frozen=True)
@@ -66,11 +71,26 @@ class Segment:
 
 
 class Workspace:
-    """Lays out a segment's temps for the values of its symbols."""
+    """Lays out a segment's temps for the values of its symbols.
+
+    Sizes that vary are rounded up a little, so a length that creeps seldom needs a new layout.
+    """
 
     def __init__(self, segment: Segment) -> None:
-        self._plan, self._temps = segment.plan, Formula(segment.temps, segment.symbols)
+        self._plan, self._temps = segment.plan, segment.temps
+        varying = [size for size in dict.fromkeys(segment.temps) if isinstance(size, Sym)]
+        self._varying = Formula(varying, segment.symbols)
+        self._layouts = ShapeCache[tuple[int, ...], tuple[list[int], int]]()
 
     def layout(self, sizes: Sequence[int]) -> tuple[list[int], int]:
-        """The offset of each temp, and the bytes of the whole."""
-        return self._plan.offsets(self._temps.at(sizes))
+        """The offset of each temp, and the bytes of the whole. An equal layout is the same list."""
+        rounded = tuple(map(_rounded, self._varying.at(sizes)))
+        if (known := self._layouts.get(rounded)) is not None:
+            return known
+        nbytes = dict(zip(self._varying.dims, rounded))
+        listed = [size if isinstance(size, int) else nbytes[size] for size in self._temps]
+        return self._layouts.keep(rounded, self._plan.offsets(listed))
+
+
+def _rounded(nbytes: int) -> int:
+    return nbytes + -nbytes % max(1 << nbytes.bit_length() >> _SIZE_BITS, ALIGNMENT)

@@ -3,12 +3,11 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
 
 from devices.cache import DiskCache
 from devices.cpu.runtime import layout
 from devices.cpu.runtime.pool import POOL
-from devices.cpu.tables import Tables
+from devices.cpu.tables import Table, Tables
 from devices.cpu.target import CpuTarget
 from devices.device import KernelFault, Poll
 from devices.kernel.dtypes import Array
@@ -20,12 +19,6 @@ from devices.tensor import AnyTensor
 from memory import Allocator
 
 _METH_FASTCALL = 0x80
-
-
-class _Call(NamedTuple):
-    table: Array
-    workspace: int  # bytes from the allocator, or 0
-    threads: int
 
 
 class Program:
@@ -40,13 +33,13 @@ class Program:
     ) -> None:
         self._segment, self._constants = segment, constants
         self._target, self._cache, self._allocator = target, cache, allocator
-        self._threads = threads
         self._run = _builtin(target.routine("run", cache))
         # Now, so that the first call that is large enough for threads compiles nothing.
         self._work = target.routine("work", cache) if threads > 1 else 0
         self._libraries = target.load([launch.kernel for launch in segment.launches], cache)
-        self._tables = Tables(segment, constants, target, self._addresses())
-        self._calls = ShapeCache[tuple[int, ...], _Call]()
+        self._tables = Tables(segment, constants, target, self._addresses(), threads)
+        self._calls = ShapeCache[tuple[int, ...], Table | None]()
+        self._spares: list[Table] = []
 
     def _addresses(self) -> dict[Kernel, tuple[int, int]]:
         """Those of each kernel and of its helper."""
@@ -58,9 +51,12 @@ class Program:
     def __call__(
         self, sizes: tuple[int, ...], operands: Sequence[AnyTensor], poll: Poll | None
     ) -> None:
-        table, nbytes, threads = self._calls.get(sizes) or self._prepare(sizes)
-        if threads > POOL.threads:
-            POOL.grow(threads, self._work)
+        table, is_borrowed = self._calls.get(sizes), False
+        if table is None:
+            table, is_borrowed = self._prepare(sizes)
+        words, nbytes = table.words, table.workspace
+        if table.threads > POOL.threads:
+            POOL.grow(table.threads, self._work)
         try:
             state = POOL.states.pop()
         except IndexError:
@@ -68,7 +64,7 @@ class Program:
         operands = tuple(operands)
         workspace = self._allocator.allocate(nbytes) if nbytes else 0
         try:
-            while (status := self._run(table, state, operands, workspace)) == layout.PAUSED:
+            while (status := self._run(words, state, operands, workspace)) == layout.PAUSED:
                 if poll:
                     poll()
         finally:
@@ -76,13 +72,23 @@ class Program:
                 self._allocator.free(workspace)
         # After an exception the state may be in the middle of a run, so it is dropped.
         POOL.states.append(state)
+        if is_borrowed:
+            self._spares.append(table)
         if status:
             raise KernelFault(self._segment.faults[status - 1])
 
-    def _prepare(self, sizes: tuple[int, ...]) -> _Call:
-        table, nbytes, threads = self._tables.build(sizes, self._threads)
-        workspace = nbytes if nbytes > layout.SMALL_WORKSPACE else 0
-        return self._calls.keep(sizes, _Call(table, workspace, threads))
+    def _prepare(self, sizes: tuple[int, ...]) -> tuple[Table, bool]:
+        """A table, and whether it is only borrowed. Sizes get their own when they come again."""
+        if sizes in self._calls:
+            table = self._tables.fill(self._tables.blank(), sizes)
+            self._calls[sizes] = table
+            return table, False
+        self._calls.keep(sizes, None)
+        try:
+            spare = self._spares.pop()
+        except IndexError:
+            spare = self._tables.blank()
+        return self._tables.fill(spare, sizes), True
 
 
 @cache

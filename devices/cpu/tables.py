@@ -1,29 +1,47 @@
 """Builds a segment's table, as `runtime.layout` describes it, quickly for each new set of sizes."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from devices.cpu.codegen.generator import EXTRAS, Generator
+from devices.cpu.codegen.generator import EXTRAS
 from devices.cpu.runtime import layout
 from devices.cpu.runtime.pool import POOL
 from devices.cpu.target import CpuTarget
 from devices.kernel.dtypes import Array
 from devices.kernel.evaluate import Formula
 from devices.kernel.kernels import Kernel
-from devices.kernel.symbolic import Dim, substitute
+from devices.kernel.symbolic import Dim, Sym, substitute
 from devices.segment import Jump, Launch, Ref, Segment, Workspace
 
 #: In a shorter run, letting other Python threads in costs more than it gives them.
 _SHORTEST_UNLOCKED_CYCLES = 20_000
 _MOST_CYCLES = 1 << 60
+#: The numbers in a schedule.
+_SCHEDULE = 2 + EXTRAS
+
+
+@dataclass(slots=True, eq=False)
+class Table:
+    """`words` for the runner, with what it needs, and what they were last filled in from."""
+
+    words: Array
+    tasks: list[int]  # of each distinct piece of work
+    cycles: list[int]
+    values: Sequence[int | None]
+    workspace: int = 0  # bytes from the allocator, or 0
+    threads: int = 0  # the most that it uses
+    offsets: list[int] | None = None
 
 
 class Tables:
     """A template, in which the words that vary are holes.
 
-    They are filled from one list: the temps' offsets, and then for each distinct launch its tasks,
-    cycles, extras and sizes.
+    Each hole takes one of these numbers: the temps' offsets, the sizes that launches take, and the
+    tasks, cycles and extras of each distinct piece of work.
     """
 
     def __init__(
@@ -32,15 +50,18 @@ class Tables:
         constants: Sequence[Array],
         target: CpuTarget,
         addresses: Mapping[Kernel, tuple[int, int]],
+        threads: int,
     ) -> None:
         self._constants = [constant.ctypes.data for constant in constants]
         self._words = [POOL.address, 0, 0, 0]
-        self._holes: dict[int, int] = {}
-        self._generators: list[Generator] = []
+        #: The places of the holes for each number.
+        self._holes: defaultdict[int, list[int]] = defaultdict(list)
         self._loops = any(isinstance(step, Jump) for step in segment.steps)
-        dims: list[Dim] = []
+        varying = {s: None for step in segment.launches for s in step.sizes if isinstance(s, Sym)}
+        self._numbers: dict[Dim, int] = {s: n for n, s in enumerate(varying, len(segment.temps))}
         firsts: dict[tuple[Kernel, tuple[Dim, ...]], int] = {}
-        starts, free = [], len(segment.temps)
+        works: dict[tuple[Kernel, tuple[Dim, ...]], int] = {}
+        starts, free = [], len(segment.temps) + len(varying)
         for step in segment.steps:
             starts.append(len(self._words))
             if isinstance(step, Jump):
@@ -48,39 +69,69 @@ class Tables:
                 if step.unless is not None:
                     self._buffer(step.unless)
                 continue
-            if (step.kernel, step.sizes) not in firsts:
-                firsts[step.kernel, step.sizes] = free
-                free += 2 + EXTRAS + len(step.sizes)
-                self._generators.append(generator := target.generator(step.kernel))
+            if (key := (step.kernel, step.sizes)) not in firsts:
                 values = dict(zip(step.kernel.sizes, step.sizes))
-                dims += [*(substitute(dim, values) for dim in generator.dims), *step.sizes]
-            self._launch(step, *addresses[step.kernel], firsts[step.kernel, step.sizes])
+                work = tuple(substitute(dim, values) for dim in target.generator(step.kernel).dims)
+                firsts[key] = works.setdefault((step.kernel, work), free + _SCHEDULE * len(works))
+            self._launch(step, *addresses[step.kernel], firsts[key])
         starts.append(len(self._words))
         for start, step in zip(starts, segment.steps):
             if isinstance(step, Jump):
                 self._words[start + layout.STEP_TASKS // 8] = 8 * starts[step.target]
         self._words[layout.TABLE_BYTES // 8] = 8 * len(self._words)
-        self._template = np.array(self._words, np.int64)
-        self._places, self._sources = np.array([*self._holes.items()], np.intp).reshape(-1, 2).T
-        self._steps = len(segment.steps)
-        self._workspace, self._formula = Workspace(segment), Formula(dims, segment.symbols)
+        self._words[layout.TABLE_THREADS // 8] = threads
+        self._template, self._threads = np.array(self._words, np.int64), threads
+        self._steps, self._workspace = len(segment.steps), Workspace(segment)
+        self._formula = Formula(
+            [*varying, *(d for _, work in works for d in work)], segment.symbols
+        )
 
-    def build(self, sizes: tuple[int, ...], threads: int) -> tuple[Array, int, int]:
-        """The table, the bytes of its workspace, and the most threads that it uses."""
+        def places(first: int, count: int) -> tuple[Array, Array]:
+            """The holes for some numbers, and which of those each one takes."""
+            found = [(place, n) for n in range(count) for place in self._holes[first + n]]
+            where, which = np.array(found, np.intp).reshape(-1, 2).T.copy()
+            return where, which
+
+        self._temps = places(0, len(segment.temps))
+        self._sizes = [places(number, 1)[0] for number in self._numbers.values()]
+        spans = pairwise(accumulate((len(work) for _, work in works), initial=len(varying)))
+        self._works = [
+            (target.generator(kernel), slice(*span), *places(first, _SCHEDULE))
+            for ((kernel, _), first), span in zip(works.items(), spans)
+        ]
+        del self._words, self._holes
+
+    def blank(self) -> Table:
+        count, unknown = len(self._works) + 1, [None] * len(self._formula.dims)
+        return Table(self._template.copy(), [1] * count, [0] * count, unknown)
+
+    def fill(self, table: Table, sizes: tuple[int, ...]) -> Table:
+        """Rewrites only what changes, which from step to step of a decoder is little."""
         (offsets, nbytes), values = self._workspace.layout(sizes), self._formula.at(sizes)
-        numbers, start, most_tasks, most_cycles = list(offsets), 0, 1, 0
-        for generator in self._generators:
-            middle = start + len(generator.dims)
-            tasks, cycles, extras = generator.schedule(threads, values[start:middle])
-            start = middle + len(generator.kernel.sizes)
-            numbers += (tasks, min(cycles, _MOST_CYCLES), *extras, *[0] * (EXTRAS - len(extras)))
-            numbers += values[middle:start]
-            most_tasks, most_cycles = max(most_tasks, tasks), max(most_cycles, cycles)
-        table = self._template.copy()
-        table[self._places] = np.array(numbers, np.int64)[self._sources]
-        is_short = not self._loops and most_cycles * self._steps < _SHORTEST_UNLOCKED_CYCLES
-        table[layout.TABLE_THREADS // 8], table[layout.TABLE_HOLDS_LOCK // 8] = threads, is_short
-        return table, nbytes, min(threads, most_tasks)
+        words, old = table.words, table.values
+        if offsets is not table.offsets:
+            where, which = self._temps
+            words[where] = np.array(offsets, np.int64)[which]
+        for where, value, before in zip(self._sizes, values, old):
+            if value != before:
+                words[where] = value
+        for number, (generator, span, where, which) in enumerate(self._works):
+            if table.offsets is None or values[span] != old[span]:
+                tasks, cycles, extras = generator.schedule(self._threads, values[span])
+                table.tasks[number], table.cycles[number] = tasks, cycles
+                schedule = (
+                    tasks,
+                    min(cycles, _MOST_CYCLES),
+                    *extras,
+                    *[0] * (EXTRAS - len(extras)),
+                )
+                words[where] = np.array(schedule, np.int64)[which]
+        is_short = max(table.cycles) * self._steps < _SHORTEST_UNLOCKED_CYCLES
+        words[layout.TABLE_HOLDS_LOCK // 8] = is_short and not self._loops
+        table.workspace = nbytes if nbytes > layout.SMALL_WORKSPACE else 0
+        table.threads = min(self._threads, max(table.tasks))
+        table.offsets, table.values = offsets, values
+        return table
 
     def _launch(self, launch: Launch, function: int, helper: int, first: int) -> None:
         self._words.append(function)
@@ -90,13 +141,19 @@ class Tables:
         self._words += [0, layout.FAULT_BASE, helper, layout.NO_BASE]
         for ref in (launch.scratch, *launch.buffers):
             self._buffer(ref)
-        sizes = range(first + 2 + EXTRAS, first + 2 + EXTRAS + len(launch.sizes))
-        for source in (*sizes, *range(first + 2, first + 2 + EXTRAS)):
+        for size in launch.sizes:
+            if isinstance(size, int):
+                # One that does not fit is refused before the segment is run.
+                self._words.append(size if abs(size) < 1 << 63 else 0)
+            else:
+                self._hole(self._numbers[size])
+            self._words.append(layout.NO_BASE)
+        for source in range(first + 2, first + _SCHEDULE):
             self._hole(source)
             self._words.append(layout.NO_BASE)
 
     def _hole(self, source: int) -> None:
-        self._holes[len(self._words)] = source
+        self._holes[source].append(len(self._words))
         self._words.append(0)
 
     def _buffer(self, ref: Ref | None) -> None:

@@ -6,6 +6,7 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from devices.kernel.dtypes import STRING, Array, is_float
 from devices.registry import adopt
@@ -29,6 +30,24 @@ def prepare(signature: Signature, feed: Mapping[str, Any]) -> dict[str, Any]:
         listed = ", ".join(f"{port.name!r} ({port})" for port in missing)
         raise InputError(f"missing input{'s' if len(missing) > 1 else ''}: {listed}")
     return {port.name: convert(port, feed.get(port.name)) for port in ports}
+
+
+def is_plain(port: Port) -> bool:
+    """Whether the VM's own check of an array for this port is enough."""
+    return port.type.startswith("tensor(") and port.dtype != STRING
+
+
+def ready(feed: Any, names: Sequence[str]) -> list[Any] | None:
+    """The inputs in order, if they are just these, and are dense arrays. This checks no more."""
+    if type(feed) is not dict or len(feed) != len(names):
+        return None
+    arguments = []
+    for name in names:
+        value = feed.get(name)
+        if type(value) is not ndarray or not value.flags.carray:
+            return None
+        arguments.append(value)
+    return arguments
 
 
 def merged(feed: Any, keywords: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:

@@ -69,7 +69,10 @@ class _Lowering:
         self.lent.update(param for param in body.params if param.name in lent)
         for param, device in zip(body.params, devices, strict=True):
             out.define([param], device if isinstance(param.type, TensorType) else None)
-        out.check(body.params, [Site(param.name) for param in body.params])
+        # A stream vouches that buffers of one type are alike, and on their devices.
+        firsts = {param.type: param for param in reversed(body.params) if param in self.lent}
+        checked = [p for p in body.params if p not in self.lent or firsts[p.type] is p]
+        out.check(checked, [Site(param.name) for param in checked])
         self.tail(body)
         allocations = [self.allocations.get(value) for value in body.results]
         counts = Counter(allocations)

@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from engine import _restore
+from engine.config import HOST
 from engine.errors import ConfigError, InputError
 from engine.graph.inputs import unknown_name
 from engine.graph.ports import Port
@@ -208,6 +209,12 @@ class InferenceSession:
         poll = None if run_options is None else run_options.start()
         if (profiler := self._profiler) is not None:
             return profiler.run(feed, poll=poll, **options)
+        if (
+            options.get("outputs") is None
+            and self.model.device == HOST
+            and not self.model.config.placement
+        ):
+            return self.model.run(feed, poll=poll)  # Every result is in host memory anyway.
         return self.model.invoke("main", feed, poll=poll, **options)
 
     def _select(self, names: Sequence[str], results: list[Any]) -> list[Any]:

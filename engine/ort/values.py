@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from types import SimpleNamespace
@@ -109,7 +109,9 @@ class IOBinding:
     """The inputs of a session's runs, and where their outputs go."""
 
     def __init__(self, session: _Session) -> None:
-        self._signature = session.model.signature()
+        signature = session.model.signature()
+        self._input_ports = {p.name: p for p in (*signature.inputs, *signature.overridable)}
+        self._output_ports = {port.name: port for port in signature.outputs}
         # An address is adopted anew by each run, which then waits for its owner's earlier work.
         self._inputs: dict[str, Callable[[], OrtValue]] = {}
         #: For each output, its buffer, or the device that it is wanted on.
@@ -120,7 +122,7 @@ class IOBinding:
         self.bind_ortvalue_input(name, OrtValue(arr_on_cpu))
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        _check_name("input", name, self._signature.inputs + self._signature.overridable)
+        _check_name("input", name, self._input_ports)
         self._inputs[name] = lambda: ortvalue
 
     def bind_input(
@@ -138,7 +140,7 @@ class IOBinding:
         self._inputs[name] = value
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        _check_name("output", name, self._signature.outputs)
+        _check_name("output", name, self._output_ports)
         self._outputs[name] = lambda: ortvalue
 
     def bind_output(
@@ -151,7 +153,7 @@ class IOBinding:
         buffer_ptr: int | None = None,
     ) -> None:
         """With no `buffer_ptr`, each run allocates the output on that device."""
-        _check_name("output", name, self._signature.outputs)
+        _check_name("output", name, self._output_ports)
         if buffer_ptr is None:
             self._outputs[name] = device_type, device_id
         elif element_type is None or shape is None:
@@ -186,7 +188,7 @@ class IOBinding:
         """For the session, whose `invoke` takes a feed and the options of `Model.invoke`."""
         if not self._outputs:
             raise InputError("no output is bound; call bind_output first")
-        names = [port.name for port in self._signature.outputs]
+        names = self._output_ports
         feed = {name: given().value for name, given in self._inputs.items()}
         buffers = {name: place() for name, place in self._outputs.items() if callable(place)}
         outputs = [buffers[name].value if name in buffers else None for name in names]
@@ -212,6 +214,8 @@ def _open(device: Device) -> Context:
 
 
 def _moved(value: Any, device_type: str, device_id: int) -> Any:
+    if type(value) is np.ndarray and (device_type, device_id) == ("cpu", 0):
+        return value
     name = device_name(f"{device_type}:{device_id}")
     if isinstance(value, list):
         return [_moved(item, device_type, device_id) for item in value]
@@ -253,6 +257,6 @@ def _dtype(element_type: Any) -> DType:
     return dtype_of(element_type)
 
 
-def _check_name(role: str, name: str, ports: Sequence[Port]) -> None:
-    if all(port.name != name for port in ports):
-        raise InputError(unknown_name(role, name, ports))
+def _check_name(role: str, name: str, ports: Mapping[str, Port]) -> None:
+    if not isinstance(name, str) or name not in ports:
+        raise InputError(unknown_name(role, name, list(ports.values())))

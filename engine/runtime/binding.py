@@ -11,6 +11,7 @@ from devices.registry import get_device
 from devices.system.locks import COMPILE_LOCK
 from devices.system.mappings import drop_pages
 from devices.tensor import AnyTensor, Tensor
+from engine.config import HOST
 from engine.errors import ConfigError
 from engine.graph.guards import Respecialise
 from engine.graph.nodes import Module
@@ -34,6 +35,8 @@ class Runner:
     invoke: Invoke
     params: dict[str, dict[str, Type]]
     results: dict[str, list[tuple[str, Type]]]
+    #: The device that each parameter is wanted on.
+    homes: dict[str, list[str]]
 
 
 class Binding:
@@ -93,6 +96,7 @@ class Binding:
             machine.invoke,
             {f.name: dict(zip(f.param_names, f.param_types)) for f in code.functions},
             {f.name: list(zip(f.result_names, f.result_types)) for f in code.functions},
+            {f.name: [code.devices[n] for n in f.param_devices] for f in code.functions},
         )
 
     def _constant(self, code: Code, constant: Constant) -> AnyTensor:
@@ -116,6 +120,7 @@ class Binding:
                 f.name: [(name, value.type) for name, value in zip(f.result_names, f.body.results)]
                 for f in module.functions
             },
+            {f.name: [HOST] * len(f.body.params) for f in module.functions},
         )
 
 

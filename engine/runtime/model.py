@@ -3,10 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from numpy import ndarray
-
 from devices.device import Poll, Progress
-from devices.kernel.dtypes import STRING
 from devices.tensor import Tensor
 from engine import _restore
 from engine.config import Config
@@ -15,7 +12,7 @@ from engine.files.held import PathLike
 from engine.frontends.saved import Constants
 from engine.graph.carrying import Carrying
 from engine.graph.guards import Respecialise
-from engine.graph.inputs import merged, prepare, unknown_name
+from engine.graph.inputs import is_plain, merged, prepare, ready, unknown_name
 from engine.graph.ports import Port, Signature
 from engine.runtime.binding import Binding, Invoke, Runner
 from engine.runtime.carried import pair
@@ -48,7 +45,7 @@ class Model:
         main = self._signatures.get("main")
         self._names = tuple(port.name for port in main.inputs) if main else ()
         self._output_names = tuple(port.name for port in main.outputs) if main else ()
-        self._is_plain = main is not None and all(map(_is_plain, main.inputs))
+        self._is_plain = main is not None and all(map(is_plain, main.inputs))
         runner = self._open()
         self._hot = runner.invoke if runner and self._is_plain else None
 
@@ -92,19 +89,11 @@ class Model:
             poll = with_deadline(timeout, poll)
         if poll is not None:
             poll()
-        if hot is not None and type(feed) is dict:
-            arguments = []
-            for name in self._names:
-                value = feed.get(name)
-                if type(value) is not ndarray or not value.flags.carray:
-                    break
-                arguments.append(value)
-            else:
-                if len(feed) == len(arguments):
-                    try:
-                        return hot("main", arguments, poll=poll)
-                    except (Respecialise, InputError):
-                        pass
+        if hot is not None and (arguments := ready(feed, self._names)) is not None:
+            try:
+                return hot("main", arguments, poll=poll)
+            except (Respecialise, InputError):
+                pass
         return self.invoke("main", feed, poll=poll, to_host=to_host)
 
     def invoke(
@@ -213,7 +202,3 @@ def load(
     constants. `progress` is called with the kernels done and to do, while any are compiled.
     """
     return Model(open_executable(model, config, constants, None, progress, settings))
-
-
-def _is_plain(port: Port) -> bool:
-    return port.type.startswith("tensor(") and port.dtype != STRING

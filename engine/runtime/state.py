@@ -69,8 +69,10 @@ class Mover:
         room = resized(shape, axis, capacity or capacity_for(shape[axis]))
         return Held(context.sparse(dtype, room), axis, shape[axis])
 
-    def duplicate(self, held: Held, axis: int | None, capacity: int = 0) -> Held:
-        made = self.blank(held.device, held.tensor.dtype, held.shape, axis, capacity)
+    def duplicate(
+        self, held: Held, axis: int | None, capacity: int = 0, device: str | None = None
+    ) -> Held:
+        made = self.blank(device or held.device, held.tensor.dtype, held.shape, axis, capacity)
         self.copy(made, held.box, held, held.box)
         return made
 

@@ -1,5 +1,6 @@
 """Takes one step of a stream: fits its state to a variant, makes room in it, and runs."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,11 +11,11 @@ import numpy as np
 from devices.device import Poll, counters
 from devices.kernel.dtypes import U8
 from devices.kernel.symbolic import Dim, Shape, substitute
-from devices.tensor import AnyTensor, Tensor
-from engine.errors import ConfigError
+from devices.tensor import Tensor
+from engine.errors import ConfigError, InputError
 from engine.graph.carrying import NO_ROOM, STEP, Carrying
 from engine.graph.guards import Respecialise
-from engine.graph.inputs import prepare, unknown_name
+from engine.graph.inputs import is_plain, prepare, ready, unknown_name
 from engine.graph.ports import Signature
 from engine.graph.site import Site
 from engine.graph.types import TensorType, Type
@@ -33,14 +34,14 @@ class _Form:
         first = list(params).index(names[0])
         self.invoke, self.fed = runner.invoke, list(params)[:first]
         types = list(params.values())
-        self.shapes = list(map(_shape, types[first : first + len(names)]))
+        self.types, self.homes = types[first : first + len(names)], runner.homes[STEP][first:]
         capacities = [_shape(gauge)[1] for gauge in types[first + len(names) :]]
         #: The length that each gauge will have after a step.
         self.lengths = [_shape(gauge)[2] for _, gauge in results[len(results) - len(capacities) :]]
         self.returned = len(results) - len(capacities) - len(names)
         self.buffers: list[tuple[int, int] | None] = [
             next(((g, shape.index(c)) for g, c in enumerate(capacities) if c in shape), None)
-            for shape in self.shapes
+            for shape in map(_shape, self.types)
         ]
 
 
@@ -96,6 +97,7 @@ class Stepper:
         self._executable, self._binding = executable, binding
         self._names = [carried.input for carried in self.carried]
         self._family = usual._replace(carrying=carrying)
+        self._is_plain = all(map(is_plain, self.signature.inputs))
         self._has_ranks = all(port.shape is not None for port in signature.inputs)
         self._forms: WeakKeyDictionary[Variant, _Form] = WeakKeyDictionary()
         if self._has_ranks and (variant := executable.usual(self._family)):
@@ -103,9 +105,16 @@ class Stepper:
 
     def step(self, cell: list[State], feed: Mapping[str, Any], poll: Poll | None) -> list[Any]:
         """`cell` holds the state. It gets the next only on success, and before that equal ones."""
-        prepared = prepare(self.signature, feed)
         if poll is not None:
             poll()
+        # As `Model.run` does, this first tries the last variant on arrays that are ready.
+        form = cell[0].form
+        if form and self._is_plain and (fed := ready(feed, form.fed)) is not None:
+            try:
+                return self._run(form, cell, fed, poll)
+            except (Respecialise, InputError):
+                pass
+        prepared = prepare(self.signature, feed)
         before = cell[0]
         is_new = before.form is None and None in before.held()
         # The first sizes come from this step's inputs, so the state that has them is provisional.
@@ -113,7 +122,8 @@ class Stepper:
         del before
 
         def attempt(variant: Variant) -> list[Any]:
-            return self._run(self._form(variant), current, prepared, poll)
+            form = self._form(variant)
+            return self._run(form, current, [prepared[name] for name in form.fed], poll)
 
         def samples() -> dict[str, Any]:
             state = zip(self._names, current[0].held())
@@ -142,12 +152,9 @@ class Stepper:
                 state[n] = held
         return state
 
-    def _run(
-        self, form: _Form, cell: list[State], prepared: Mapping[str, Any], poll: Poll | None
-    ) -> list[Any]:
+    def _run(self, form: _Form, cell: list[State], fed: list[Any], poll: Poll | None) -> list[Any]:
         if cell[0].form is not form:
             self._fit(form, cell, [0] * len(form.lengths))
-        fed = [prepared[name] for name in form.fed]
         while True:
             try:
                 results = form.invoke(STEP, fed + cell[0].ready, poll=poll, to_host=False)
@@ -157,11 +164,17 @@ class Stepper:
                     raise
                 needed = [substitute(length, failure.sizes) for length in form.lengths]
             self._fit(form, cell, [n if isinstance(n, int) else 0 for n in needed])
-        returned, ready = results[: form.returned], results[form.returned :]
+        returned, carried = results[: form.returned], results[form.returned :]
         if not any(isinstance(value, Tensor) for value in fed):
             returned = list(map(self._binding.to_host, returned))
-        _count_copies(form, cell[0].ready, ready)
-        cell[0] = State([], form, ready)
+        state = State([], form, carried)
+        old = cell[0].ready[: len(form.buffers)]
+        if not all(map(operator.is_, old, carried)):
+            made = [(new, b) for x, new, b in zip(old, carried, form.buffers) if x is not new]
+            counters["state_bytes_copied"] += sum(new.nbytes for new, _ in made)
+            if any(buffer for _, buffer in made):  # It may now lie on another device.
+                state = State(state.held())
+        cell[0] = state
         return returned
 
     def _fit(self, form: _Form, cell: list[State], needed: Sequence[int]) -> None:
@@ -173,12 +186,13 @@ class Stepper:
             if (least := max(length, needed[n], 1)) > capacities[n]:
                 capacities[n] = capacity_for(least)
         # One at a time, so that old and new are never all in memory at once.
-        for n, buffer in enumerate(form.buffers):
-            axis, capacity = (None, 0) if buffer is None else (buffer[1], capacities[buffer[0]])
-            if held[n].axis != axis or (
-                axis is not None and held[n].tensor.shape[axis] != capacity
-            ):
-                state._held[n] = held[n] = self.mover.duplicate(held[n], axis, capacity)
+        for n, (buffer, home) in enumerate(zip(form.buffers, form.homes)):
+            if buffer is None and held[n].axis is not None:
+                state._held[n] = held[n] = self.mover.duplicate(held[n], None)
+            elif buffer is not None:
+                axis, room, old = buffer[1], capacities[buffer[0]], held[n]
+                if (old.axis, old.tensor.shape[axis], old.device) != (axis, room, home):
+                    state._held[n] = held[n] = self.mover.duplicate(old, axis, room, home)
         gauges = [np.empty((0, *sizes), U8) for sizes in zip(capacities, lengths)]
         cell[0] = State([], form, [*(each.tensor for each in held), *gauges])
 
@@ -187,13 +201,19 @@ def _common_sizes(form: _Form, state: Sequence[Held]) -> tuple[list[int], list[i
     """Each gauge's length, and its least capacity so far, if the buffers suit the variant."""
     known: dict[Dim, int] = {}
     lengths, capacities = [0] * len(form.lengths), [0] * len(form.lengths)
-    for held, shape, buffer in zip(state, form.shapes, form.buffers):
+    for held, declared, buffer in zip(state, form.types, form.buffers):
         if buffer is None:
             continue
         gauge, axis = buffer
-        for dim, size in zip(shape, held.shape):
-            if not isinstance(dim, int) and known.setdefault(dim, size) != size:
-                raise Respecialise(Site(), None, {})
+        # The function checks only one buffer of each type, so its memory's safety rests on this.
+        sizes = zip(_shape(declared), held.shape)
+        bound = tuple(d if isinstance(d, int) else known.setdefault(d, size) for d, size in sizes)
+        if (
+            bound != held.shape
+            or len(bound) != len(_shape(declared))
+            or _tensor(declared).dtype != held.tensor.dtype
+        ):
+            raise Respecialise(Site(), None, {})
         lengths[gauge] = held.shape[axis]
         if held.axis == axis:  # They differ after a growth that ran out of memory.
             room = held.tensor.shape[axis]
@@ -201,15 +221,10 @@ def _common_sizes(form: _Form, state: Sequence[Held]) -> tuple[list[int], list[i
     return lengths, capacities
 
 
-def _count_copies(form: _Form, old: Sequence[AnyTensor], new: Sequence[AnyTensor]) -> None:
-    """Counts the tensors that a step made anew, rather than wrote to."""
-    copied = [
-        after.nbytes for before, after, _ in zip(old, new, form.buffers) if before is not after
-    ]
-    if copied:
-        counters["state_bytes_copied"] += sum(copied)
+def _tensor(declared: Type) -> TensorType:
+    assert isinstance(declared, TensorType)
+    return declared
 
 
 def _shape(declared: Type) -> Shape:
-    assert isinstance(declared, TensorType)
-    return declared.shape
+    return _tensor(declared).shape

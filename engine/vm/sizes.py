@@ -5,6 +5,7 @@ Equal shapes give the very same table, so a repeated call checks and evaluates n
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 from devices.kernel.evaluate import Formula
@@ -45,29 +46,36 @@ register_kind(Sizes, "shape")
 
 
 def shapes_query(shapes: Sequence[Sequence[Dim]], site: Site) -> Query:
-    formula = Formula([dim for shape in shapes for dim in shape])
+    numbers: dict[tuple[Dim, ...], int] = {}
+    order = [numbers.setdefault(tuple(shape), len(numbers)) for shape in shapes]
+    formula = Formula([dim for shape in numbers for dim in shape])
+    spans = [slice(*span) for span in pairwise(accumulate(map(len, numbers), initial=0))]
 
     def query(known: Known) -> list[tuple[int, ...]]:
-        sizes = iter(formula(known))
-        found = [tuple(next(sizes) for _ in shape) for shape in shapes]
+        found = list(map(formula(known).__getitem__, spans))
         for shape in found:
             # NumPy refuses an empty array too if its other sizes multiply to this much.
             if min(shape, default=0) < 0 or 16 * math.prod(filter(None, shape)) >= TOO_MANY_BYTES:
                 raise ShapeError(f"{site}: no tensor can have the shape {list(shape)}")
-        return found
+        return list(map(found.__getitem__, order))
 
     return query
 
 
 def segment_query(segment: Segment) -> Query:
     """The values of a segment's symbols, if all of its sizes then fit in 64 bits."""
-    nbytes = Formula(list(dict.fromkeys(segment.temps)))
-    sizes = Formula(list({size: None for launch in segment.launches for size in launch.sizes}))
+    temps = list(dict.fromkeys(segment.temps))
+    sizes = {size: None for launch in segment.launches for size in launch.sizes}
+    checked = [size for size in sizes if isinstance(size, Sym) or abs(size) >= TOO_MANY_BYTES]
+    formula, count = Formula([*temps, *checked], segment.symbols), len(temps)
 
     def query(known: Known) -> tuple[int, ...]:
-        symbols = tuple([known[symbol] for symbol in segment.symbols])
-        absurd = [n for n in nbytes(known) if not 0 <= n < TOO_MANY_BYTES]
-        absurd += [n for n in (*symbols, *sizes(known)) if not -(1 << 63) <= n < 1 << 63]
+        symbols = tuple(map(known.__getitem__, segment.symbols))
+        values = formula.at(symbols) + symbols
+        if not values or 0 <= min(values) <= max(values) < TOO_MANY_BYTES:
+            return symbols
+        absurd = [n for n in values[:count] if not 0 <= n < TOO_MANY_BYTES]
+        absurd += [n for n in values[count:] if not -(1 << 63) <= n < 1 << 63]
         if absurd:
             site = Site(next((name for step in segment.launches for name in step.nodes), ""))
             raise ShapeError(f"{site} or a node after it needs the impossible size {absurd[0]}")
@@ -80,7 +88,8 @@ def guard_query(conditions: Sequence[Condition]) -> Query:
     formula = Formula([condition.holds for condition in conditions])
 
     def query(known: Known) -> None:
-        for condition, holds in zip(conditions, formula(known)):
+        values = formula(known)
+        for condition, holds in () if all(values) else zip(conditions, values):
             if holds:
                 continue
             if condition.assumed:
@@ -88,6 +97,29 @@ def guard_query(conditions: Sequence[Condition]) -> Query:
             raise ShapeError(condition.site.explain(*condition.message, sizes=known))
 
     return query
+
+
+class Matcher:
+    """Binds the symbols of some tensor types to shapes, and checks them, with no search."""
+
+    def __init__(self, types: Sequence[TensorType]) -> None:
+        dims = [dim for tensor in types for dim in tensor.shape]
+        plain = {dim: n for n, dim in reversed([*enumerate(dims)]) if _is_symbol(dim)}
+        self._symbols: list[Any] = list(reversed(plain))
+        self._positions = list(reversed(plain.values()))
+        self._ranks, self._sizes = [len(tensor.shape) for tensor in types], Formula(dims)
+
+    def __call__(self, shapes: Sequence[tuple[int, ...]], outer: Known) -> Known | None:
+        """`outer` with the new symbols, or None if the shapes do not match."""
+        if list(map(len, shapes)) != self._ranks:
+            return None
+        sizes = tuple(chain.from_iterable(shapes))
+        known = dict(zip(self._symbols, map(sizes.__getitem__, self._positions))) | outer
+        return known if self._sizes(known) == sizes else None
+
+
+def _is_symbol(dim: Dim) -> bool:
+    return isinstance(dim, Sym) and dim.op == "symbol"
 
 
 def match_types(instruction: ShapeOf, values: Sequence[Any], outer: Known) -> Known:

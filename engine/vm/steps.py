@@ -27,6 +27,7 @@ from engine.vm.residence import Residence
 from engine.vm.sizes import (
     MOST_TABLES,
     Known,
+    Matcher,
     Sizes,
     guard_query,
     match_types,
@@ -127,30 +128,49 @@ def _shape_of(instruction: ins.ShapeOf, loaded: Loaded) -> Step:
     # For host arrays the layout is in the key too, so a hit also proves that nothing must move.
     on_host = all(device == residence.host for device in tensors.values())
 
+    arrays, types = (
+        reader(tuple(tensors)),
+        {r: t for r, t, _ in checked if isinstance(t, TensorType)},
+    )
+    matcher = Matcher(list(types.values()))
+    #: The kinds of value, sizes apart, that have been found right.
+    kinds = ShapeCache[Any, bool]()
+
     def step(frame: Frame) -> None:
         parent = None if outer is None else frame[outer]
-        key: Any = parent
+        key: Any = [parent]
         try:
             for register in tensors:
                 x = frame[register]
-                key = (key, type(x), x.dtype, x.shape, on_host and x.flags.c_contiguous)
+                key += x.shape, type(x), x.dtype, on_host and x.flags.c_contiguous
             for register in others:
-                key = (key, type(frame[register]))
-            frame[out] = tables[key]
+                key += (), type(frame[register]), None, None
+            frame[out] = tables[key := tuple(key)]
         except (AttributeError, KeyError, TypeError):
-            frame[out] = first_time(frame, parent, key)
+            frame[out], is_settled = first_time(frame, parent, key)
+            if is_settled:
+                return
         else:
             if on_host:
                 return
         for register, device in moves:
             frame[register] = residence.move(frame[register], device)
 
-    def first_time(frame: Frame, parent: Sizes | None, key: Any) -> Sizes:
-        known = match_types(instruction, read(frame), {} if parent is None else parent.known)
-        arrays = (frame[register] for register in tensors)
-        if on_host and not all(type(x) is np.ndarray and x.flags.c_contiguous for x in arrays):
-            key = (parent, *known.values())  # It must be moved again next time, and so must miss.
-        return tables.keep(key, Sizes(known)) if (table := tables.get(key)) is None else table
+    def first_time(frame: Frame, parent: Sizes | None, key: Any) -> tuple[Sizes, bool]:
+        """The table, and whether every tensor is where it must be. A whole key is a tuple."""
+        above, kind = {} if parent is None else parent.known, (*key[2::4], *key[3::4], *key[4::4])
+        is_settled = kinds.get(kind) if type(key) is tuple else None
+        known = None if is_settled is None else matcher(key[1 : 4 * len(tensors) : 4], above)
+        if known is None or is_settled is None:
+            known = match_types(instruction, read(frame), above)
+            dense = (type(x) is np.ndarray and x.flags.c_contiguous for x in arrays(frame))
+            is_settled = on_host and all(dense)
+            if type(key) is tuple:
+                kinds.keep(kind, is_settled)
+        if type(key) is not tuple or (on_host and not is_settled):
+            key = (parent, frozenset(known.items()))  # It must be moved next time too, and so miss.
+        table = tables.get(key)
+        return tables.keep(key, Sizes(known)) if table is None else table, is_settled
 
     return step
 
@@ -227,8 +247,15 @@ def _alloc_tensors(instruction: ins.AllocTensors, loaded: Loaded) -> Step:
         any(result is not None for result in instruction.results),
     )
 
+    distinct = list(dict.fromkeys(instruction.types))
+    order = list(
+        map({tensor: n for n, tensor in enumerate(distinct)}.__getitem__, instruction.types)
+    )
+    distinct_shapes = shapes_query([tensor.shape for tensor in distinct], instruction.site)
+
     def makers(known: Known) -> list[tuple[int, Callable[[], AnyTensor]]]:
-        return list(zip(outs, map(maker, dtypes, shapes(known))))
+        made = [maker(t.dtype, shape) for t, shape in zip(distinct, distinct_shapes(known))]
+        return list(zip(outs, map(made.__getitem__, order)))
 
     def step(frame: Frame) -> None:
         if may_be_given and frame[-1].buffers is not None:

@@ -1,6 +1,8 @@
 """Streams give what a loop by hand does, and copy nothing old."""
 
+import cProfile
 import gc
+import pstats
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -321,6 +323,28 @@ def test_variants_share_their_weights_on_a_gpu(gpu, tmp_path):
     model = engine.load(proto(text, {"w": normal(512, 512)}), device=gpu, cache_dir=tmp_path)
     model.stream({"t": "s"})(x=normal(1, 512))
     assert model.memory_stats()[gpu].peak_live < 1.1 * 512 * 512 * 4
+
+
+def test_a_cache_that_is_split_between_devices(gpu):
+    model = load("grouped", gpu, placement={"past_*_1": "cpu", "wq1": "cpu"})
+    stream, loop = model.stream(), by_hand("grouped")
+    for count in (3, 1, 40, 1):
+        step_both(stream, loop, tokens(1, count, stream.length))
+    assert gpu in {held.device for held in stream._cell[0].held()}
+
+
+def test_a_new_length_needs_no_search_and_seldom_a_new_layout():
+    def calls(layers):
+        stream = engine.load(decoder("grouped", layers), device="cpu").stream()
+        stream(tokens(1, 300, 0))
+        stream(tokens(1, 1, 300))
+        feeds, profile = [tokens(1, 1, n) for n in range(301, 401)], cProfile.Profile()
+        for feed in feeds:
+            profile.runcall(stream.run, feed)
+        return pstats.Stats(profile).total_calls / len(feeds)
+
+    few, many = calls(2), calls(8)
+    assert many < few + 2 < 250
 
 
 def test_a_saved_executable_streams(tmp_path):
