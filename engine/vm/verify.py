@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from devices.segment import Jump, Launch, Ref
 from engine.errors import ModelError
+from engine.graph.carrying import STEP
 from engine.vm import instructions as ins
 from engine.vm.builtins import BUILTINS
 from engine.vm.code import Code, FunctionCode, PlacedSegment
@@ -70,17 +71,27 @@ def _segment_faults(code: Code, placed: PlacedSegment) -> Iterator[str]:
             yield "uses a buffer that does not exist"
 
 
+def _checks_arguments(first: ins.ShapeOf, function: FunctionCode) -> bool:
+    """Only a stream calls its step, and it vouches that buffers of one type are alike."""
+    types = dict(enumerate(function.param_types))
+    if function.name != STEP:
+        return first.args == tuple(types)
+    return {types.get(register) for register in first.args} == set(types.values())
+
+
 def _function_faults(code: Code, function: FunctionCode) -> Iterator[str]:
     instructions, arity = function.instructions, len(function.param_names)
     if not instructions or function.registers < arity:
         yield "there are too few instructions or registers"
+    if not arity == len(function.param_types) == len(function.param_devices):
+        yield "the parameters are not all described"
     if not len(function.result_names) == len(function.result_types) == len(function.fresh):
         yield "the results are not all described"
     for position, instruction in enumerate(instructions):
         for fault in _instruction_faults(code, function, instruction, position):
             yield f"instruction {position} ({type(instruction).__name__}) {fault}"
     first = instructions[0]
-    if not isinstance(first, ins.ShapeOf) or first.args != tuple(range(arity)):
+    if not isinstance(first, ins.ShapeOf) or not _checks_arguments(first, function):
         yield "the arguments are not checked first"
     reads = [instruction.reads for instruction in instructions]
     successors = [instruction.successors(n) for n, instruction in enumerate(instructions)]
