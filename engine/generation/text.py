@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import copy
 from functools import partial
 from typing import Any
@@ -55,28 +55,29 @@ class Tokenizer:
             encode = partial(self._usual.encode, encode_special_tokens=literal)
         return list(encode(text, add_special_tokens=framed).ids)
 
-    def decoder(self, before: Sequence[int]) -> Callable[[int], str | None]:
-        """Takes the tokens that follow `before`, and gives the characters that each completes."""
-        from tokenizers import decoders
-
-        stream: Any = decoders.DecodeStream
-        if self._is_old:
-            return partial(stream(before, skip_special_tokens=True).step, self._usual)
-        return partial(stream(self._usual, before, skip_special_tokens=True).step)
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Control tokens have no text."""
+        return str(self._usual.decode(tokens, skip_special_tokens=True))
 
 
 class TextStream:
-    """The text of new tokens. What may be the start of a stop string is held back."""
+    """The text of new tokens. What may be the start of a stop string is held back.
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stops: Sequence[str]) -> None:
+    The library's own stream raises when a model makes bytes that are not UTF-8.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, before: list[int], stops: Sequence[str]) -> None:
         """The tokens `before` decide, for one, whether the first word starts with a space."""
-        self._characters = tokenizer.decoder(before)
-        self._stops = stops
+        self._decode, self._stops = tokenizer.decode, stops
+        self._before, self._text_before = before, tokenizer.decode(before)
+        self._unfinished: list[int] = []
         self.held, self.has_stopped = "", False
 
     def add(self, token: int) -> str:
         """The text that is now certain."""
-        text = self.held + (self._characters(token) or "")
+        text = self.held + self._characters(token)
+        if not self._stops:
+            return text
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.held, self.has_stopped = "", True
             return text[: min(found)]
@@ -86,3 +87,14 @@ class TextStream:
         )
         self.held = text[certain:]
         return text[:certain]
+
+    def _characters(self, token: int) -> str:
+        """Those that this token completes."""
+        new = self._unfinished = [*self._unfinished, token]
+        text = self._decode(self._before + new)
+        if text == self._text_before or text.endswith("\N{REPLACEMENT CHARACTER}"):
+            return ""
+        alone = self._decode(new)
+        piece = text[len(self._text_before) :] if text.startswith(self._text_before) else alone
+        self._before, self._text_before, self._unfinished = new, alone, []
+        return piece

@@ -46,11 +46,6 @@ def test_each_family(tmp_path, family):
     check(engine.load(tmp_path / "config.json", device="cpu"), forward)
 
 
-def test_on_the_gpu(tmp_path, gpu):
-    forward = write_checkpoint(tmp_path, num_hidden_layers=1)
-    check(engine.load(tmp_path / "config.json", device=gpu), forward)
-
-
 def test_it_is_saved_pickled_and_cached_like_any_model(tmp_path):
     forward = write_checkpoint(tmp_path, **FAMILIES["llama, tied"])
     model = engine.load(tmp_path / "config.json", device="cpu")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import engine
-from tests.language_models import assert_greedy
+from tests.language_models import assert_greedy, write_checkpoint
 
 PROMPTS = [
     np.random.default_rng(n).integers(0, 256, n).tolist() for n in (20, 3, 1, 33, 9, 2, 14, 5, 6)
@@ -71,3 +71,11 @@ def test_prompts_may_be_of_any_kind(reciter):
         generator.batch("abc")
     with pytest.raises(engine.ConfigError, match="batch_size"):
         generator.batch(["a"], batch_size=0)
+
+
+def test_on_the_gpu(tmp_path, gpu):
+    forward = write_checkpoint(tmp_path, num_hidden_layers=1)
+    generator, prompts = engine.Generator(tmp_path, device=gpu), PROMPTS[4:7]
+    generation = generator.batch(prompts, batch_size=2, max_new_tokens=3, stop_tokens=())
+    for ids, tokens in zip(prompts, gathered(generation), strict=True):
+        assert_greedy(forward, ids, tokens)

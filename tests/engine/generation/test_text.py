@@ -7,7 +7,7 @@ import pytest
 import engine
 from engine.generation.chat import ChatTemplate
 from engine.generation.files import ModelFiles
-from engine.generation.text import Tokenizer
+from engine.generation.text import TextStream, Tokenizer
 from tests.language_models import END, START, TEMPLATE, write_json, write_reciter
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -17,6 +17,30 @@ def test_text_comes_in_whole_characters(reciter):
     generator = reciter("aé€😀")
     assert list(generator.complete("x")) == ["a", "é", "€", "😀"]
     assert list(generator.complete("x", max_new_tokens=5)) == ["a", "é"]
+
+
+@pytest.mark.parametrize(
+    "tokens, text",
+    [
+        ([*"▁a▁▁a"], " a  a"),
+        ([0xC3, 0xA9, "▁", 0xC3, 0xA9, "a"], "é éa"),
+        ([0xC3, 0xA9, 0xFF, "▁", "a"], "é\ufffd a"),
+        (["beyond", "▁", "a"], " a"),
+    ],
+)
+def test_sentencepiece_spaces_and_stray_bytes(tmp_path, tokens, text):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁": 256, "a": 257}
+    decoders = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
+    parts = {"model": model, "decoder": {"type": "Sequence", "decoders": decoders}}
+    write_json(write_reciter(tmp_path, [0]) / "tokenizer.json", {"version": "1.0"} | parts)
+    stream, ids = TextStream(Tokenizer(ModelFiles(tmp_path)), [257], ()), {"beyond": 999}
+    assert "".join(stream.add((vocabulary | ids).get(token, token)) for token in tokens) == text
 
 
 @pytest.mark.parametrize(
