@@ -37,6 +37,8 @@ LIBM += ("asin", "acos", "atan", "asinh", "acosh", "atanh")  # type: ignore[assi
 UNARY = ("neg", "abs", "not", "sqrt", "floor", "ceil", "round", *LIBM)
 BINARY = ("add", "sub", "mul", "div", "rem", "pow", "min", "max", "and", "or", "xor", "shl", "shr")
 COMPARISONS = ("lt", "le", "eq", "ne")
+#: The `attr` of a float "mul" whose sums and products may be regrouped, at a rounding's cost.
+LOOSE = "loose"
 FOLDS = ("add", "mul", "min", "max")
 
 Scalar: TypeAlias = bool | int | float | str | Sym | np.generic

@@ -25,8 +25,8 @@ from devices.cpu.codegen.builder import (
 )
 from devices.cpu.codegen.maths import fma
 from devices.cpu.codegen.memory import Pointer
-from devices.kernel.dtypes import BOOL, F32, I64
-from devices.kernel.expr import Expr, children, neutral
+from devices.kernel.dtypes import BOOL, F32, I32, I64
+from devices.kernel.expr import LOOSE, Expr, children, neutral
 from devices.kernel.kernels import Store
 from devices.kernel.symbolic import (
     Dim,
@@ -243,6 +243,10 @@ class Emitter:
             # A rounding of the argument is far below the error of the function.
             scaled = self.expr(a.args[0]) * (1.0 / self.expr(a.args[1]))
             return operations.apply(expr.op, a.dtype, scaled)
+        if expr.attr == LOOSE:
+            return self._regrouped(expr)
+        if expr.op == "cast" and (a.op, a.dtype, expr.dtype) == ("round", F32, I32):
+            return operations.nearest(self.expr(a.args[0]))
         if expr.op in ("min", "max") and a.op == "const":
             args = (b, a)
         values = [self.expr(arg) for arg in args]
@@ -259,6 +263,30 @@ class Emitter:
         if expr.op == "where":
             return values[0].select(*values[1:])
         return operations.apply(expr.op, a.dtype, *values)
+
+    def _regrouped(self, expr: Expr) -> Value:
+        """A sum of terms times factors, one multiply-add each. The factors get hoisted."""
+        found: list[tuple[Expr, Value]] = []
+
+        def variety(part: Expr) -> tuple[bool, int]:
+            return self._result(part) is not None, len(part.vars)
+
+        def gather(part: Expr, factor: Value) -> None:
+            if part.op in ("add", "sub"):
+                gather(part.args[0], factor)
+                gather(part.args[1], factor if part.op == "add" else factor * -1)
+            elif part.op == "mul":
+                steady, other = sorted(part.args, key=variety)
+                gather(other, factor * self.expr(steady))
+            else:
+                found.append((part, factor))
+
+        gather(expr, self.fn.constant(FLOAT, 1))
+        (first, scale), *others = sorted(found, key=lambda term: variety(term[0]))
+        total = self.expr(first) * scale
+        for term, factor in others:
+            total = fma(self.expr(term), factor, total)
+        return total
 
     def _load(self, expr: Expr) -> Value:
         if (found := self._looked_up(expr)) is not None:

@@ -11,8 +11,8 @@ from devices.kernel.expr import walk
 from devices.kernel.kernels import Kernel, Loops
 from devices.kernel.symbolic import Dim, Sym, estimate, product, stride_of
 
-#: Past this many operations an element, one vector keeps a core busy, and code size matters.
-_LONGEST_INTERLEAVED = 40
+#: Past this many operations an element, two vectors and then one keep a core busy.
+_LONGEST_INTERLEAVED, _LONGEST_PAIRED = 40, 80
 _LONGEST_WHOLE = 256
 #: A larger transpose goes in bands, so that each cache line is used up while it is near.
 _LARGEST_UNBANDED, _BAND = 1 << 12, 32
@@ -38,6 +38,12 @@ class LoopsGenerator(Generator):
         if lane is not None and len(parts) <= _LONGEST_INTERLEAVED:
             folded = any(lane in loop.vars for loop in loops)
             self._streams = _streams(lane.extent, machine.lanes) if folded else 1
+        elif (
+            lane is not None
+            and len(parts) <= _LONGEST_PAIRED
+            and any(lane in x.vars for x in loops)
+        ):
+            self._streams = min(_streams(lane.extent, machine.lanes), 2)
         length = 1 if lane is None or by_rows else lane.extent
         # Short rows stay whole too, so that the length of their loop is known.
         short = isinstance(length, int) and length <= (_LONGEST_WHOLE if self._shared else 1)

@@ -46,6 +46,12 @@ def cast(x: Value, source: DType, target: DType) -> Value:
     return x.convert(widening if to.bits > x.type.bits else "trunc", to)
 
 
+def nearest(x: Value) -> Value:
+    """float32 rounded to int32, in one instruction. What is out of range gives some int32."""
+    to = INT32.by(x.type.lanes)
+    return x.fn.pure(to, x.fn.call_text(to, f"llvm.lrint.{to.suffix}.{x.type.suffix}", x), x)
+
+
 def reduce_lanes(kind: str, dtype: DType, x: Value) -> Value:
     while x.type.lanes > 1:
         half = x.type.lanes // 2

@@ -11,8 +11,8 @@ from functools import partial
 
 import numpy as np
 
-from devices.kernel.dtypes import F32, I8, I16, I32, U8, Array
-from devices.kernel.expr import Expr, Rewriter, children, load
+from devices.kernel.dtypes import F32, I8, I16, I32, U8, Array, limits
+from devices.kernel.expr import LOOSE, Expr, children, load, walk
 from devices.kernel.formats import Codes
 from devices.kernel.symbolic import Dim, Shape, estimate, flatten
 from engine import ir
@@ -62,17 +62,30 @@ def use_integers(block: Block) -> Block:
         if isinstance(node.op, Map | Reshape) and not follows_one.isdisjoint(node.inputs):
             follows_one.add(node.output)
             if isinstance(node.op, Map):
-                body = Rewriter(change=_without_division).expr(node.op.body)
-                node = replace(node, op=replace(node.op, body=body))
+                node = replace(node, op=replace(node.op, body=_requantising(node.op.body)))
         nodes.append(node)
     return replace(block, nodes=tuple(nodes))
 
 
-def _without_division(expr: Expr) -> Expr:
-    """Requantising multiplies, since a division would take as long as a short product."""
-    if expr.op != "round" or (steps := expr.args[0]).op != "div" or steps.args[1].vars:
+def _requantising(expr: Expr) -> Expr:
+    """Quantising as it is written takes longer than a short product. So this multiplies where that
+    divides, lets a device gather the scales, and clips integers."""
+    roundings = [part for part in walk(expr) if part.op == "round"]
+    if expr.dtype not in _BYTES or len(roundings) != 1:
         return expr
-    return Expr.apply("round", steps.args[0] * (1 / steps.args[1]))
+    (steps,), bounds = roundings[0].args, limits(expr.dtype)
+    sums = (e for e in walk(expr) if e.op == "add" and e.args[0] == roundings[0])
+    whole = next(sums, roundings[0])
+    zero = whole.args[1] if whole.op == "add" else None
+    is_plain = expr == ir.clip(whole, *bounds).cast(I32).cast(expr.dtype) and steps.dtype == F32
+    if not is_plain or steps.op != "div" or steps.args[1].vars:
+        return expr
+    scaled = Expr("mul", F32, (steps.args[0], 1 / steps.args[1]), attr=LOOSE)
+    bounded = ir.minimum(scaled if expr.dtype == U8 else ir.maximum(scaled, -1024), 1024)
+    whole = ir.round_even(bounded).cast(I32)
+    if zero is not None:
+        whole += (zero.args[0] if zero.op == "cast" else zero).cast(I32)
+    return ir.clip(whole, *bounds).cast(expr.dtype)
 
 
 def _rows_of(node: Node, makers: dict[Value, Node]) -> _Rows | None:
@@ -163,8 +176,13 @@ def _product(node: Node, rows: _Rows, weights: _Weights) -> Value:
     signed = weights.codes.reshape(*sizes[:lead], sizes[-1], *sizes[lead:-1])
     signed_value = ir.constant(np.moveaxis(signed, lead, -1), name=name_of(node.inputs[1]))
     (total,) = tracer().emit(op, [unsigned, signed_value, *fill], [ir.TensorType(I32, shape)])
-    column_sums, shifts = ir.constant(weights.codes.sum(1, dtype=I32)), ir.constant(weights.shifts)
-    scales = None if weights.scales is None else ir.constant(weights.scales)
+    sums, shifts = ir.constant(weights.codes.sum(1, dtype=I32)), ir.constant(weights.shifts)
+    is_fixed = isinstance(rows.zero, int) or rows.zero.known
+    offsets = ir.tabulate(sums.shape, lambda i: zero() * sums[i]) if is_fixed else None
+    scales = None
+    if (scale := rows.scale) is not None:
+        own = ir.constant(weights.scales)
+        scales = ir.tabulate(own.shape, lambda i: scalar(scale).cast(F32) * own[i])
     row_sums = None
     if weights.shifts.any():
         ones = ir.constant(np.ones((*sizes[:-1], 1), I8))
@@ -174,13 +192,11 @@ def _product(node: Node, rows: _Rows, weights: _Weights) -> Value:
 
     def at(i: Shape) -> Expr:
         column = i[-1] if op.window else group_of(i) * sizes[-1] + i[-1]
-        exact = total[i] - zero() * column_sums[column]
+        exact = total[i] - (zero() * sums[column] if offsets is None else offsets[column])
         if row_sums is not None:
             row_sum = row_sums[(*i[:-1], group_of(i) if op.window else 0)]
             exact += shifts[column] * (row_sum - zero() * depth)
-        if rows.scale is None or scales is None:
-            return exact
-        return exact.cast(F32) * (scalar(rows.scale).cast(F32) * scales[column])
+        return exact if scales is None else exact.cast(F32) * scales[column]
 
     return ir.tabulate(shape, at)
 
