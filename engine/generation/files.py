@@ -11,8 +11,8 @@ from engine.files.documents import Document
 from engine.files.held import check_location
 from engine.files.hub import SCHEME, Repository
 from engine.frontends.checkpoints.architecture import FAMILIES
-from engine.frontends.checkpoints.source import CONFIG
 from engine.frontends.checkpoints.tensors import INDEX, WHOLE
+from engine.frontends.kinds import CONFIG
 
 GENAI = "genai_config.json"
 #: Where Optimum and transformers.js put their exports, below the tokenizer and the configs.

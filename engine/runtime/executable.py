@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from devices.device import Progress, Target
 from devices.registry import get_device
@@ -16,7 +16,9 @@ from engine.runtime import plain, saving
 from engine.runtime.building import Compiler
 from engine.runtime.variants import Family, Variant, Variants
 from engine.vm.code import Code
-from engine.vm.metadata import Metadata, metadata_of
+
+if TYPE_CHECKING:
+    from engine.vm.metadata import Metadata
 
 
 class Executable:
@@ -49,6 +51,8 @@ class Executable:
     @property
     def metadata(self) -> Metadata:
         """Its functions, inputs, outputs, devices, constants and workspace sizes."""
+        from engine.vm.metadata import metadata_of  # Its records are slow to define.
+
         return metadata_of(self.description, self.code, self.config.device)
 
     def save(

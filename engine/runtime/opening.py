@@ -12,9 +12,9 @@ from engine.config import Config, resolve
 from engine.errors import ConfigError, ModelError
 from engine.files.held import Folder, HeldFile, PathLike
 from engine.files.hub import SCHEME, HubFolder
-from engine.frontends.checkpoints.source import CONFIG, CheckpointSource
+from engine.frontends.kinds import source_in
 from engine.frontends.saved import Constants, SavedSource
-from engine.frontends.sources import ModuleSource, OnnxSource, Source
+from engine.frontends.sources import ModuleSource, Source
 from engine.graph.nodes import Module
 from engine.runtime.building import OPTIONS
 from engine.runtime.executable import Executable
@@ -92,5 +92,4 @@ def _open_source(model: Origin, config: Config, constants: Constants | None) -> 
         raise ModelError(f"a model is {kinds}, not a {type(model).__name__}")
     if is_container(file):
         return SavedSource(file, constants)
-    kind = CheckpointSource if Path(file.label).name == CONFIG else OnnxSource
-    return kind(file, folder, DiskCache(config.cache_dir, config.cache_limit))
+    return source_in(file, folder, DiskCache(config.cache_dir, config.cache_limit))

@@ -6,7 +6,7 @@ from typing import Any
 from devices.cache import DiskCache
 from engine.config import Config
 from engine.files.held import Folder, HeldFile
-from engine.frontends.checkpoints.source import CheckpointSource
+from engine.frontends.kinds import source_in
 from engine.frontends.saved import SavedSource
 from engine.frontends.sources import ModuleSource, OnnxSource, Source
 
@@ -20,8 +20,7 @@ def of_source(source: Source) -> Any:
     """A source of any other kind is left to pickle itself."""
     if isinstance(source, OnnxSource):
         file, beside = source.files()
-        kind = "checkpoint" if isinstance(source, CheckpointSource) else "onnx"
-        return kind, file.plain(), {location: data.plain() for location, data in beside.items()}
+        return "model", file.plain(), {location: data.plain() for location, data in beside.items()}
     if isinstance(source, SavedSource):
         file, constants = source.files()
         supplied = constants.plain() if isinstance(constants, HeldFile) else constants
@@ -40,8 +39,7 @@ def source_from(data: Any, config: Config) -> Source:
         is_arrays = isinstance(second, dict)
         return SavedSource(file, second if is_arrays else HeldFile.from_plain(*second))
     folder = _Pickled({location: HeldFile.from_plain(*held) for location, held in second.items()})
-    cache = DiskCache(config.cache_dir, config.cache_limit)
-    return (CheckpointSource if kind == "checkpoint" else OnnxSource)(file, folder, cache)
+    return source_in(file, folder, DiskCache(config.cache_dir, config.cache_limit))
 
 
 class _Pickled(Folder):

@@ -138,14 +138,15 @@ def _shape_of(instruction: ins.ShapeOf, loaded: Loaded) -> Step:
 
     def step(frame: Frame) -> None:
         parent = None if outer is None else frame[outer]
-        key: Any = [parent]
+        parts: Any = [parent]
+        key = None
         try:
             for register in tensors:
                 x = frame[register]
-                key += x.shape, type(x), x.dtype, on_host and x.flags.c_contiguous
+                parts += x.shape, type(x), x.dtype, on_host and x.flags.c_contiguous
             for register in others:
-                key += (), type(frame[register]), None, None
-            frame[out] = tables[key := tuple(key)]
+                parts += (), type(frame[register]), None, None
+            frame[out] = tables[key := tuple(parts)]
         except (AttributeError, KeyError, TypeError):
             frame[out], is_settled = first_time(frame, parent, key)
             if is_settled:
@@ -157,22 +158,35 @@ def _shape_of(instruction: ins.ShapeOf, loaded: Loaded) -> Step:
             frame[register] = residence.move(frame[register], device)
 
     def first_time(frame: Frame, parent: Sizes | None, key: Any) -> tuple[Sizes, bool]:
-        """The table, and whether every tensor is where it must be. A whole key is a tuple."""
-        above, kind = {} if parent is None else parent.known, (*key[2::4], *key[3::4], *key[4::4])
-        is_settled = kinds.get(kind) if type(key) is tuple else None
+        """The table, and whether every tensor is where it must be. Odd values have no key."""
+        above = {} if parent is None else parent.known
+        kind = key and key[2::4] + key[3::4] + key[4::4]
+        is_settled = kinds.get(kind)
         known = None if is_settled is None else matcher(key[1 : 4 * len(tensors) : 4], above)
         if known is None or is_settled is None:
             known = match_types(instruction, read(frame), above)
             dense = (type(x) is np.ndarray and x.flags.c_contiguous for x in arrays(frame))
             is_settled = on_host and all(dense)
-            if type(key) is tuple:
+            if key:
                 kinds.keep(kind, is_settled)
-        if type(key) is not tuple or (on_host and not is_settled):
+        if not key or (on_host and not is_settled):
             key = (parent, frozenset(known.items()))  # It must be moved next time too, and so miss.
         table = tables.get(key)
         return tables.keep(key, Sizes(known)) if table is None else table, is_settled
 
-    return step
+    def only_input(frame: Frame) -> None:
+        """The same, for the smallest models, in which this is a good part of a run."""
+        x = frame[0]
+        try:
+            frame[out] = tables[None, x.shape, type(x), x.dtype, x.flags.c_contiguous]
+        except (AttributeError, KeyError, TypeError):
+            step(frame)
+
+    return (
+        only_input
+        if on_host and outer is None and instruction.args == (0,) == (*tensors,)
+        else step
+    )
 
 
 @translate.register

@@ -14,9 +14,6 @@ from engine.frontends.sources import OnnxSource
 if TYPE_CHECKING:
     from engine.frontends.onnx.importer import OnnxGraph
 
-#: The file by which a checkpoint is named.
-CONFIG = "config.json"
-
 
 class CheckpointSource(OnnxSource):
     def __init__(self, config: HeldFile, folder: Folder, cache: DiskCache) -> None:

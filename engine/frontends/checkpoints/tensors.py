@@ -5,16 +5,13 @@ The safetensors library only gives copies, which would hold the whole model in m
 
 import math
 
-import ml_dtypes
-import numpy as np
-
-from devices.kernel.dtypes import Array
+from devices.kernel.dtypes import Array, dtype_named
 from engine.errors import ModelError, UnsupportedError
 from engine.files.documents import Document
 from engine.files.held import Folder, HeldFile
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _LENGTH_BYTES = 8
 _MOST_HEADER_BYTES = 100_000_000
 
@@ -55,7 +52,7 @@ class Tensors:
             raise UnsupportedError(f"{entry.label} is {stored}, not one of {', '.join(_DTYPES)}")
         if (found := entry.need("shape", list)) != list(shape):
             raise ModelError(f"{entry.label} is {found}, where config.json implies {list(shape)}")
-        dtype = np.dtype(_DTYPES[stored])
+        dtype = dtype_named(_DTYPES[stored])
         match entry.need("data_offsets", list):
             case [int(start), int(end)] if 0 <= start <= end <= len(data):
                 if end - start == math.prod(shape) * dtype.itemsize:

@@ -91,7 +91,7 @@ def test_a_second_process_compiles_nothing_and_imports_no_compiler(tmp_path, cac
         import devices, engine.ort
         ids = np.ones((int(sys.argv[2]), 7), np.int64)
         (y,) = engine.ort.InferenceSession(sys.argv[1]).run(None, {"ids": ids, "mask": ids})
-        heavy = {"onnx", "numba", "engine.lowering.compiler"} & set(sys.modules)
+        heavy = {"onnx", "numba", "ml_dtypes", "engine.ir", "engine.passes"} & set(sys.modules)
         print(f"{y[0].sum():.2f}", devices.counters["compiles"] > 0, *sorted(heavy))"""
     first, second = (run_python(code, tmp_path / "model.onnx", n, cache_dir=cache) for n in (1, 3))
     assert first.split()[1] == "True"
