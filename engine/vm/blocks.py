@@ -9,9 +9,10 @@ from typing import Any
 from devices.kernel.evaluate import Formula
 from engine.vm import instructions as ins
 from engine.vm.code import FunctionCode
+from engine.vm.frames import Frame, Step, reader
 from engine.vm.hooks import Event
 from engine.vm.sizes import Sizes
-from engine.vm.steps import Frame, Loaded, Step, reader, translate
+from engine.vm.steps import Loaded, translate
 
 _ENDINGS = (ins.Jump, ins.Branch, ins.Switch, ins.Call, ins.Final)
 

@@ -12,10 +12,11 @@ from engine.values import Closure, map_tensors, wrong_kind
 from engine.vm.blocks import BasicBlock, Routine, prepare
 from engine.vm.buffers import fill, writable_directly
 from engine.vm.code import Code
+from engine.vm.frames import Frame
 from engine.vm.hooks import Hooks
 from engine.vm.instructions import Branch, Call, Fail, Jump, Return, Switch
 from engine.vm.residence import Residence
-from engine.vm.steps import Frame, Loaded, Run, call_python
+from engine.vm.steps import Loaded, Run, call_python
 
 __all__ = ["Machine"]
 

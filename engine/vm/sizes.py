@@ -5,18 +5,17 @@ Equal shapes give the very same table, so a repeated call checks and evaluates n
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from devices.kernel.evaluate import Formula
-from devices.kernel.symbolic import Dim, Sym, substitute
+from devices.kernel.symbolic import Dim, Sym
 from devices.segment import Segment
-from engine.errors import InputError, RunError, ShapeError
+from engine.errors import ShapeError
 from engine.graph.guards import Respecialise
 from engine.graph.site import Site
-from engine.graph.types import ObjectType, OptionalType, SequenceType, TensorType, Type
-from engine.values import TENSORS, has_kind, register_kind, wrong_kind
-from engine.vm.instructions import Condition, ShapeOf
+from engine.values import register_kind
+from engine.vm.instructions import Condition
 
 #: Tables that one instruction remembers.
 MOST_TABLES = 256
@@ -97,60 +96,3 @@ def guard_query(conditions: Sequence[Condition]) -> Query:
             raise ShapeError(condition.site.explain(*condition.message, sizes=known))
 
     return query
-
-
-class Matcher:
-    """Binds the symbols of some tensor types to shapes, and checks them, with no search."""
-
-    def __init__(self, types: Sequence[TensorType]) -> None:
-        dims = [dim for tensor in types for dim in tensor.shape]
-        plain = {dim: n for n, dim in reversed([*enumerate(dims)]) if _is_symbol(dim)}
-        self._symbols: list[Any] = list(reversed(plain))
-        self._positions = list(reversed(plain.values()))
-        self._ranks, self._sizes = [len(tensor.shape) for tensor in types], Formula(dims)
-
-    def __call__(self, shapes: Sequence[tuple[int, ...]], outer: Known) -> Known | None:
-        """`outer` with the new symbols, or None if the shapes do not match."""
-        if list(map(len, shapes)) != self._ranks:
-            return None
-        sizes = tuple(chain.from_iterable(shapes))
-        known = dict(zip(self._symbols, map(sizes.__getitem__, self._positions))) | outer
-        return known if self._sizes(known) == sizes else None
-
-
-def _is_symbol(dim: Dim) -> bool:
-    return isinstance(dim, Sym) and dim.op == "symbol"
-
-
-def match_types(instruction: ShapeOf, values: Sequence[Any], outer: Known) -> Known:
-    """The sizes with the new symbols of the types bound, if the values have those types."""
-    known = dict(outer)
-    tensors = []
-    for value, declared, site in zip(values, instruction.types, instruction.sites):
-        if (expected := _missing_kind(value, declared)) is not None:
-            error = InputError if instruction.sizes is None else RunError
-            raise error(f"{site}: {wrong_kind(expected, value)}")
-        if isinstance(declared, TensorType):
-            tensors.append((value, declared, site))
-            for dim, size in zip(declared.shape, value.shape):
-                if isinstance(dim, Sym) and dim.op == "symbol":
-                    known.setdefault(dim, size)
-    for value, declared, site in tensors:
-        shape = tuple([substitute(dim, known) for dim in declared.shape])
-        if value.dtype != declared.dtype or value.shape != shape:
-            wanted = TensorType(declared.dtype, shape) if len(shape) == len(value.shape) else None
-            got = TensorType(value.dtype, value.shape)
-            raise ShapeError(f"{site}: expected {wanted or declared}, got {got}")
-    return known
-
-
-def _missing_kind(value: Any, declared: Type) -> str | None:
-    match declared:
-        case TensorType():
-            return None if isinstance(value, TENSORS) else "tensor"
-        case SequenceType():
-            return None if isinstance(value, list) else "sequence"
-        case OptionalType(inner):
-            return None if value is None else _missing_kind(value, inner)
-        case ObjectType(key):
-            return None if has_kind(value, key) else key

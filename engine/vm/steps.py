@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, singledispatch
-from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -22,22 +21,18 @@ from engine.vm import instructions as ins
 from engine.vm.buffers import check_buffer
 from engine.vm.builtins import BUILTINS, CHANGING
 from engine.vm.code import Code
+from engine.vm.frames import Frame, Step, reader
 from engine.vm.hooks import Hooks
 from engine.vm.residence import Residence
+from engine.vm.shape_checks import shape_check
 from engine.vm.sizes import (
     MOST_TABLES,
     Known,
-    Matcher,
     Sizes,
     guard_query,
-    match_types,
     segment_query,
     shapes_query,
 )
-
-#: A frame is a list of registers, followed by its call's `Run`.
-Frame: TypeAlias = list[Any]
-Step: TypeAlias = Callable[[Frame], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,13 +52,6 @@ class Loaded:
     residence: Residence
     constants: Sequence[AnyTensor]
     programs: Sequence[Program]
-
-
-def reader(registers: ins.Registers) -> Callable[[Frame], Sequence[Any]]:
-    """A fast function from a frame to the values of some registers."""
-    if len(registers) > 1:
-        return itemgetter(*registers)
-    return itemgetter(slice(registers[0], registers[0] + 1) if registers else slice(0))
 
 
 def call_python(function: Callable[..., Any], arguments: Sequence[Any], site: Site) -> list[Any]:
@@ -119,74 +107,7 @@ def _kill(instruction: ins.Kill, loaded: Loaded) -> Step:
 
 @translate.register
 def _shape_of(instruction: ins.ShapeOf, loaded: Loaded) -> Step:
-    (out,), outer, read = instruction.outs, instruction.sizes, reader(instruction.args)
-    residence, tables = loaded.residence, ShapeCache[Any, Sizes](MOST_TABLES)
-    checked = list(zip(instruction.args, instruction.types, instruction.devices))
-    tensors = {r: device for r, declared, device in checked if isinstance(declared, TensorType)}
-    others = [register for register in instruction.args if register not in tensors]
-    moves = [(register, device) for register, device in tensors.items() if device is not None]
-    # For host arrays the layout is in the key too, so a hit also proves that nothing must move.
-    on_host = all(device == residence.host for device in tensors.values())
-
-    arrays, types = (
-        reader(tuple(tensors)),
-        {r: t for r, t, _ in checked if isinstance(t, TensorType)},
-    )
-    matcher = Matcher(list(types.values()))
-    #: The kinds of value, sizes apart, that have been found right.
-    kinds = ShapeCache[Any, bool]()
-
-    def step(frame: Frame) -> None:
-        parent = None if outer is None else frame[outer]
-        parts: Any = [parent]
-        key = None
-        try:
-            for register in tensors:
-                x = frame[register]
-                parts += x.shape, type(x), x.dtype, on_host and x.flags.c_contiguous
-            for register in others:
-                parts += (), type(frame[register]), None, None
-            frame[out] = tables[key := tuple(parts)]
-        except (AttributeError, KeyError, TypeError):
-            frame[out], is_settled = first_time(frame, parent, key)
-            if is_settled:
-                return
-        else:
-            if on_host:
-                return
-        for register, device in moves:
-            frame[register] = residence.move(frame[register], device)
-
-    def first_time(frame: Frame, parent: Sizes | None, key: Any) -> tuple[Sizes, bool]:
-        """The table, and whether every tensor is where it must be. Odd values have no key."""
-        above = {} if parent is None else parent.known
-        kind = key and key[2::4] + key[3::4] + key[4::4]
-        is_settled = kinds.get(kind)
-        known = None if is_settled is None else matcher(key[1 : 4 * len(tensors) : 4], above)
-        if known is None or is_settled is None:
-            known = match_types(instruction, read(frame), above)
-            dense = (type(x) is np.ndarray and x.flags.c_contiguous for x in arrays(frame))
-            is_settled = on_host and all(dense)
-            if key:
-                kinds.keep(kind, is_settled)
-        if not key or (on_host and not is_settled):
-            key = (parent, frozenset(known.items()))  # It must be moved next time too, and so miss.
-        table = tables.get(key)
-        return tables.keep(key, Sizes(known)) if table is None else table, is_settled
-
-    def only_input(frame: Frame) -> None:
-        """The same, for the smallest models, in which this is a good part of a run."""
-        x = frame[0]
-        try:
-            frame[out] = tables[None, x.shape, type(x), x.dtype, x.flags.c_contiguous]
-        except (AttributeError, KeyError, TypeError):
-            step(frame)
-
-    return (
-        only_input
-        if on_host and outer is None and instruction.args == (0,) == (*tensors,)
-        else step
-    )
+    return shape_check(instruction, loaded.residence)
 
 
 @translate.register

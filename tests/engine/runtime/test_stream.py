@@ -159,6 +159,47 @@ def test_select_and_put_copy_only_the_samples_that_move(device):
     step_both(stream, loop, tokens(4, 1, 6))
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_any_order_of_operations_equals_the_same_on_arrays(device, seed):
+    # The samples are the first axis of one tensor and the second of two others, of which one is
+    # not written in place.
+    text = """g (float[n,t] x, float[n,p] a, float[q,n] b, float[r,n] c) => (aN, bN, cN) {
+        aN = Concat <axis = 1> (a, x)  u = Transpose(x)  bN = Concat <axis = 0> (b, u)
+        v = Concat <axis = 0> (c, u)  cN = Abs(v) }"""
+    model, random = engine.load(proto(text), device=device), np.random.default_rng(seed)
+    stream, want, earlier = model.stream({"*N": "*"}), np.zeros((2, 0), np.float32), []
+
+    def rows(batch):
+        return random.random((batch, random.integers(0, 30)), np.float32)
+
+    def padded(x, length):
+        return np.pad(x, [(0, 0), (0, length - x.shape[1])])
+
+    for action in ["step", *random.choice(["step", "select", "put", "rewind", "copy"], 30)]:
+        if action == "step":
+            stream(x=(x := rows(len(want))))
+            want = np.hstack([want, x])
+        elif action == "select":
+            stream.select(order := random.integers(0, len(want), random.integers(1, 4)))
+            want = want[order]
+        elif action == "put":
+            other, x, at = model.stream({"*N": "*"}), rows(1), random.integers(0, len(want) + 1)
+            other(x=x)
+            stream.put(at, other)
+            earlier.append((other, x))
+            old, new = (padded(each, max(want.shape[1], x.shape[1])) for each in (want, x))
+            want = np.vstack([old[:at], new, old[at + 1 :]])
+        elif action == "rewind":
+            stream.rewind(length := random.integers(0, want.shape[1] + 1))
+            want = want[:, :length]
+        else:
+            earlier.append((stream, want))
+            stream = stream.copy()
+        assert_state(stream, {"a": want, "b": want.T, "c": want.T})
+    for other, x in earlier:
+        assert_state(other, {"a": x, "b": x.T, "c": x.T})
+
+
 def test_copy_rewind_and_reset(device):
     stream, loop = load("attention", device).stream(), by_hand("attention")
     step_both(stream, loop, tokens(1, 6, 0))
