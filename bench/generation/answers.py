@@ -107,7 +107,12 @@ def perplexity() -> Findings:
 
 
 def batch() -> Findings:
-    generator = engine.Generator(_checkpoint(), device="cpu")
+    for weights in "stored", "int4":
+        generator = engine.Generator(_checkpoint(), device="cpu", weights=weights)
+        yield from ((f"{weights}, {line}", holds) for line, holds in _batch(generator))
+
+
+def _batch(generator: engine.Generator) -> Findings:
     tokenizer = transformers.AutoTokenizer.from_pretrained(REPO)
     prompts = [tokenizer(question)["input_ids"] for question in QUESTIONS]
     together: list[list[int]] = [[] for _ in prompts]
