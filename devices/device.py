@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from devices.cache import DiskCache
 from devices.kernel.dtypes import Array, DType
@@ -32,6 +32,14 @@ class DeviceError(RuntimeError):
 
 class KernelFault(RuntimeError):
     """A kernel met bad data. The message is one of its segment's `faults`."""
+
+
+class Ceiling(NamedTuple):
+    """What a device was measured to do at best."""
+
+    #: Operations a second, by arithmetic: "fp32", "bf16" and "int8".
+    rates: dict[str, float]
+    bytes_per_second: float
 
 
 class Target(ABC):
@@ -152,6 +160,10 @@ class Device(ABC):
         self, target: Target, allocator: Allocator, cache: DiskCache, threads: int | None
     ) -> Context:
         """`threads` bounds the host threads that one run may use; None means all."""
+
+    def ceiling(self, threads: int | None) -> Ceiling | None:
+        """Measures it, which takes a second or two. None if this back end cannot."""
+        return None
 
 
 class Backend(ABC):

@@ -10,9 +10,9 @@ import onnx
 
 from bench.models import race, zoo
 from bench.models.cases import exact_of
-from bench.models.ceiling import Ceiling
 from bench.models.race import relative_error
 from bench.models.work import Work, work_of
+from devices.device import Ceiling
 from tests.engine.samples import ROOT
 from tests.language_models import write_checkpoint
 
@@ -39,9 +39,9 @@ def test_a_models_work_is_that_of_its_products(tmp_path):
 
 def test_the_floor_is_set_by_the_right_ceiling():
     ceiling = Ceiling({"fp32": 10, "int8": 40}, bytes_per_second=1)
-    assert ceiling.floor(Work(400, 10, 5), zoo.arithmetic_of("resnet50", "fp32")) == (41, "fp32")
-    assert ceiling.floor(Work(400, 10, 5), zoo.arithmetic_of("vit_int8", "fp32")) == (11, "int8")
-    assert ceiling.floor(Work(40, 0, 5), "int8") == (5, "memory")
+    assert Work(400, 10, 5).floor(ceiling, zoo.arithmetic_of("resnet50", "fp32")) == (41, "fp32")
+    assert Work(400, 10, 5).floor(ceiling, zoo.arithmetic_of("vit_int8", "fp32")) == (11, "int8")
+    assert Work(40, 0, 5).floor(ceiling, "int8") == (5, "memory")
 
 
 def test_decoding_never_repeats_a_length():

@@ -10,10 +10,11 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from bench.models import ceiling, zoo
+from bench.models import zoo
 from bench.models.race import Rules, race
 from bench.models.runtimes import RUNTIMES
 from bench.models.work import work_of
+from devices.cpu import ceiling
 from engine.tools.trial import in_new_process
 
 _COLUMNS = [*(f"{name} ms" for name in RUNTIMES), "ratio", "floor ms", "  bound", "share"]
@@ -59,7 +60,7 @@ def main() -> int:
     for path in cases:
         name = f"{path.parent.name}/{path.stem}"
         arithmetic = zoo.arithmetic_of(path.parent.name, rules.precision)
-        floor, bound = best.floor(in_new_process(work_of, path), arithmetic)
+        floor, bound = in_new_process(work_of, path).floor(best, arithmetic)
         result = race(path, rules)
         ours, theirs = result.last["engine"], result.last["onnxruntime"]
         times = map(result.seconds.get, RUNTIMES)

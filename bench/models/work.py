@@ -8,6 +8,7 @@ import onnx
 from onnx import numpy_helper
 
 import engine
+from devices.device import Ceiling
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "QLinearMatMul", "QLinearConv")
 
@@ -19,6 +20,15 @@ class Work:
     product_operations: int
     attention_operations: int
     weight_bytes: int
+
+    def floor(self, ceiling: Ceiling, arithmetic: str) -> tuple[float, str]:
+        """The seconds that the arithmetic takes, or reading each weight once, and which is more."""
+        attention = "fp32" if arithmetic == "int8" else arithmetic
+        computing = self.product_operations / ceiling.rates[arithmetic]
+        computing += self.attention_operations / ceiling.rates[attention]
+        return max(
+            (computing, arithmetic), (self.weight_bytes / ceiling.bytes_per_second, "memory")
+        )
 
 
 def work_of(case: Path) -> Work:

@@ -12,7 +12,7 @@ from devices.cpu.machine import ARCHITECTURES, host
 from devices.cpu.program import Program
 from devices.cpu.runtime.layout import MOST_THREADS
 from devices.cpu.target import CpuTarget
-from devices.device import Backend, Context, Device, DeviceError, Target
+from devices.device import Backend, Ceiling, Context, Device, DeviceError, Target
 from devices.kernel.dtypes import Array, DType
 from devices.segment import Segment
 from devices.system.cores import usable_cores
@@ -112,6 +112,11 @@ class CpuDevice(Device):
             raise DeviceError(f"this processor ({host().cpu}) cannot run code for {target.key}")
         threads = min(threads or MOST_THREADS, usable_cores(), MOST_THREADS)
         return CpuContext(self, target, allocator, cache, threads)
+
+    def ceiling(self, threads: int | None) -> Ceiling:
+        from devices.cpu.ceiling import measure  # A run has no use for it.
+
+        return measure(min(threads or MOST_THREADS, usable_cores()))
 
 
 class CpuBackend(Backend):

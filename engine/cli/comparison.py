@@ -9,7 +9,13 @@ from engine.cli.loading import feeding, load, opened
 from engine.cli.options import Inputs, Settings
 from engine.cli.terminal import progress, show, show_json, show_table
 from engine.errors import ConfigError
-from engine.tools.comparison.findings import Finding, findings_of, first_bad_node, reference_config
+from engine.tools.comparison.findings import (
+    Finding,
+    findings_of,
+    first_bad_node,
+    layer_findings,
+    reference_config,
+)
 from engine.tools.peer import onnx_file, open_onnxruntime
 
 
@@ -40,12 +46,19 @@ def compare_model(
     if not is_well:
         with progress("Looking for the first bad node") as advance:
             culprit = first_bad_node(model, reference, feed, is_bad, advance)
+    layers = []
+    if (model.config.weights, model.config.precision) != ("stored", "fp32"):
+        with progress("Comparing each layer"):
+            layers = list(map(asdict, layer_findings(model, reference, feed)))
     verdict = "agrees" if is_well else "diverges" if diverges else "nan"
     if as_json:
         report = {"device": model.device, "against": against, "tolerance": tolerance}
         found = {"verdict": verdict, "outputs": list(map(asdict, outputs)), "first_node": culprit}
-        show_json(report | found)
+        show_json(report | found | {"layers": layers})
         return is_well
+    if layers:
+        _show(layers, "layer")
+        show()
     _show(list(map(asdict, outputs)), "output")
     if is_well:
         show(f"\n{model.device} agrees with {against}, within {tolerance:g}.")

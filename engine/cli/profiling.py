@@ -7,7 +7,8 @@ from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
-from devices import counters
+from devices import counters, get_device
+from devices.device import Ceiling
 from engine.cli.files import check_destination
 from engine.cli.loading import feeding, load, opened
 from engine.cli.options import Inputs, Settings
@@ -52,6 +53,10 @@ def profile_model(
         timed = {"totals": asdict(totals), "operations": list(map(asdict, operations))}
         return show_json(report | timed)
 
+    ceilings = {
+        name: get_device(name).ceiling(model.config.threads)
+        for name in {each.device for each in operations if each.format}
+    }
     whole = sum(operation.seconds for operation in operations)
     headings = (">time", ">share", ">calls", ">GFLOP/s", ">bytes", ">GB/s")
     rows = [
@@ -59,12 +64,16 @@ def profile_model(
             *_figures([each], runs, whole),
             each.device,
             each.kind,
+            each.format,
+            each.arithmetic,
+            _share(each, ceilings.get(each.device)),
             each.kernel,
             node_list(each.nodes, _MOST_NODES),
         )
         for each in operations[: top or None]
     ]
-    show_table((*headings, "device", "kind", "kernel", "nodes"), rows)
+    about = ("device", "kind", "weights", "arithmetic", ">ceiling", "kernel", "nodes")
+    show_table((*headings, *about), rows)
     if len(rows) < len(operations):
         show(f"and {len(operations) - len(rows)} more; --top 0 prints them all")
     kinds = defaultdict(list)
@@ -97,3 +106,9 @@ def _figures(operations: list[Operation], runs: int, whole: float) -> tuple[str,
         size_text(nbytes / runs) if nbytes else "",
         f"{nbytes / seconds / 1e9:.1f}" if nbytes and seconds else "",
     )
+
+
+def _share(operation: Operation, ceiling: Ceiling | None) -> str:
+    if ceiling is None or not operation.format or not operation.seconds:
+        return ""
+    return "{:.0%} of {}".format(*operation.share_of(ceiling))

@@ -8,6 +8,7 @@ from engine.graph.value import Operations as _Operations
 from engine.graph.value import Value
 from engine.host_functions import host_function
 from engine.interpreter.folding import fold_constant as _fold
+from engine.ir.content import dims
 from engine.ir.formats import decoded
 from engine.ir.functions import (
     acos,
@@ -84,7 +85,6 @@ from engine.ir.sizes import (
     axes_of,
     axis_of,
     constant,
-    dims,
     holds,
     invalid,
     require,

@@ -17,6 +17,7 @@ from engine.graph.control import Builtin, EmptySequenceType
 from engine.graph.types import SequenceType, TensorType, Type
 from engine.graph.value import Value
 from engine.ir.branches import if_else
+from engine.ir.content import dims
 from engine.ir.functions import minimum, where
 from engine.ir.loops import (
     Body,
@@ -33,7 +34,7 @@ from engine.ir.maps import from_dims, tabulate
 from engine.ir.movement import concat, narrow, padded, reshape, unsqueeze
 from engine.ir.reductions import scatter
 from engine.ir.sequences import blank, concatenated, inserted, rows_of, sequence_of
-from engine.ir.sizes import constant, dims, static
+from engine.ir.sizes import constant, static
 
 _FIRST_CAPACITY = 8
 #: The most trips that are unrolled because each changes the rank of a carried value.

@@ -18,8 +18,8 @@ from devices.kernel.symbolic import Dim, Shape, Sym, choose, either, flatten, la
 from engine.graph.primitives import Map
 from engine.graph.types import TensorType
 from engine.graph.value import Value
-from engine.ir.sizes import assume, is_unwieldy, read_sizes
-from engine.ir.tracer import tracer
+from engine.ir.sizes import assume, invalid, is_unwieldy, read_sizes
+from engine.ir.tracer import simplify, tracer
 
 _MOST_ELEMENTS = 32
 _DEEPEST = 40
@@ -164,3 +164,12 @@ def _positions(counters: tuple[Sym, ...], at: Mapping[Sym, Dim]) -> list[dict[Sy
     if len(extents) < len(counters) or math.prod(extents) > _MOST_ELEMENTS:
         raise _Opaque
     return [{**at, **dict(zip(counters, i))} for i in itertools.product(*map(range, extents))]
+
+
+def dims(value: Value) -> list[Dim]:
+    """The elements of an integer tensor as sizes, flattened; read at run time if need be."""
+    if value.dtype.kind not in "iub":
+        raise invalid(f"expected integers, got {value.type}")
+    if value.known:
+        return [int(element) for element in value.array().flat]
+    return list(simplify(elements_of(value)))

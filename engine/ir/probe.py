@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from devices.kernel.symbolic import substitute
+from devices.kernel.symbolic import Dim, substitute
 from engine.graph.guards import NeedsInputs
 from engine.graph.primitives import Check
 from engine.graph.site import Site
@@ -14,6 +14,10 @@ from engine.ir.tracer import Scope, Tracer
 def sample_of(tracer: Tracer, value: Value) -> Any:
     """Inside a loop, this is the value on the first trip."""
     return _run_so_far(tracer).get(value)
+
+
+def sample_size(tracer: Tracer, size: Dim) -> int:
+    return _run_so_far(tracer).size(size)
 
 
 def confirm_assumptions(tracer: Tracer) -> None:

@@ -15,12 +15,13 @@ from engine.graph.nodes import Node
 from engine.graph.types import OptionalType, SequenceType, TensorType, Type
 from engine.graph.value import Value
 from engine.ir.branches import integer
+from engine.ir.content import dims
 from engine.ir.joins import Arrival, Border
 from engine.ir.loops import Trip, repeat
 from engine.ir.maps import from_dims, in_range, tabulate
 from engine.ir.movement import concat, full, move_axis, replaced, reshape, take, unsqueeze
 from engine.ir.reductions import scatter
-from engine.ir.sizes import axis_of, constant, dims, invalid, require, require_same, static
+from engine.ir.sizes import axis_of, constant, invalid, require, require_same, static
 from engine.ir.tracer import tracer
 
 #: A longer sequence is not followed element by element.

@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from devices.kernel.dtypes import I64, Array, DType
+from devices.kernel.dtypes import Array, DType
 from devices.kernel.symbolic import (
     Dim,
     Sym,
@@ -24,6 +24,7 @@ from engine.graph.control import Cast
 from engine.graph.primitives import Check, Expect, ReadSizes
 from engine.graph.types import TensorType
 from engine.graph.value import Value
+from engine.ir.probe import sample_of, sample_size
 from engine.ir.tracer import simplify, tracer
 
 #: The most elements of a tensor that may be read as sizes.
@@ -97,17 +98,6 @@ def require_same(a: Dim, b: Dim, what: str) -> Dim:
     return simplify([a if isinstance(a, int) else b])[0]
 
 
-def dims(value: Value) -> list[Dim]:
-    """The elements of an integer tensor as sizes, flattened; read at run time if need be."""
-    from engine.ir.content import elements_of
-
-    if value.dtype.kind not in "iub":
-        raise invalid(f"expected integers, got {value.type}")
-    if value.known:
-        return [int(element) for element in value.array().flat]
-    return list(simplify(elements_of(value)))
-
-
 def read_sizes(value: Value) -> tuple[Dim, ...]:
     """Binds a new symbol to each element, which makes the host wait for the tensor."""
     state = tracer()
@@ -128,8 +118,6 @@ def read_sizes(value: Value) -> tuple[Dim, ...]:
 
 def static(value: Value) -> Array:
     """The contents of a tensor, now. Unless it is a constant, each value compiles a variant."""
-    from engine.ir.probe import sample_of
-
     if value.known:
         return value.array()
     sample = np.array(sample_of(tracer(), value))
@@ -144,14 +132,12 @@ def static_ints(value: Value) -> list[int]:
 
 def static_size(size: Dim) -> int:
     """A size as an int, now. Unless it is fixed, each value compiles a variant."""
-    from engine.ir.maps import from_dims
-
     (size,) = simplify([size])
     if isinstance(size, int):
         return size
     sample = substitute(size, tracer().input_sizes)
     if not isinstance(sample, int):
-        return int(static(from_dims([size], I64))[0])
+        sample = sample_size(tracer(), size)
     tracer().has_assumed = True
     if not holds(same(size, sample)):
         _check(simplify([same(size, sample)])[0], (), assumed=True)

@@ -1,9 +1,10 @@
 """Builds variants from a source, for one set of settings, or finds them already built."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from devices.cache import DiskCache
@@ -43,6 +44,8 @@ class Compiler:
         self._progress = progress
         carried = source.machine_code() if isinstance(source, SavedSource) else {}
         self.cache = CarriedCache(config.cache_dir, config.cache_limit, carried)
+        if config.precision != "fp32" and self.target(config.device).precision != config.precision:
+            _warn_of_precision(config.device, config.precision)
 
     @cached_property
     def key(self) -> str:
@@ -138,3 +141,8 @@ class Compiler:
         # Nothing can tell whether a user's operator still means what it did.
         is_stable = USER_DOMAINS.isdisjoint(self.source.description.domains)
         return is_stable and self.source.identity is not None and not family.interpreted
+
+
+@cache
+def _warn_of_precision(device: str, precision: str) -> None:
+    warnings.warn(f"{device} cannot use precision {precision}, and computes in fp32", stacklevel=2)

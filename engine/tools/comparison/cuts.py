@@ -1,6 +1,6 @@
 """Cuts an ONNX model short, so that what it has computed by any node can be looked at."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import onnx
@@ -36,6 +36,10 @@ class Cuts:
         """With `keep_names` the later nodes stay, unused, for placement patterns to match."""
         return _Unsaved(OnnxGraph(self._cut(count, keep_names), None, self._weights))
 
+    def showing(self, names: Sequence[str]) -> Source:
+        """The whole model, with these values as its outputs."""
+        return _Unsaved(OnnxGraph(self._with_outputs(names), None, self._weights))
+
     def save(self, count: int, folder: Path) -> Path:
         model = self._cut(count, False)
         used = {name for node in model.graph.node for name in _uses(node)}
@@ -46,12 +50,16 @@ class Cuts:
         return folder / "cut.onnx"
 
     def _cut(self, count: int, keep_nodes: bool) -> onnx.ModelProto:
-        model = onnx.ModelProto()
-        model.CopyFrom(self._model)
+        model = self._with_outputs(self.live(count))
         if not keep_nodes:
             del model.graph.node[count:]
+        return model
+
+    def _with_outputs(self, names: Sequence[str]) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
         del model.graph.output[:]
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.live(count))
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         return model
 
 

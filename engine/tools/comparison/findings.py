@@ -18,6 +18,8 @@ from engine.tools.comparison.cuts import Cuts
 from engine.tools.comparison.differences import count_nans, difference, type_text
 from engine.tools.peer import open_onnxruntime
 
+_PRODUCTS = ("MatMul", "Gemm", "Conv")
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -54,11 +56,8 @@ def first_bad_node(
     advance: Progress,
 ) -> dict[str, Any] | None:
     """A node before which all the values that are still needed are good, and after it not."""
-    with model.executable.compiler.reading() as source:
-        portable = source.portable()
-    if not isinstance(portable.graph, bytes):
+    if (cuts := _cuts_of(model)) is None:
         return None
-    cuts = Cuts(portable)
 
     def run(count: int, config: Config | None) -> list[Any]:
         if config is not None:
@@ -81,3 +80,24 @@ def first_bad_node(
         return None
     site, values = site_of(cuts.nodes[position]), bad_values(position + 1)
     return {"name": site.name, "operator": site.kind, "values": list(map(asdict, values))}
+
+
+def layer_findings(model: Model, reference: Config | None, feed: dict[str, Any]) -> list[Finding]:
+    """How far each product's result is from the reference's, with all the rounding before it.
+
+    With no reference, it is the model with its weights as stored, in full precision.
+    """
+    cuts = _cuts_of(model)
+    nodes = [node for node in cuts.nodes if node.op_type.endswith(_PRODUCTS)] if cuts else []
+    if cuts is None or not nodes:
+        return []
+    source = cuts.showing([node.output[0] for node in nodes])
+    exact = reference or resolve(model.config, precision="fp32", weights="stored")
+    got, wanted = (Model(Executable(source, config)).run(feed) for config in (model.config, exact))
+    return findings_of([site_of(node).name for node in nodes], got, wanted)
+
+
+def _cuts_of(model: Model) -> Cuts | None:
+    with model.executable.compiler.reading() as source:
+        portable = source.portable()
+    return Cuts(portable) if isinstance(portable.graph, bytes) else None

@@ -11,8 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from devices.device import counters
-from devices.kernel.kernels import Kernel
+from devices.device import Ceiling, counters
+from devices.kernel.kernels import Kernel, Product
 from devices.tensor import AnyTensor, Tensor
 from engine import _restore
 from engine.config import HOST
@@ -26,6 +26,7 @@ from engine.vm.hooks import Event, Hooks
 
 #: The timeline stops at this many entries. The totals go on.
 MOST_SPANS = 1_000_000
+_RATES = {"int32": "int8", "int8": "int8", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,19 @@ class Operation:
     seconds: float
     flops: int
     nbytes: int
+    #: For a product: the format of its weights, and its arithmetic.
+    format: str = ""
+    arithmetic: str = ""
+
+    def share_of(self, ceiling: Ceiling) -> tuple[float, str]:
+        """The least time that it could take over the time that it took, and what sets that."""
+        rate = _RATES.get(self.arithmetic, "fp32")
+        computing, reading = (
+            self.flops / ceiling.rates[rate],
+            self.nbytes / ceiling.bytes_per_second,
+        )
+        least, limit = max((computing, rate), (reading, "memory"))
+        return least / self.seconds, limit
 
 
 @dataclass(frozen=True)
@@ -151,10 +165,10 @@ class Profiler:
             steps = [(step, calls, self._seconds[step]) for step, calls in self._calls.items()]
         for step, calls, seconds in steps:
             if step.kind != "call":
-                key = (step.kind, step.nodes, step.device, step.kernel_name)
+                key = (step.kind, step.nodes, step.device, step.kernel_name, _parts_of(step.kernel))
                 added = calls, seconds, *(calls * each for each in step.cost)
                 sums[key] = [a + b for a, b in zip(sums.get(key, (0, 0, 0, 0)), added)]
-        operations = [Operation(*key, *values) for key, values in sums.items()]
+        operations = [Operation(*key, *values, *parts) for (*key, parts), values in sums.items()]
         return sorted(operations, key=lambda operation: -operation.seconds)
 
     @property
@@ -233,6 +247,15 @@ class Profiler:
             "allocations": sum(each.hits + each.misses for each in stats),
             "raw_allocations": sum(each.raw_allocations for each in stats),
         }
+
+
+def _parts_of(kernel: Kernel | None) -> tuple[str, str]:
+    if kernel is None or not isinstance(body := kernel.body, Product):
+        return "", ""
+    if (packing := body.weights.packing) is not None:
+        return str(packing.format), body.arithmetic
+    is_plain = body.weights.element is not None and body.weights.element.op == "load"
+    return "not packed" if is_plain else "decoded, not packed", body.arithmetic
 
 
 def _step_of(event: Event) -> _Step | None:

@@ -10,8 +10,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from devices.cpu import jit
-from devices.cpu.codegen import generator_for
-from devices.cpu.codegen.tiles import library_source
+from devices.cpu.codegen import generator_for, library_source
 from devices.cpu.codegen.winograd import patch_for
 from devices.cpu.machine import ARCHITECTURES, host
 from devices.kernel.dtypes import F32, I16, I32
@@ -102,7 +101,7 @@ def test_winograd_at_any_size_of_image(any_cpu):
         close(run(body, [x, w], [blank(*shape, 48)], shape)[0], convolved(x, w, 1, 1))
 
 
-@pytest.mark.parametrize(("m", "n"), [(1, 700), (300, 257), (530, 40)])
+@pytest.mark.parametrize(("m", "n"), [(1, 700), (8, 257), (9, 15), (300, 257), (530, 40)])
 def test_attention_over_several_blocks(any_cpu, m, n):
     mask = random(m, n) * 20
     mask[::2, : n - 1] = -np.inf
@@ -134,3 +133,32 @@ def test_tiles_keep_their_sums_in_registers(name, cpu):
     loops = [block for block in blocks if "fmadd" in block or "fmla" in block]
     assert len(loops) > 12
     assert not re.findall(r".*mm.*\(%rsp\)|\(%rsp\).*mm|\tq\d+.*\[sp", "".join(loops))
+
+
+BLOCKS = "tiles_blocks_4_32_{}_uint8_bfloat16_"
+
+
+@pytest.mark.parametrize(
+    ("name", "library", "instruction"),
+    [
+        ("avx2", BLOCKS, "vpmaddubsw"),
+        ("avx2", "tiles_i8_pairs", "vpmaddubsw"),
+        ("avx2", "tiles_i16_i8", "vpmaddwd"),
+        ("avxvnni", BLOCKS, "vpdpbusd"),
+        ("avxvnni", "tiles_i8", "vpdpbusd"),
+        ("avx512", BLOCKS, "vpmaddubsw"),
+        ("avx512", "tiles_i8_pairs", "vpmaddubsw"),
+        ("avx512vnni", BLOCKS, "vpdpbusd"),
+        ("avx512vnni", "tiles_i8", "vpdpbusd"),
+        ("avx512bf16", "tiles_bf16", "vdpbf16ps"),
+    ],
+)
+def test_narrow_tiles_use_their_instruction_and_do_not_spill(name, library, instruction):
+    machine = ARCHITECTURES[name]
+    for each in {library.format(vectors) for vectors in range(2, machine.registers // 8 + 1)}:
+        blocks = re.split(
+            r"\.LBB\w+:|\tj\w+\t", jit.assembly(library_source(each, machine), machine)
+        )
+        loops = [block for block in blocks if instruction in block]
+        assert len(loops) >= 4 and f"%{'z' if machine.lanes == 16 else 'y'}mm" in loops[0]
+        assert not re.findall(r".*mm.*\(%rsp\).*|.*\(%rsp\).*mm.*", "".join(loops))

@@ -1,35 +1,22 @@
-"""What this machine can do at best, and so the least time that a model could take on it."""
+"""Measures what this processor can do at best: multiply-adds in registers, and reading memory."""
 
 import ctypes
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 
 import llvmlite.binding as llvm
 import numpy as np
 
-from bench.models.work import Work
+from devices.device import Ceiling
 
 #: Enough independent sums to keep two multiply-add units with a latency of five cycles busy.
 _CHAINS = 12
-_TRIPS, _ROUNDS = 5_000_000, 15
+_TRIPS, _ROUNDS = 1_000_000, 15
 #: Far more than any processor's cache.
-_STREAMED_BYTES = 1 << 30
-
-
-@dataclass(frozen=True)
-class Ceiling:
-    #: Operations a second, by arithmetic: "fp32", "bf16" and "int8".
-    rates: dict[str, float]
-    bytes_per_second: float
-
-    def floor(self, work: Work, arithmetic: str) -> tuple[float, str]:
-        """The seconds that the arithmetic takes, or reading each weight once, and which is more."""
-        attention = "fp32" if arithmetic == "int8" else arithmetic
-        computing = work.product_operations / self.rates[arithmetic]
-        computing += work.attention_operations / self.rates[attention]
-        return max((computing, arithmetic), (work.weight_bytes / self.bytes_per_second, "memory"))
+_STREAMED_BYTES = 1 << 29
 
 
 @dataclass(frozen=True)
@@ -43,6 +30,7 @@ class _Instruction:
     step: str
 
 
+@cache
 def measure(threads: int) -> Ceiling:
     rates = dict.fromkeys(("fp32", "bf16", "int8"), 0.0)
     for each in _instructions():
@@ -50,7 +38,7 @@ def measure(threads: int) -> Ceiling:
     # Narrow numbers can always be multiplied as float32.
     rates = {arithmetic: max(rate, rates["fp32"]) for arithmetic, rate in rates.items()}
     parts = np.array_split(np.ones(_STREAMED_BYTES // 4, np.float32), threads)
-    return Ceiling(rates, _STREAMED_BYTES / _fastest(lambda n: parts[n].max(), threads))
+    return Ceiling(rates, _STREAMED_BYTES / _fastest(lambda n: parts[n].max(), threads, 5))
 
 
 def _instructions() -> list[_Instruction]:
@@ -117,10 +105,10 @@ def _rate(instruction: _Instruction, threads: int) -> float:
     return 2 * lanes * instruction.products_per_lane * _CHAINS * _TRIPS * threads / seconds
 
 
-def _fastest(work: Callable[[int], object], threads: int) -> float:
+def _fastest(work: Callable[[int], object], threads: int, rounds: int = _ROUNDS) -> float:
     times = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(_ROUNDS):
+        for _ in range(rounds):
             start = time.perf_counter()
             list(pool.map(work, range(threads)))
             times.append(time.perf_counter() - start)
