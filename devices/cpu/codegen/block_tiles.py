@@ -153,7 +153,8 @@ class _Tile:
         fn, lanes = self.fn, self.lanes
         type = INT16.by(2 * lanes) if self.in_shorts else INT32.by(lanes)
         sums = {cell: Variable(fn.constant(type, 0)) for cell in self.cells}
-        for word in range(self.words) if self.is_small else fn.range(0, self.words):
+        unrolls = self.is_small and self.kind.vectors < 4  # LLVM loads all of the words first.
+        for word in range(self.words) if unrolls else fn.range(0, self.words):
             start = b + word * self.width
             for done in range(0, 4 * self.width, LINE_BYTES):
                 (start.of(BYTE) + (tiles.STREAM_AHEAD + done)).prefetch()

@@ -179,7 +179,8 @@ class _Tile:
         self.cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
         # A small tile sums alternate steps apart. A large one is not unrolled, or LLVM would
         # interleave its steps and run out of registers.
-        sets = 1 if len(self.cells) >= _ENOUGH_SUMS else 2 if len(self.cells) > 2 else 4
+        is_large = len(self.cells) >= (_ENOUGH_SUMS if self.spills is None else 3)
+        sets = 1 if is_large else 2 if len(self.cells) > 2 else 4
         zero = fn.constant(kind.sum.by(machine.lanes), 0)
         self.sums = [{cell: Variable(zero) for cell in self.cells} for _ in range(sets)]
         self.b, self.ahead = Variable(self.given.b), Variable(self.given.ahead)

@@ -173,6 +173,12 @@ def _product(node: Node, rows: _Rows, weights: _Weights) -> Value:
 
     unsigned = _unsigned(rows, bias)
     fill = [ir.tabulate([], lambda _: zero().cast(U8))] * op.fills
+    row_sums = None  # They come before the product, so that its epilogue can read them.
+    if weights.shifts.any():
+        ones = ir.constant(np.ones((*sizes[:-1], 1), I8))
+        row_sums = by_folds(
+            op, [unsigned, ones, *fill], (*shape[:-1], sizes[0] if op.window else 1)
+        )
     signed = weights.codes.reshape(*sizes[:lead], sizes[-1], *sizes[lead:-1])
     signed_value = ir.constant(np.moveaxis(signed, lead, -1), name=name_of(node.inputs[1]))
     (total,) = tracer().emit(op, [unsigned, signed_value, *fill], [ir.TensorType(I32, shape)])
@@ -183,12 +189,6 @@ def _product(node: Node, rows: _Rows, weights: _Weights) -> Value:
     if (scale := rows.scale) is not None:
         own = ir.constant(weights.scales)
         scales = ir.tabulate(own.shape, lambda i: scalar(scale).cast(F32) * own[i])
-    row_sums = None
-    if weights.shifts.any():
-        ones = ir.constant(np.ones((*sizes[:-1], 1), I8))
-        row_sums = by_folds(
-            op, [unsigned, ones, *fill], (*shape[:-1], sizes[0] if op.window else 1)
-        )
 
     def at(i: Shape) -> Expr:
         column = i[-1] if op.window else group_of(i) * sizes[-1] + i[-1]

@@ -153,20 +153,20 @@ def test_a_gather_on_any_axes(along, across, device):
 @pytest.mark.parametrize("name", ["int4", "float16", "float32"])
 def test_a_tied_embedding_is_held_once(name, device):
     if name == "int4":
-        sample = n_bits(128, 500, level=4)
+        sample = n_bits(128, 1100, level=4)
         lookup = """r = Reshape(b, shape)
             e = com.microsoft.GatherBlockQuantized <block_size = 32> (r, i, s)"""
     else:
-        sample, lookup = halves(128, 500, name), "e = Gather(w, i)"
+        sample, lookup = halves(128, 1100, name), "e = Gather(w, i)"
     text = f"g (float[M,128] x, int64[N] i) => (y, e) {{ {sample.nodes} {lookup} }}"
-    weights = sample.weights | {"shape": np.array([500, 64])}
+    weights = sample.weights | {"shape": np.array([1100, 64])}
     model, x = engine.load(model_of(text, weights=weights), device=device), normal(3, 128)
-    y, e = model.run({"x": x, "i": np.array([499, 0, -3])})
+    y, e = model.run({"x": x, "i": np.array([1099, 0, -3])})
     close(y, x @ sample.numbers, 2e-2)
-    close(e, sample.numbers.T[[499, 0, -3]])
+    close(e, sample.numbers.T[[1099, 0, -3]])
     assert held_bytes(model) < 1.1 * sum(array.nbytes for array in sample.weights.values())
     with pytest.raises(engine.RunError, match="out of range"):
-        model.run({"x": x, "i": np.array([500])})
+        model.run({"x": x, "i": np.array([1100])})
 
 
 @pytest.mark.parametrize(

@@ -125,4 +125,5 @@ def test_a_quantised_graph_stays_in_bytes(dtype, device):
     assert [product.arithmetic for product in products(model)] == ["int32", "int32"]
     for launch in launches(model):
         for buffer, ref in zip(launch.kernel.buffers, launch.buffers):
-            assert ref.space == "constant" or buffer.itemsize == 1, launch.nodes
+            is_a_sum_for_each_pixel = buffer.shape[-1:] == (1,)
+            assert ref.space == "constant" or buffer.itemsize == 1 or is_a_sum_for_each_pixel
