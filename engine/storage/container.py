@@ -13,7 +13,7 @@ from engine.files.arrays import ALIGNMENT, bytes_of
 from engine.files.held import HeldFile
 
 MAGIC = b"\x89ENGINE\n"
-VERSION = 1
+VERSION = 2
 #: The magic, the version, and the offset, length and SHA-256 of the table, which ends the file.
 _HEADER = struct.Struct("<8sQQQ32s")
 _HASHING_THREADS = 4
@@ -52,10 +52,10 @@ class Container:
         if file.size < _HEADER.size:
             raise self.damaged("it is truncated")
         _, version, offset, length, digest = _HEADER.unpack(file.read(0, _HEADER.size))
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise ModelError(
-                f"{file.label} has format version {version}, and this release reads version "
-                f"{VERSION}: it is damaged, or needs a newer Tensor Engine"
+                f"{file.label} has format version {version}, and this release reads up to "
+                f"version {VERSION}: it is damaged, or needs a newer Tensor Engine"
             )
         if offset + length != file.size:
             raise self.damaged(f"it has {file.size} bytes, and should have {offset + length}")

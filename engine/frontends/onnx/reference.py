@@ -41,10 +41,15 @@ _NOTES = f"""\
   pick it.
 - An index out of range and an integer divisor of zero are errors that name the node. Integers wrap.
 - Scatters apply their updates in order, so the last of several writes to one element stays.
-- float16, bfloat16 and the narrower floats are computed in float32, and rounded after each node.
+- float16 and bfloat16 are computed in float32, and stay so from node to node. They are rounded in an
+  output, by a Cast, and where the last bit decides, as in a comparison or Floor. So a sum that would
+  overflow on the way does not. The narrower floats are rounded after each node.
+- MatMulNBits rounds its rows to bytes only with `accuracy_level` 4, and only on the CPU.
+- Products of quantised bytes never saturate. A requantised result may be one step from that of the
+  written order of operations, since the scales are multiplied together first.
 - A random operator with a `seed` gives the same draws on every run and every device.
 - A constant of more than {FOLD_FREELY:,} elements is folded only if it is at most four times the
-  size of its operands.
+  size of its operands. One that is dequantised is never folded.
 
 ## Limits
 

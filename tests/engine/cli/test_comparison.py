@@ -82,6 +82,16 @@ def test_a_value_that_only_a_loops_body_uses_is_followed(cli, write_model):
     assert cli.json("compare model.onnx", status=3)["first_node"]["name"] == "log"
 
 
+def test_the_cost_of_quantising_is_shown_by_layer(cli, write_model):
+    text = "g (float[N,256] x) => (y) { a = MatMul(x, small)  b = MatMul(a, w) c = MatMul(b, large)"
+    weights = {"small": normal(256, 31), "w": normal(31, 256), "large": normal(256, 256) / 99}
+    write_model(text + " y = Neg(c) }", weights)
+    report = cli.json("compare model.onnx --weights int8 --tolerance 0.05")
+    costs = {layer["name"]: layer["difference"] for layer in report["layers"]}
+    assert list(costs) == ["a", "b", "c"] and costs["b"] < 1e-5 and 1e-3 < costs["c"] < 0.05
+    assert cli.json("compare model.onnx")["layers"] == []
+
+
 def test_an_unknown_reference(cli):
     assert "unknown device 'torch'" in cli.error("compare dense.onnx --against torch")
 

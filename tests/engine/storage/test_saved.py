@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 import signal
 import struct
@@ -123,6 +124,31 @@ def test_version_1_of_a_module_opens():
     assert model(n=3, x=[1, -2])["y"].tolist() == [[32, 5]]
 
 
+def test_version_1_of_products_opens():
+    x = np.arange(200, dtype="f4").reshape(1, 8, 5, 5) % 7
+    w = np.arange(4 * 8 * 9).reshape(4, 8, 3, 3) % 5 - 2
+    padded = np.pad(x[0], [(0, 0), (1, 1), (1, 1)])
+    patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))[:, ::2, ::2]
+    wanted = np.einsum("kyxab,nkab->nyx", patches, w) @ np.arange(6).reshape(3, 2)
+    assert load(HERE / "products_v1.engine").run({"x": x})[0].tolist() == [wanted.tolist()]
+
+
+@pytest.mark.parametrize("again", [None, "save", "pickle"])
+def test_version_2_of_formatted_weights_opens_and_is_not_widened(path, again):
+    model = load(HERE / "formats_v2.engine")
+    if again == "save":
+        model.executable.save(path)
+        model = load(path)
+    elif again == "pickle":
+        model = pickle.loads(pickle.dumps(model))
+    assert model.config.weights == "int8"
+    packed = (np.arange(96 * 32) * 7 % 256).reshape(96, 32)
+    codes = np.stack([packed % 16, packed // 16], -1).reshape(96, 64) - 8
+    weights = codes * (np.arange(96 * 2) % 5 + 1).reshape(96, 2).repeat(32, 1)
+    assert model(x=np.eye(64, dtype="f4"))["y"].tolist() == weights.T.tolist()
+    assert sum(each.nbytes for each in model.executable.metadata.constants) < weights.size
+
+
 def test_a_module_with_late_bound_constants(path):
     builder = engine.Builder()
     w = builder.constant(normal(24, 24), name="w")
@@ -183,8 +209,8 @@ def test_seeded_truncations_and_flips_are_refused_or_harmless(path):
 def test_a_newer_version_is_refused(path):
     compile(dense()).save(path)
     data = bytearray(path.read_bytes())
-    struct.pack_into("<Q", data, 8, 2)
-    with pytest.raises(engine.ModelError, match=r"format version 2.*needs a newer Tensor Engine"):
+    struct.pack_into("<Q", data, 8, 3)
+    with pytest.raises(engine.ModelError, match=r"format version 3.*needs a newer Tensor Engine"):
         load(data)
 
 

@@ -137,7 +137,8 @@ def test_a_carried_weight_that_never_changes_is_a_constant():
     weights = {"u": RNN_WEIGHTS["u"]}
     check(text, [{"n": i64(3), "x": normal(1, 16)}], weights=weights)
     trip = native_trip(load(text, weights=weights).executable.code)
-    assert any(getattr(s.kernel.body, "packed", False) for s in trip if isinstance(s, Launch))
+    bodies = [step.kernel.body for step in trip if isinstance(step, Launch)]
+    assert any(hasattr(body, "weights") and body.weights.packing for body in bodies)
 
 
 def test_a_fault_in_a_late_trip_names_its_node(device):

@@ -54,3 +54,11 @@ def test_casts_do_not_hide_attention(softmax):
     check(text, feed, weights={"scale": f16(0.25)}, atol=4e-3)
     model = engine.load(model_of(text, weights={"scale": f16(0.25)}), device="cpu")
     assert [launch.kernel.kind for launch in launches(model)] == ["attention"]
+
+
+@pytest.mark.parametrize("columns", [17, 33])
+def test_a_narrow_result_with_a_tail_of_one(columns):
+    text = f"g (float16[4,8] a, float16[8,{columns}] b) => (y) {{ y = MatMul(a, b) }}"
+    model = engine.load(model_of(text), device="cpu")
+    (y,) = model.run({"a": np.ones((4, 8), "f2"), "b": np.ones((8, columns), "f2")})
+    assert y.tolist() == [[8] * columns] * 4

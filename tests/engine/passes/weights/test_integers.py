@@ -123,7 +123,10 @@ def test_a_quantised_graph_stays_in_bytes(dtype, device):
     distance = abs(model.run({"x": x})[0].astype(int) - oracle(text, weights=weights)({"x": x})[0])
     assert distance.max() <= 1 and distance.mean() < 0.02
     assert [product.arithmetic for product in products(model)] == ["int32", "int32"]
-    for launch in launches(model):
-        for buffer, ref in zip(launch.kernel.buffers, launch.buffers):
-            is_a_sum_for_each_pixel = buffer.shape[-1:] == (1,)
-            assert ref.space == "constant" or buffer.itemsize == 1 or is_a_sum_for_each_pixel
+    wide = [
+        launch.nodes
+        for launch in launches(model)
+        for dtype, ref in zip(launch.kernel.buffers, launch.buffers)
+        if ref.space != "constant" and dtype.itemsize > 1
+    ]
+    assert set(wide) == {("f",), ("f", "y")}  # One sum for each pixel, since q3 has a zero point.
