@@ -146,7 +146,7 @@ def test_code_for_another_processor_is_refused():
     other = "avx2" if "neon" in host().features else "neon"
     with pytest.raises(DeviceError, match="cannot run"):
         open_context("cpu", target=BACKEND.target(other, "fp32"))
-    with pytest.raises(DeviceError, match="avx2, avxvnni, avx512, .*, neon"):
+    with pytest.raises(DeviceError, match=r"avx2, avxvnni, avx512, .*, neon"):
         BACKEND.target("sm_90", "fp32")
 
 
