@@ -11,6 +11,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 
 from devices.device import DeviceError
+from devices.kernel.dtypes import BF16, F16, F32, I8, I32, DType
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,8 +29,15 @@ _COMPUTE_TYPES = {
     "fp16": "COMPUTE_32F_FAST_16F",
 }
 PRECISIONS = tuple(_COMPUTE_TYPES)
+_DATA_TYPES = {F32: 0, F16: 2, I8: 3, I32: 10, BF16: 14}  # cudaDataType
 _GEMM_PLANS = 1024
 _GEMM_CANDIDATES = 8
+# A kernel that wants more shared memory than this must say so beforehand.
+_SHARED_BY_DEFAULT = 48 << 10
+
+
+class Refused(DeviceError):
+    """The GPU or cuBLASLt will not do this piece of work. Nothing was queued, and nothing broke."""
 
 
 class Libraries:
@@ -118,7 +126,7 @@ def _import(module: str, package: str) -> Any:
 
 
 class Layout(NamedTuple):
-    """A batch of column-major matrices of float32. `lead` and `stride` count elements."""
+    """A batch of column-major matrices. `lead` and `stride` count elements."""
 
     rows: int
     columns: int
@@ -127,7 +135,11 @@ class Layout(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """`d = op(a) @ b`, plus `c` (laid out as `d`) and a bias for each row, and then ReLU."""
+    """`d = op(a) @ b`, plus `c` (laid out as `d`) and a bias for each row, and then ReLU.
+
+    `a` and `b` are of the type `operands`, and the rest of the type `result`. Sums are float32, or
+    int32 for bytes. `precision` says how float32 operands may be rounded.
+    """
 
     a: Layout
     b: Layout
@@ -138,6 +150,10 @@ class Gemm(NamedTuple):
     add_bias: bool
     relu: bool
     precision: str
+    operands: DType = F32
+    result: DType = F32
+    #: Which of the library's suggestions to take, counting from its best.
+    algorithm: int = 0
 
 
 def _on_device(
@@ -174,6 +190,10 @@ class Gpu:
         self.name: str = properties["name"].decode()
         self.arch = f"sm_{properties['major']}{properties['minor']}"
         self.capacity: int = properties["totalGlobalMem"]
+        self.multiprocessors: int = properties["multiProcessorCount"]
+        #: The most shared memory that one block may have.
+        self.shared_limit: int = properties["sharedMemPerBlockOptin"]
+        self._shared_allowed: dict[int, int] = {}
         self._blas_handle = self._blas_workspace = 0
         self._plan = functools.lru_cache(_GEMM_PLANS)(self._new_plan)
 
@@ -240,15 +260,36 @@ class Gpu:
 
     @_on_device
     def launch(
-        self, function: int, blocks: int, threads: int, arguments: Sequence[int], stream: int
+        self,
+        function: int,
+        blocks: int,
+        threads: int,
+        arguments: Sequence[int],
+        stream: int,
+        shared: int = 0,
     ) -> None:
-        """Each argument is a pointer or a `long long`."""
+        """Each argument is a pointer or a `long long`. `shared` is dynamic shared memory."""
+        if shared > self._shared_allowed.get(function, 0):
+            self._allow_shared(function, shared)
         # cuLaunchKernel's `extra` list (the arguments' address, that of their size, the end),
         # and behind it the size and the arguments themselves.
         extra = (ctypes.c_int64 * (6 + len(arguments)))()
         at = ctypes.addressof(extra)
         extra[:] = [1, at + 48, 2, at + 40, 0, 8 * len(arguments), *arguments]
-        self.driver.launchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, 0, at)
+        self.driver.launchKernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, 0, at)
+
+    def _allow_shared(self, function: int, nbytes: int) -> None:
+        driver = self.driver
+        fixed = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        if fixed + nbytes > self.shared_limit:
+            raise Refused(
+                f"a kernel needs {fixed + nbytes} bytes of shared memory, "
+                f"and cuda:{self.index} allows {self.shared_limit}"
+            )
+        if fixed + nbytes > _SHARED_BY_DEFAULT:
+            attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.funcSetAttribute(function, attribute, nbytes)
+        self._shared_allowed[function] = nbytes
 
     @_on_device
     def capture(self, stream: int, work: Callable[[], None]) -> int:
@@ -275,23 +316,27 @@ class Gpu:
     def gemm(self, gemm: Gemm, addresses: Sequence[int], stream: int) -> None:
         """`addresses` are a, b, c, d and the bias. One call at a time, and all on one stream.
 
-        The first call allocates, so it cannot be captured.
+        The first call allocates, so it cannot be captured. Raises Refused if the library has no
+        such algorithm.
         """
         blas = self.libraries.blas
         a, b, c, d, bias = addresses
         alignments = tuple(min(address & -address, 256) for address in addresses)
         try:
-            plan = self._plan(gemm, alignments)
+            plan = self._plan(gemm._replace(algorithm=0), alignments)
+            if gemm.algorithm >= len(plan.algorithms):
+                raise Refused(f"cuBLASLt has {len(plan.algorithms)} algorithms for {gemm}")
+            algorithm = plan.algorithms[gemm.algorithm]
             if gemm.add_bias:
                 plan.set_operation("BIAS_POINTER", bias)
             of_a, of_b, of_d = plan.layouts
             alpha, beta = plan.scales, plan.scales + 4
             blas.matmul(
                 *(self._blas_handle, plan.operation, alpha, a, of_a, b, of_b, beta, c, of_d, d),
-                *(of_d, plan.algorithm, self._blas_workspace, BLAS_WORKSPACE, stream),
+                *(of_d, algorithm, self._blas_workspace, BLAS_WORKSPACE, stream),
             )
         except blas.cuBLASLtError as error:
-            raise DeviceError(f"cuBLASLt failed on {gemm}: {error}") from error
+            raise Refused(f"cuBLASLt failed on {gemm}: {error}") from error
 
     def _new_plan(self, gemm: Gemm, alignments: tuple[int, ...]) -> "_GemmPlan":
         if not self._blas_handle:
@@ -304,44 +349,49 @@ class Gpu:
 
 
 class _GemmPlan:
-    """cuBLASLt's descriptors for one product, and the algorithm that it suggests."""
+    """cuBLASLt's descriptors for one product, and the algorithms that it suggests."""
 
     def __init__(
         self, libraries: Libraries, handle: int, gemm: Gemm, alignments: tuple[int, ...]
     ) -> None:
         self._blas = blas = libraries.blas
-        types, float32 = libraries.blas_types, libraries.runtime.CUDA_R_32F
-        self._scales = np.array([1, gemm.add_c], np.float32)
+        types, code = libraries.blas_types, _DATA_TYPES
+        sums = I32 if gemm.result == I32 else F32
+        self._scales = np.array([1, gemm.add_c], sums)
         self.scales: int = self._scales.ctypes.data
-        compute = types.ComputeType[_COMPUTE_TYPES[gemm.precision]]
-        self.operation = self._create("matmul_desc", compute, float32)
+        compute = _COMPUTE_TYPES[gemm.precision if gemm.operands == F32 else "fp32"]
+        compute = "COMPUTE_32I" if sums == I32 else compute
+        self.operation = self._create("matmul_desc", types.ComputeType[compute], code[sums])
         self.set_operation("TRANSA", types.Operation["T" if gemm.transpose_a else "N"])
         epilogue = "_".join(["RELU"] * gemm.relu + ["BIAS"] * gemm.add_bias) or "DEFAULT"
         self.set_operation("EPILOGUE", blas.Epilogue[epilogue])
         if gemm.add_bias:
             self.set_operation("BIAS_POINTER", alignments[4])  # The search reads its alignment.
-        self.layouts = [self._layout(each, gemm.batch, float32) for each in gemm[:3]]
+        matrices = [(gemm.a, gemm.operands), (gemm.b, gemm.operands), *[(gemm.d, gemm.result)] * 2]
+        self.layouts = [self._layout(each, gemm.batch, code[dtype]) for each, dtype in matrices[:3]]
 
         preference = self._create("matmul_preference")
-        limits = {"MAX_WORKSPACE_BYTES": BLAS_WORKSPACE}
-        for name, alignment, layout in zip("ABCD", alignments, (*gemm[:3], gemm.d)):
-            every_matrix = alignment | 4 * layout.stride
+        # The other ways to join a split sum round its parts to the result's type.
+        whole = blas.ReductionScheme.COMPUTE_TYPE
+        limits = {"MAX_WORKSPACE_BYTES": BLAS_WORKSPACE, "REDUCTION_SCHEME_MASK": whole}
+        for name, alignment, (layout, dtype) in zip("ABCD", alignments, matrices):
+            every_matrix = alignment | dtype.itemsize * layout.stride
             limits[f"MIN_ALIGNMENT_{name}_BYTES"] = every_matrix & -every_matrix
         for name, value in limits.items():
             self._set("matmul_preference", preference, blas.MatmulPreferenceAttribute[name], value)
 
         self._found = np.zeros(_GEMM_CANDIDATES, blas.matmul_heuristic_result_dtype)
         count = np.zeros(1, np.int32)
-        blas.matmul_algo_get_heuristic(
-            *(handle, self.operation, *self.layouts, self.layouts[2], preference),
-            *(_GEMM_CANDIDATES, self._found.ctypes.data, count.ctypes.data),
-        )
+        try:
+            blas.matmul_algo_get_heuristic(
+                *(handle, self.operation, *self.layouts, self.layouts[2], preference),
+                *(_GEMM_CANDIDATES, self._found.ctypes.data, count.ctypes.data),
+            )
+        except blas.cuBLASLtError:
+            count[0] = 0  # It has two ways to say that there is none.
         # Each result starts with its algorithm.
         found = [self._found[n:].ctypes.data for n in range(count[0])]
-        usable = [each for each in found if not gemm.add_c or self._out_of_place(each)]
-        if not usable:
-            raise DeviceError(f"cuBLASLt has no algorithm for {gemm}")
-        self.algorithm: int = usable[0]
+        self.algorithms = [each for each in found if not gemm.add_c or self._out_of_place(each)]
 
     def set_operation(self, name: str, value: int) -> None:
         self._set("matmul_desc", self.operation, self._blas.MatmulDescAttribute[name], value)

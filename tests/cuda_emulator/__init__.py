@@ -15,8 +15,8 @@ __all__ = ["Emulator", "Violation", "install"]
 class Emulator(Machine):
     """Also a context manager that uninstalls itself. `Machine` has the counts and the settings."""
 
-    def __init__(self, devices, warp_order, capacity):
-        super().__init__(devices, warp_order, capacity)
+    def __init__(self, devices, warp_order, capacity, arch):
+        super().__init__(devices, warp_order, capacity, arch)
         self._replaced = get_backend("cuda")
         register_backend(CudaBackend(EmulatedLibraries(self)))
 
@@ -31,6 +31,6 @@ class Emulator(Machine):
         self.uninstall()
 
 
-def install(devices=2, *, warp_order="forward", capacity=8 << 30):
+def install(devices=2, *, warp_order="forward", capacity=8 << 30, arch=90):
     """Makes `cuda:0` and so on exist in this process. `warp_order` may also be "backward"."""
-    return Emulator(devices, warp_order, capacity)
+    return Emulator(devices, warp_order, capacity, arch)

@@ -18,7 +18,6 @@ class CudaError(RuntimeError):
 
 class Runtime:
     CUDARuntimeError = CudaError
-    CUDA_R_32F = 0
     eventDisableTiming = 2
     hostAllocPortable = 1
     memcpyDefault = 4
@@ -33,8 +32,15 @@ class Runtime:
         return self._machine.devices
 
     def getDeviceProperties(self, device):
-        capacity = self._machine.capacity
-        return {"name": b"Emulated GPU", "major": 9, "minor": 0, "totalGlobalMem": capacity}
+        machine = self._machine
+        return {
+            "name": b"Emulated GPU",
+            "major": machine.arch // 10,
+            "minor": machine.arch % 10,
+            "totalGlobalMem": machine.capacity,
+            "multiProcessorCount": 132,
+            "sharedMemPerBlockOptin": machine.shared_limit,
+        }
 
     def setDevice(self, device):
         if not 0 <= device < self._machine.devices:
@@ -151,9 +157,21 @@ class Runtime:
 
 class Driver:
     CUDADriverError = CudaError
+    CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 1, 8
 
     def __init__(self, machine):
-        self._machine = machine
+        self._machine, self._shared_allowed = machine, {}
+
+    def funcGetAttribute(self, attribute, f):
+        """Only the real compiler knows a kernel's static shared memory, and it checks that."""
+        assert attribute == self.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+        return 0
+
+    def funcSetAttribute(self, f, attribute, value):
+        assert attribute == self.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        if value > self._machine.shared_limit:
+            raise CudaError(1)
+        self._shared_allowed[f] = value
 
     def ctxGetCurrent(self):
         device = self._machine.thread.device
@@ -183,6 +201,8 @@ class Driver:
         flat = (grid_dim_y, grid_dim_z, block_dim_y, block_dim_z) == (1, 1, 1, 1)
         if not (flat and 0 < grid_dim_x < 1 << 31 and 0 < block_dim_x <= function.most_threads):
             raise Violation(f"{name} has an illegal grid: {grid_dim_x} of {block_dim_x} threads")
+        if shared_mem_bytes > self._shared_allowed.get(f, 48 << 10):
+            raise Violation(f"{name} did not opt in to {shared_mem_bytes} bytes of shared memory")
         pointer_tag, buffer, size_tag, size, end = memory(extra, np.int64, 5).tolist()
         assert (kernel_params, pointer_tag, size_tag, end) == (0, 1, 2, 0)
         if memory(size, np.int64, 1)[0] != 8 * len(function.types):
@@ -197,7 +217,8 @@ class Driver:
 
         def work():
             backward = {"forward": False, "backward": True}[machine.warp_order]
-            if problem := function.run(grid_dim_x, block_dim_x, arguments, backward):
+            shared = {"shared": shared_mem_bytes} if shared_mem_bytes else {}
+            if problem := function.run(grid_dim_x, block_dim_x, arguments, backward, **shared):
                 raise Violation(f"{name}: {problem}")
 
         machine.counts["launches"] += 1

@@ -10,6 +10,8 @@ import numpy as np
 
 POISON, GUARD, GUARD_BYTES = 0xFF, 0xA5, 1024  # Poison reads as NaN, or as -1.
 PINNED = "pinned"
+#: KiB of shared memory that a block may opt in to, by architecture.
+SHARED_LIMITS = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 class Violation(AssertionError):
@@ -69,8 +71,10 @@ class Machine:
     "allocations", "pinned_allocations" and "frees". `sources` has all the code that was loaded.
     """
 
-    def __init__(self, devices, warp_order, capacity):
+    def __init__(self, devices, warp_order, capacity, arch):
         self.devices, self.warp_order, self.capacity = devices, warp_order, capacity
+        self.arch, self.shared_limit = arch, SHARED_LIMITS[arch] << 10
+        self.algorithms = 3  # How many cuBLASLt suggests for a product.
         self.counts = Counter()
         self.sources = []
         self.used = Counter()  # Bytes, by owner.
