@@ -32,6 +32,7 @@ class _Call:
     work: tuple[int, int, int] | Gemm
     pointers: tuple[tuple[int, int], ...]
     values: tuple[int, ...]
+    shared: int = 0
 
 
 @dataclass(eq=False)
@@ -92,7 +93,7 @@ class CudaProgram:
             if isinstance(call.work, Gemm):
                 gpu.gemm(call.work, pointers, stream)
             else:
-                gpu.launch(*call.work, [*pointers, *call.values], stream)
+                gpu.launch(*call.work, [*pointers, *call.values], stream, call.shared)
 
     def _watch(self, flag: int) -> None:
         if self._segment.faults:
@@ -165,9 +166,8 @@ class _Preparer:
                 pointers = tuple((places[s][0], places[s][1] + at) for s, at in call.pointers)
                 if isinstance(call, KernelCall):
                     function = self._functions(code, call.wide)[call.function]
-                    calls.append(
-                        _Call((function, call.blocks, call.threads), pointers, call.values)
-                    )
+                    grid = function, call.blocks, call.threads
+                    calls.append(_Call(grid, pointers, call.values, call.shared))
                 else:
                     calls.append(_Call(call.gemm, pointers, ()))
 
