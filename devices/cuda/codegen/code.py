@@ -35,6 +35,8 @@ class KernelCall(NamedTuple):
     threads: int
     pointers: list[tuple[int, int]]
     values: tuple[int, ...]
+    #: Bytes of dynamic shared memory.
+    shared: int = 0
 
 
 class GemmCall(NamedTuple):
