@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from devices.cache import DiskCache
-from devices.cuda.codegen import Code
+from devices.cuda.codegen import Unit
 from devices.cuda.program import CudaProgram
 from devices.cuda.queue import Queue
 from devices.cuda.seam import Gpu, Libraries
@@ -44,15 +44,15 @@ class CudaDevice(Device):
         return CudaContext(self, target, allocator, cache)
 
     def functions(
-        self, code: Code, wide: bool, target: CudaTarget, cache: DiskCache
+        self, unit: Unit, wide: bool, target: CudaTarget, cache: DiskCache
     ) -> dict[str, int]:
-        """The code's functions by name. They stay loaded, and serve every model."""
+        """The unit's functions by name. They stay loaded, and serve every model."""
         self.gpu.libraries.check_process()
         with self._loading:
-            if (code.source, wide) not in self._modules:
-                cubin = target.machine_code(code, wide, cache)
-                self._modules[code.source, wide] = self.gpu.load(cubin, code.functions)
-            return self._modules[code.source, wide]
+            if (unit.source, wide) not in self._modules:
+                cubin = target.machine_code(unit, wide, cache)
+                self._modules[unit.source, wide] = self.gpu.load(cubin, unit.functions)
+            return self._modules[unit.source, wide]
 
 
 class CudaContext(Context):
@@ -109,7 +109,7 @@ class CudaContext(Context):
             segment,
             constants,
             [target.code(launch.kernel) for launch in segment.launches],
-            lambda code, wide: device.functions(code, wide, target, cache),
+            lambda unit, wide: device.functions(unit, wide, target, cache),
         )
 
     def finish(self, results: Sequence[AnyTensor] = ()) -> list[Array]:

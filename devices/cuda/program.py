@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from devices.cuda.codegen import FAULT, SCRATCH, Code, KernelCall
+from devices.cuda.codegen import FAULT, SCRATCH, Code, KernelCall, Unit
 from devices.cuda.seam import Gemm
 from devices.cuda.session import Graph, Session
 from devices.cuda.tensor import Block
@@ -54,7 +54,7 @@ class CudaProgram:
         segment: Segment,
         constants: Sequence[AnyTensor],
         codes: Sequence[Code],
-        functions: Callable[[Code, bool], dict[str, int]],
+        functions: Callable[[Unit, bool], dict[str, int]],
     ) -> None:
         self._session, self._queue, self._segment = session, session.queue, segment
         self._constants = tuple(constants)
@@ -135,7 +135,7 @@ class _Preparer:
         segment: Segment,
         constants: Sequence[Any],
         codes: Sequence[Code],
-        functions: Callable[[Code, bool], dict[str, int]],
+        functions: Callable[[Unit, bool], dict[str, int]],
     ) -> None:
         self._session, self._segment, self._constants = session, segment, constants
         self._codes, self._functions = codes, functions
@@ -165,7 +165,7 @@ class _Preparer:
             for call in code.calls(tuple(islice(values, len(launch.sizes)))):
                 pointers = tuple((places[s][0], places[s][1] + at) for s, at in call.pointers)
                 if isinstance(call, KernelCall):
-                    function = self._functions(code, call.wide)[call.function]
+                    function = self._functions(code.unit(call.function), call.wide)[call.function]
                     grid = function, call.blocks, call.threads
                     calls.append(_Call(grid, pointers, call.values, call.shared))
                 else:

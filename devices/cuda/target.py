@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from devices.cache import DiskCache, source_digest
-from devices.cuda.codegen import Code, generate
+from devices.cuda.codegen import Code, Unit, generate
 from devices.cuda.seam import PRECISIONS, Libraries
 from devices.device import DeviceError, Progress, Target, counters
 from devices.kernel.kernels import Kernel
@@ -36,19 +36,19 @@ class CudaTarget(Target):
         self.key = f"cuda-{arch}-{precision}"
 
     def code(self, kernel: Kernel) -> Code:
-        return generate(kernel, self.precision)
+        return generate(kernel, self.precision, int(self.arch[3:]))
 
     def scratch(self, kernel: Kernel) -> Dim:
         return self.code(kernel).scratch
 
     def source(self, kernel: Kernel) -> str:
-        return self.code(kernel).text(wide=False)
+        return "\n".join(unit.text(wide=False) for unit in self.code(kernel).fixed_units)
 
     def compile(
         self, kernels: Sequence[Kernel], cache: DiskCache, progress: Progress | None = None
     ) -> None:
-        codes = [code for code in map(self.code, dict.fromkeys(kernels)) if code.functions]
-        texts = [code.text(wide=False) for code in codes]
+        codes = map(self.code, dict.fromkeys(kernels))
+        texts = [unit.text(wide=False) for code in codes for unit in code.fixed_units]
         missing = [text for text in texts if cache.get(self._cache_key(text)) is None]
         counters["cache_hits"] += len(texts) - len(missing)
         if not missing:
@@ -64,9 +64,9 @@ class CudaTarget(Target):
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def machine_code(self, code: Code, wide: bool, cache: DiskCache) -> bytes:
+    def machine_code(self, unit: Unit, wide: bool, cache: DiskCache) -> bytes:
         """`wide` code has 64-bit indexes, and is compiled only when a tensor needs them."""
-        text = code.text(wide)
+        text = unit.text(wide)
         if (cubin := cache.get(self._cache_key(text))) is None:
             cubin = self._build(text, cache)
             counters["compiles"] += 1

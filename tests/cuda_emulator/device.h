@@ -1,9 +1,6 @@
 // What CUDA C takes for granted, in terms of scheduler.cpp. It includes nothing, to compile fast.
 
-struct Index { unsigned x; };
-
 extern "C" {
-extern Index threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 unsigned long long exchange(unsigned mask, unsigned long long value, int source);
 
@@ -11,7 +8,7 @@ unsigned long long exchange(unsigned mask, unsigned long long value, int source)
 #define BINARY(name) double name(double, double); float name##f(float, float);
 UNARY(exp) UNARY(log) UNARY(tanh) UNARY(erf) UNARY(expm1) UNARY(log1p) UNARY(sin) UNARY(cos)
 UNARY(tan) UNARY(sinh) UNARY(cosh) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(asinh) UNARY(acosh)
-UNARY(atanh) UNARY(sqrt) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(fabs)
+UNARY(atanh) UNARY(sqrt) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(fabs) UNARY(exp2)
 BINARY(pow) BINARY(fmod) BINARY(fmax)
 }
 
@@ -23,7 +20,10 @@ BINARY(pow) BINARY(fmod) BINARY(fmax)
 #define __shared__ static
 #define memcpy __builtin_memcpy
 // Rounded twice, but far quicker than libm on a processor that is not known to fuse.
-#define fmaf(a, b, c) float(double(a) * double(b) + double(c))
+static inline float fmaf(float a, float b, float c) {
+  tallies[SCALAR_OPERATIONS] += 2;
+  return float(double(a) * double(b) + double(c));
+}
 
 extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
 extern "C" __global__ void shared_range(char** range) { range[0] = __bss_start, range[1] = _end; }
@@ -36,6 +36,12 @@ template <class T> static T __shfl_sync(unsigned mask, T value, int source) {
   memcpy(&value, &bits, sizeof value);
   return value;
 }
+
+template <class T> static T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x ^ distance);
+}
+
+static inline void __syncwarp() { exchange(~0u, 0, 0); }
 
 static inline int atomicCAS(int* address, int expected, int value) {
   const int old = *address;

@@ -11,6 +11,8 @@ import threading
 from functools import cache
 from pathlib import Path
 
+from devices.cuda import codegen
+
 _HERE = Path(__file__).parent
 _CACHE = Path(tempfile.gettempdir()) / f"tensor-engine-emulator-{os.getuid()}"
 _FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-pipe", "-w", "-ffp-contract=off")
@@ -19,14 +21,22 @@ _SIGNATURE = re.compile(r"__global__ void(?: __launch_bounds__\((\d+), \d+\))?\s
 _OUTCOMES = {
     1: "some threads of a block left while others waited at a barrier",
     2: "a shuffle names lanes that never reach it",
+    3: "an instruction of the whole warp is reached by only some of its lanes",
+    4: "a load of 16 bytes is not aligned",
+    5: "an address is not that of an aligned chunk of shared memory",
+    6: "it wrote past its dynamic shared memory",
 }
+_TALLIES = ("tensor_operations", "scalar_operations", "bank_conflicts")
+# A kernel that names one of these needs a fiber for each thread.
+_WAITS = (b"__syncthreads", b"exchange", b"ldmatrix", b"mma_sync", b"cp_async")
+_PTX = Path(codegen.__file__).with_name("ptx.cuh").read_text()
 # The scheduler has one set of fibers.
 _running = threading.Lock()
 
 
 def build(source):
     """The path of a library with each kernel of `source`, callable with an array of arguments."""
-    lines = [(_HERE / "device.h").read_text(), source]
+    lines = [_text("common.h", "device.h"), source.replace(_PTX, _text("ptx.h"))]
     for _, name, types in _kernels(source):
         arguments = ", ".join(f"({kind})words[{n}]" for n, kind in enumerate(types))
         lines.append(
@@ -40,21 +50,25 @@ class NativeKernel:
 
     def __init__(self, source, name):
         self._scheduler = _scheduler()
-        library = ctypes.CDLL(str(build(source)))
+        path = build(source)
+        library = ctypes.CDLL(str(path))
         ((bound, self.name, self.types),) = (each for each in _kernels(source) if each[1] == name)
         self.most_threads = int(bound or 1024)
         self._entry = getattr(library, f"call_{name}")
-        self._waits = "__syncthreads" in source or "__shfl" in source
+        self._waits = any(map(path.read_bytes().__contains__, _WAITS))
         self._shared = (ctypes.c_void_p * 2)()
         library.shared_range(self._shared)
 
-    def run(self, blocks, threads, arguments, backward):
-        """None, or what went wrong."""
+    def run(self, blocks, threads, arguments, backward, shared=0, counts=None):
+        """None, or what went wrong. What it did is added to the Counter `counts`."""
         words = (ctypes.c_int64 * len(arguments))(*arguments)
         with _running:
             outcome = self._scheduler.run_grid(
-                self._entry, words, blocks, threads, self._waits, backward, self._shared
+                self._entry, words, blocks, threads, self._waits, backward, self._shared, shared
             )
+            tallies = (ctypes.c_uint64 * len(_TALLIES)).in_dll(self._scheduler, "tallies")
+            if counts is not None:
+                counts.update({name: n for name, n in zip(_TALLIES, tallies) if n})
         return _OUTCOMES.get(outcome)
 
 
@@ -65,9 +79,14 @@ def _kernels(source):
 
 
 @cache
+def _text(*names):
+    return "\n".join((_HERE / name).read_text() for name in names)
+
+
+@cache
 def _scheduler():
     ctypes.CDLL(ctypes.util.find_library("m"), ctypes.RTLD_GLOBAL)
-    library = _compile((_HERE / "scheduler.cpp").read_text(), ("-O2",))
+    library = _compile(_text("common.h", "scheduler.cpp", "instructions.cpp"), ("-O3",))
     return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 

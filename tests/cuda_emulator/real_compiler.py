@@ -2,8 +2,12 @@
 
 import os
 import re
+import subprocess
 import sys
+import tempfile
+from collections import Counter
 from functools import cache
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
@@ -24,22 +28,46 @@ def architectures():
 
 
 @cache
-def compile_log(source, arch):
+def compiled(source, arch):
+    """The machine code and the log."""
     options = (*compiler_options(arch), "--ptxas-options=-v", "--disable-warnings")
-    logs = DiskCache(Path(os.environ["ENGINE_CACHE_DIR"]))
-    key = repr(("NVRTC log", _libraries.compiler(), options, source))
-    if (log := logs.get(key)) is None:
-        log = _libraries.compile(source, options)[1].encode()
-        logs.put(key, log)
-    return log.decode()
+    kept = DiskCache(Path(os.environ["ENGINE_CACHE_DIR"]))
+    key = repr(("NVRTC's log and code", _libraries.compiler(), options, source))
+    if (both := kept.get(key)) is None:
+        cubin, log = _libraries.compile(source, options)
+        kept.put(key, both := log.encode() + b"\0" + cubin)
+    log, _, cubin = both.partition(b"\0")
+    return cubin, log.decode()
+
+
+def check_spills(source, arch):
+    """An array that is indexed at run time spills nothing, but lives in memory all the same."""
+    _, log = compiled(source, arch)
+    spills = re.findall(r"(\d+) bytes spill", log)
+    if "#define ARCH" in source:
+        spills += re.findall(r"(\d+) bytes stack frame", log)
+    assert spills and not any(map(int, spills)), f"spills on {arch}:\n{log}"
 
 
 def check(sources):
-    """Fails unless every kernel compiles, with no registers spilled to memory."""
+    """Fails unless every kernel compiles, with no registers spilled to memory.
+
+    Code for tensor cores is written for one architecture, and is compiled for that.
+    """
     if sources and sys.platform == "darwin":
         pytest.skip("the kernels ran on the emulator, but NVRTC has no build for macOS")
     for source in sources:
-        for arch in architectures():
-            log = compile_log(source, arch)
-            spills = re.findall(r"(\d+) bytes spill", log)
-            assert spills and not any(map(int, spills)), f"spills on {arch}:\n{log}"
+        own = [f"sm_{number}" for number in re.findall(r"#define ARCH (\d+)", source)]
+        for arch in own or architectures():
+            check_spills(source, arch)
+
+
+def instructions(source, arch):
+    """How often each instruction, such as "LDG.E.128", is in the machine code."""
+    files = distribution("nvidia-cuda-nvdisasm").files
+    (tool,) = (file.locate() for file in files if file.name == "nvdisasm")
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled(source, arch)[0] + b"\0")
+        file.flush()
+        listing = subprocess.check_output([tool, "-c", file.name], text=True)
+    return Counter(re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+ )?([A-Z][\w.]*)", listing, re.M))

@@ -7,15 +7,24 @@
 #include <string.h>
 #include <ucontext.h>
 
-struct Index { unsigned x; };
+#include <algorithm>
+#include <cmath>
+#include <deque>
+
 typedef unsigned long long Word;
 typedef void (*Entry)(const Word*);
 
 namespace {
 
-enum State { READY, AT_BARRIER, AT_SHUFFLE, DONE };
-enum Outcome { FINE, DIVERGENT_BARRIER, DIVERGENT_SHUFFLE };
-const int STACK_BYTES = 256 << 10;
+enum State { READY, AT_BARRIER, AT_SHUFFLE, AT_MEETING, DONE };
+// As in native.py.
+enum Outcome {
+  FINE, DIVERGENT_BARRIER, DIVERGENT_SHUFFLE, DIVERGENT_MEETING, MISALIGNED, NOT_SHARED, OVERRUN
+};
+const int STACK_BYTES = 256 << 10, MOST_SHARED = 256 << 10, GUARD_BYTES = 4 << 10, POISON = 0xff;
+
+// An asynchronous copy that has not arrived.
+struct Copy { void* to; int group; char bytes[16]; };
 
 struct Fiber {
   jmp_buf place;
@@ -24,17 +33,26 @@ struct Fiber {
   unsigned mask;
   int source;
   Word posted, received;
+  void (*instruction)(Fiber* warp);
+  void* request;
+  std::deque<Copy> copies;
+  int groups;
 } fibers[1024];
 
 jmp_buf scheduler;
 Entry entry;
 const Word* arguments;
+char** static_shared;
+int dynamic_bytes;
+Outcome trouble;
 
 }  // namespace
 
 extern "C" {
 
 Index threadIdx, blockIdx, blockDim, gridDim;
+Word tallies[TALLIES];
+alignas(128) char dynamic_shared[MOST_SHARED + GUARD_BYTES];
 
 static void pause_as(State state) {
   Fiber& fiber = fibers[threadIdx.x];
@@ -72,6 +90,22 @@ Word exchange(unsigned mask, Word value, int source) {
   return fiber.received;
 }
 
+// Waits for the whole warp, and then `instruction` serves all of its requests at once.
+static void meet(void (*instruction)(Fiber* warp), void* request) {
+  Fiber& fiber = fibers[threadIdx.x];
+  fiber.instruction = instruction, fiber.request = request;
+  pause_as(AT_MEETING);
+}
+
+static bool complete_meeting(Fiber* warp, int lanes) {
+  if (lanes < 32) return false;
+  for (int lane = 0; lane < 32; ++lane)
+    if (warp[lane].state != AT_MEETING || warp[lane].instruction != warp->instruction) return false;
+  warp->instruction(warp);
+  for (int lane = 0; lane < 32; ++lane) warp[lane].state = READY;
+  return true;
+}
+
 // Completes the shuffles that all their lanes have reached, and says whether there were any.
 static bool complete_shuffles(Fiber* warp, int lanes) {
   bool any = false;
@@ -97,6 +131,7 @@ static bool complete_shuffles(Fiber* warp, int lanes) {
 
 static Outcome run_block(int threads, bool backward) {
   const int warps = (threads + 31) / 32;
+  for (int thread = 0; thread < threads; ++thread) fibers[thread].copies.clear();
   for (;;) {
     for (int thread = 0; thread < threads; ++thread) fibers[thread].state = READY;
     for (int turn = 0; turn < warps; ++turn) {
@@ -107,11 +142,12 @@ static Outcome run_block(int threads, bool backward) {
           const int thread = first + (backward ? lanes - 1 - n : n);
           if (fibers[thread].state == READY) resume(thread);
         }
-      } while (complete_shuffles(fibers + first, lanes));
+      } while (complete_meeting(fibers + first, lanes) || complete_shuffles(fibers + first, lanes));
     }
     int done = 0;
     for (int thread = 0; thread < threads; ++thread) {
       if (fibers[thread].state == AT_SHUFFLE) return DIVERGENT_SHUFFLE;
+      if (fibers[thread].state == AT_MEETING) return DIVERGENT_MEETING;
       done += fibers[thread].state == DONE;
     }
     if (done) return done == threads ? FINE : DIVERGENT_BARRIER;
@@ -119,11 +155,16 @@ static Outcome run_block(int threads, bool backward) {
 }
 
 int run_grid(Entry kernel, const Word* words, int blocks, int threads, int waits, int backward,
-             char** shared) {
+             char** shared, int dynamic) {
   entry = kernel, arguments = words, gridDim.x = blocks, blockDim.x = threads;
+  static_shared = shared, dynamic_bytes = dynamic, trouble = FINE;
+  char* const guard = dynamic_shared + dynamic;
+  memset(guard, POISON, GUARD_BYTES);
+  memset(tallies, 0, sizeof tallies);
   for (int block = 0; block < blocks; ++block) {
     blockIdx.x = backward ? blocks - 1 - block : block;
-    memset(shared[0], 0xff, shared[1] - shared[0]);
+    memset(shared[0], POISON, shared[1] - shared[0]);
+    memset(dynamic_shared, POISON, dynamic);
     if (!waits) {
       for (int thread = 0; thread < threads; ++thread) {
         threadIdx.x = backward ? threads - 1 - thread : thread;
@@ -134,7 +175,7 @@ int run_grid(Entry kernel, const Word* words, int blocks, int threads, int waits
       return outcome;
     }
   }
-  return FINE;
+  return std::count(guard, guard + GUARD_BYTES, char(POISON)) < GUARD_BYTES ? OVERRUN : trouble;
 }
 
 }  // extern "C"

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from devices.cuda.codegen.attention import attention
-from devices.cuda.codegen.code import FAULT, SCRATCH, Code, KernelCall
+from devices.cuda.codegen.code import FAULT, PLAIN, SCRATCH, Candidate, Code, KernelCall, Unit
 from devices.cuda.codegen.loops import loops
 from devices.cuda.codegen.module import Module
 from devices.cuda.codegen.ordered import scan, scatter, sort
@@ -18,12 +18,12 @@ from devices.kernel.kernels import (
     Sort,
 )
 
-__all__ = ["FAULT", "SCRATCH", "Code", "KernelCall", "generate"]
+__all__ = ["FAULT", "PLAIN", "SCRATCH", "Candidate", "Code", "KernelCall", "Unit", "generate"]
 
 
 @lru_cache(maxsize=2048)
-def generate(kernel: Kernel, precision: str) -> Code:
-    module = Module(kernel, precision)
+def generate(kernel: Kernel, precision: str, arch: int) -> Code:
+    module = Module(kernel, precision, arch)
     match kernel.body:
         case Loops() as body:
             loops(module, body)

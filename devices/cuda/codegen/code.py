@@ -18,7 +18,22 @@ SCRATCH, FAULT = -1, -2
 NARROW_LIMIT = 1 << 30
 _MOST_BLOCKS = (1 << 31) - 1
 
+#: The name of the candidate that assumes least, against which the others are checked.
+PLAIN = "plain"
+
 Value: TypeAlias = Callable[[Dim], int]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What is compiled at once. `source` defines `functions`, and lacks only the index type."""
+
+    source: str
+    functions: tuple[str, ...]
+
+    def text(self, wide: bool) -> str:
+        index = "long long" if wide else "int"
+        return f"typedef {index} idx;\ntypedef unsigned {index} uidx;\n{self.source}"
 
 
 class Pointer(NamedTuple):
@@ -55,6 +70,7 @@ class KernelStep:
     pointers: tuple[Pointer, ...]
     values: tuple[Dim, ...]
     reach: tuple[Dim, ...]
+    shared: int = 0
 
     def dims(self) -> list[Dim]:
         offsets = [pointer.offset for pointer in self.pointers]
@@ -69,7 +85,7 @@ class KernelStep:
         wide = max([blocks * threads, *map(value, self.reach)]) >= NARROW_LIMIT
         pointers = [(slot, value(offset)) for slot, offset in self.pointers]
         values = tuple(map(value, self.values))
-        return KernelCall(self.function, wide, blocks, threads, pointers, values)
+        return KernelCall(self.function, wide, blocks, threads, pointers, values, self.shared)
 
 
 class Matrix(NamedTuple):
@@ -133,34 +149,70 @@ class GemmStep:
 Step: TypeAlias = KernelStep | GemmStep
 
 
+@dataclass(frozen=True)
+class Route:
+    """One way to carry out a kernel, for the sizes at which `usable` holds.
+
+    The fixed choice is the first usable route of which `preferred` holds too.
+    """
+
+    name: str
+    usable: Dim
+    preferred: Dim
+    steps: tuple[Step, ...]
+
+
+class Candidate(NamedTuple):
+    """A route at given sizes. Each one stores the same results, but for rounding."""
+
+    name: str
+    calls: list[KernelCall | GemmCall]
+
+
 class Code:
-    """`source` defines `functions`, and lacks only the type of indexes."""
+    """A kernel's routes. `scratch` is enough for any of them."""
 
     def __init__(
-        self,
-        source: str,
-        functions: Sequence[str],
-        steps: Sequence[Step],
-        sizes: Sequence[Sym],
-        scratch: Dim,
+        self, units: Sequence[Unit], routes: Sequence[Route], sizes: Sequence[Sym], scratch: Dim
     ) -> None:
-        self.source, self.functions, self.steps = source, tuple(functions), tuple(steps)
-        self.scratch, self._sizes = scratch, sizes
-        self._calls = ShapeCache[tuple[int, ...], list[KernelCall | GemmCall]]()
+        self.units, self.routes, self.scratch = tuple(units), tuple(routes), scratch
+        self._sizes = sizes
+        self._unit_of = {name: unit for unit in units for name in unit.functions}
+        self._candidates = ShapeCache[tuple[int, ...], list[Candidate]]()
 
-    def text(self, wide: bool) -> str:
-        index = "long long" if wide else "int"
-        return f"typedef {index} idx;\ntypedef unsigned {index} uidx;\n{self.source}"
+    def unit(self, function: str) -> Unit:
+        return self._unit_of[function]
+
+    @cached_property
+    def fixed_units(self) -> list[Unit]:
+        """Those that the fixed choice needs at some size. The rest can wait until asked for."""
+        steps: list[Step] = []
+        unclaimed: Dim = 1
+        for route in self.routes:
+            if unclaimed * route.usable * route.preferred != 0:
+                steps += route.steps
+            unclaimed = unclaimed * (1 - route.usable * route.preferred)
+        return list({self.unit(s.function): 0 for s in steps if isinstance(s, KernelStep)})
 
     @cached_property
     def _formula(self) -> Formula:
-        dims = {dim: 0 for step in self.steps for dim in (step.enabled, *step.dims())}
-        return Formula(list(dims), self._sizes)
+        dims = [dim for route in self.routes for dim in (route.usable, route.preferred)]
+        steps = (step for route in self.routes for step in route.steps)
+        dims += [dim for step in steps for dim in (step.enabled, *step.dims())]
+        return Formula(list(dict.fromkeys(dims)), self._sizes)
 
-    def calls(self, sizes: tuple[int, ...]) -> list[KernelCall | GemmCall]:
-        """The calls to make for the values of the kernel's sizes."""
-        if (known := self._calls.get(sizes)) is not None:
+    def candidates(self, sizes: tuple[int, ...]) -> list[Candidate]:
+        """For the values of the kernel's sizes: the fixed choice first, and one that is PLAIN."""
+        if (known := self._candidates.get(sizes)) is not None:
             return known
         value = dict(zip(self._formula.dims, self._formula.at(sizes))).__getitem__
-        calls = [step.call(value) for step in self.steps if value(step.enabled)]
-        return self._calls.keep(sizes, [call for call in calls if call is not None])
+        found = []
+        usable = [route for route in self.routes if value(route.usable)]
+        for route in sorted(usable, key=lambda route: not value(route.preferred)):
+            calls = [step.call(value) for step in route.steps if value(step.enabled)]
+            found.append(Candidate(route.name, [call for call in calls if call is not None]))
+        return self._candidates.keep(sizes, found)
+
+    def calls(self, sizes: tuple[int, ...]) -> list[KernelCall | GemmCall]:
+        """Those of the fixed choice."""
+        return self.candidates(sizes)[0].calls

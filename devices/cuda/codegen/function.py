@@ -180,6 +180,8 @@ class CudaFunction:
             return self.let(type_name, f"{type_name}({args[0]})")
         if expr.op == "bitcast":
             return self.let(type_name, f"bit_cast<{type_name}>({args[0]})")
+        if expr.op in ("from_half", "to_half"):
+            return self.let(type_name, f"{expr.op}({args[0]})")
         if expr.op == "where":
             return self.let(type_name, "{} ? {} : {}".format(*args))
         return self.let(type_name, operation(expr.op, expr.args[0].dtype, args))

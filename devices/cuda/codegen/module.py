@@ -1,11 +1,22 @@
 """Collects the functions, the steps and the scratch memory of one kernel."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
 
-from devices.cuda.codegen.code import FAULT, SCRATCH, Code, KernelStep, Pointer, Step
+from devices.cuda.codegen.code import (
+    FAULT,
+    PLAIN,
+    SCRATCH,
+    Code,
+    KernelStep,
+    Pointer,
+    Route,
+    Step,
+    Unit,
+)
 from devices.cuda.codegen.function import CudaFunction
 from devices.cuda.codegen.scalars import c_type
 from devices.kernel.dtypes import DType
@@ -29,15 +40,46 @@ _ALIGNMENT = 256
 _RESIDENT_THREADS = 512
 
 
+@dataclass
+class _Source:
+    headers: dict[str, None] = field(default_factory=lambda: {"scalars": None, "ptx": None})
+    functions: dict[str, str] = field(default_factory=dict)
+
+    def unit(self, arch: int) -> Unit:
+        text = "\n".join([*map(_header, self.headers), *self.functions.values()])
+        known = f"#define ARCH {arch}\n" if "mma" in self.headers else ""
+        return Unit(known + text, tuple(self.functions))
+
+
 class Module:
-    def __init__(self, kernel: Kernel, precision: str) -> None:
-        self.kernel, self.precision = kernel, precision
+    """`arch` is the number of the architecture, such as 90."""
+
+    def __init__(self, kernel: Kernel, precision: str, arch: int) -> None:
+        self.kernel, self.precision, self.arch = kernel, precision, arch
         self.dtypes = list(kernel.buffers)
         self._pointers = [Pointer(slot) for slot in range(len(kernel.buffers))]
         self._scratch: Dim = 0
-        self._headers = {"scalars": None}
-        self._functions: dict[str, str] = {}
+        self._source = _Source()
+        self._sources = [self._source]
         self._steps: list[Step] = []
+        self._routes: list[Route] = []
+        self._most_scratch: Dim = 0
+
+    @contextmanager
+    def candidate(self, name: str, usable: Dim = 1, preferred: Dim = 1) -> Iterator[None]:
+        """What is defined and run inside is one `Route`, with its own unit and scratch memory.
+
+        A kernel has all its steps in candidates, the last being PLAIN, or else has none in any.
+        """
+        self._source, self._scratch = _Source(), 0
+        self._sources.append(self._source)
+        yield
+        if usable != 0:
+            self._routes.append(Route(name, usable, preferred, tuple(self._steps)))
+            self._most_scratch = larger(self._most_scratch, self._scratch * usable)
+        else:
+            self._sources.pop()
+        self._steps = []
 
     def temporary(self, dtype: DType, count: Dim) -> int:
         """A new slot, for `count` elements of scratch memory."""
@@ -51,13 +93,25 @@ class Module:
         return Pointer(base, offset + element * self.dtypes[slot].itemsize)
 
     def include(self, header: str) -> None:
-        self._headers[header] = None
+        self._source.headers[header] = None
 
     def define(
-        self, label: str, function: CudaFunction, blocks: Dim, threads: Dim, most_threads: int
+        self,
+        label: str,
+        function: CudaFunction,
+        blocks: Dim,
+        threads: Dim,
+        most_threads: int,
+        *,
+        shared: int = 0,
+        resident: int | None = None,
     ) -> KernelStep:
-        """Adds a finished function to the source, and gives the step that would launch it."""
-        name = f"{label}{len(self._functions)}_{self.kernel.digest[:9]}"
+        """Adds a finished function to the source, and gives the step that would launch it.
+
+        It has `shared` bytes of dynamic shared memory, and registers for `resident` blocks at once.
+        """
+        number = sum(len(source.functions) for source in self._sources)
+        name = f"{label}{number}_{self.kernel.digest[:9]}"
         slots = sorted(function.slots)
         # Only in a kernel of plain loops may a stored buffer share memory with another.
         qualifier = "" if isinstance(self.kernel.body, Loops) else " __restrict__"
@@ -68,7 +122,7 @@ class Module:
         ]
         arguments += ["int* fault"] * function.faults
         arguments += [f"long long {size}_" for size in function.parameters.values()]
-        resident = _RESIDENT_THREADS // most_threads
+        resident = resident or _RESIDENT_THREADS // most_threads
         lines = [
             f'extern "C" __global__ void __launch_bounds__({most_threads}, {resident})',
             f"{name}({', '.join(arguments)}) {{",
@@ -76,18 +130,23 @@ class Module:
             *function.lines,
             "}\n",
         ]
-        self._functions[name] = "\n".join(lines)
+        self._source.functions[name] = "\n".join(lines)
         pointers = (*map(self.pointer, slots), *[Pointer(FAULT)] * function.faults)
         reaches = tuple({_reach(index): 0 for index in function.indexes})
-        return KernelStep(1, name, blocks, threads, pointers, tuple(function.parameters), reaches)
+        values = tuple(function.parameters)
+        return KernelStep(1, name, blocks, threads, pointers, values, reaches, shared)
 
     def run(self, step: Step, enabled: Dim = 1) -> None:
         if enabled != 0:
             self._steps.append(replace(step, enabled=enabled))
 
     def code(self) -> Code:
-        source = "\n".join([*map(_header, self._headers), *self._functions.values()])
-        return Code(source, list(self._functions), self._steps, self.kernel.sizes, self._scratch)
+        units = [source.unit(self.arch) for source in self._sources if source.functions]
+        if self._routes:
+            assert not self._steps and self._routes[-1].name == PLAIN
+            return Code(units, self._routes, self.kernel.sizes, self._most_scratch)
+        only = Route(PLAIN, 1, 1, tuple(self._steps))
+        return Code(units, [only], self.kernel.sizes, self._scratch)
 
 
 def given(step: KernelStep, values: Mapping[Sym, Dim]) -> KernelStep:

@@ -2,25 +2,21 @@
 
 from dataclasses import replace
 
+from devices.cuda.codegen.code import PLAIN
 from devices.cuda.codegen.function import CudaFunction
 from devices.cuda.codegen.library import Sums, by_library, library_condition
 from devices.cuda.codegen.loops import loops
 from devices.cuda.codegen.module import Module, count
 from devices.cuda.codegen.scalars import c_type
 from devices.kernel.dtypes import BOOL, F32, I32
-from devices.kernel.expr import Expr, const, index, load, walk
-from devices.kernel.kernels import Loops, Product, Store
-from devices.kernel.symbolic import Dim, ceil_div, estimate, flatten, stride_of
+from devices.kernel.expr import Expr, const, index, walk
+from devices.kernel.kernels import Loops, Product
+from devices.kernel.symbolic import Dim, ceil_div, estimate, stride_of
 
 # As in tile.cuh.
 _TILE_ROWS, _TILE_COLUMNS, _TILE_THREADS = 128, 64, 256
 # With fewer columns or terms than this, most of a tile would be padding.
 _NARROW = 8
-# With fewer tiles than a large GPU has multiprocessors, cuBLASLt, which splits sums, does better.
-_FEW_TILES = 128
-_MOST_SCRATCH_ELEMENTS = 1 << 28
-# Up to a tile's rows, the tiled kernel decodes each weight once, as a pass to scratch would.
-_ROWS_WORTH_DECODING = _TILE_ROWS + 1
 
 
 def multiply(module: Module, body: Product) -> None:
@@ -38,36 +34,14 @@ def multiply(module: Module, body: Product) -> None:
     merged = replace(batched, batch=own, rows=(*shared, *body.m))
     if _is_narrow(merged):
         _by_folds(module, merged)
-    elif b.dtype == F32 and b.op != "load":
-        _by_decoding(module, merged, bool(body.rows.window))
-    else:
-        _by_matrices(module, [merged, batched], bool(body.rows.window), 1)
-
-
-def _by_matrices(module: Module, forms: list[Sums], has_window: bool, enabled: Dim) -> None:
-    """cuBLASLt takes the first of `forms` that it can, and the tiled kernel whatever is left."""
-    usable: Dim = 0
-    for product in forms:
-        if (usable := library_condition(product) * enabled) != 0:
-            by_library(module, product, usable)
+        return
+    for product in (merged, batched):
+        if (usable := library_condition(product)) != 0:
+            with module.candidate("cublaslt", usable):
+                by_library(module, product, usable)
             break
-    else:
-        if has_window and product.a.dtype == F32 and count(product.batch) == 1:
-            usable = _by_patches(module, product, enabled)
-    _by_tiles(module, forms[0], enabled - usable)
-
-
-def _by_decoding(module: Module, product: Sums, has_window: bool) -> None:
-    """Weights in a format are read in place for a few rows, and decoded to scratch for many."""
-    counters = (*product.batch, *product.depth, product.column)
-    is_small = count(counters) <= _MOST_SCRATCH_ELEMENTS
-    decodes: Dim = 1 * is_small * (count(product.rows) >= _ROWS_WORTH_DECODING)
-    _by_tiles(module, product, 1 - decodes)
-    if decodes != 0:
-        position = flatten(counters, [counter.extent for counter in counters])
-        wide = module.temporary(F32, count(counters) * decodes)
-        loops(module, Loops(counters, (Store(wide, position, product.b),)), decodes)
-        _by_matrices(module, [replace(product, b=load(wide, F32, position))], has_window, decodes)
+    with module.candidate(PLAIN):
+        _by_tiles(module, merged, 1)
 
 
 def _is_narrow(product: Sums) -> bool:
@@ -83,22 +57,6 @@ def _by_folds(module: Module, product: Sums) -> None:
     if len(product.depth) == 1:
         counters = product.counters
     loops(module, Loops(counters, product.stores_of(total)))
-
-
-def _by_patches(module: Module, product: Sums, enabled: Dim) -> Dim:
-    """Writes out each pixel's window as a row for cuBLASLt. Gives the condition for doing so."""
-    counters = (*product.batch, *product.rows, *product.depth)
-    position = flatten(counters, [counter.extent for counter in counters])
-    # The slot is not yet known, and does not matter to the condition.
-    usable = library_condition(replace(product, a=load(0, F32, position)))
-    usable = usable * enabled * (count(counters) <= _MOST_SCRATCH_ELEMENTS)
-    if module.precision == "fp32":  # Otherwise it is the way to the tensor cores.
-        usable = usable * (_tiles(product) < _FEW_TILES)
-    if usable != 0:
-        patches = module.temporary(F32, count(counters) * usable)
-        loops(module, Loops(counters, (Store(patches, position, product.a),)), usable)
-        by_library(module, replace(product, a=load(patches, F32, position)), usable)
-    return usable
 
 
 def _tiles(product: Sums) -> Dim:
