@@ -217,8 +217,8 @@ class Driver:
 
         def work():
             backward = {"forward": False, "backward": True}[machine.warp_order]
-            shared = {"shared": shared_mem_bytes} if shared_mem_bytes else {}
-            if problem := function.run(grid_dim_x, block_dim_x, arguments, backward, **shared):
+            launch = grid_dim_x, block_dim_x, arguments, backward, shared_mem_bytes
+            if problem := function.run(*launch, machine.counts):
                 raise Violation(f"{name}: {problem}")
 
         machine.counts["launches"] += 1

@@ -32,10 +32,10 @@ def compiled(source, arch):
     """The machine code and the log."""
     options = (*compiler_options(arch), "--ptxas-options=-v", "--disable-warnings")
     kept = DiskCache(Path(os.environ["ENGINE_CACHE_DIR"]))
-    key = repr(("NVRTC's log and code", _libraries.compiler(), options, source))
+    key = repr(("log and cubin", _libraries.compiler(), options, source))
     if (both := kept.get(key)) is None:
         cubin, log = _libraries.compile(source, options)
-        kept.put(key, both := log.encode() + b"\0" + cubin)
+        kept.put(key, both := log.encode().replace(b"\0", b"") + b"\0" + cubin)
     log, _, cubin = both.partition(b"\0")
     return cubin, log.decode()
 
