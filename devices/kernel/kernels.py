@@ -114,7 +114,8 @@ class Scan:
 class Sort:
     """For each row, writes to the dense int64 slot `out` the positions along `along` in key order.
 
-    The sort is stable, and NaN is greater than every number.
+    The sort is stable, and NaN is greater than every number. With `kept`, which is at most the
+    length of a row, each row of `out` has only that many, the first.
     """
 
     rows: Counters
@@ -122,6 +123,7 @@ class Sort:
     key: Expr
     descending: bool
     out: int
+    kept: Dim | None = None
 
 
 @dataclass(frozen=True)

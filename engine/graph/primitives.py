@@ -115,7 +115,10 @@ class Scan(Compute):
 
 @dataclass(frozen=True)
 class Sort(Compute):
-    """The int64 positions that sort the last axis, stably, with NaN as the greatest."""
+    """The int64 positions that sort the last axis, stably, with NaN as the greatest.
+
+    An output whose last axis is shorter than the input's has the first of them.
+    """
 
     descending: bool
 

@@ -62,9 +62,10 @@ def _compute(
         case Scan():
             return function_for(op.kind).accumulate(inputs[0], -1, dtype)  # type: ignore[no-any-return]
         case Sort(descending=False):
-            return np.argsort(inputs[0], -1, kind="stable")
+            return np.argsort(inputs[0], -1, kind="stable")[..., : shape[-1]]
         case Sort():
-            return shape[-1] - 1 - np.argsort(inputs[0][..., ::-1], -1, kind="stable")[..., ::-1]
+            backwards = np.argsort(inputs[0][..., ::-1], -1, kind="stable")[..., ::-1]
+            return int(backwards.shape[-1]) - 1 - backwards[..., : shape[-1]]
         case Scatter():
             return _scatter(op.kind, *inputs)
     raise TypeError(f"the interpreter runs unoptimised graphs, which have no {type(op).__name__}")

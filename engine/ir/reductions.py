@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from devices.kernel.dtypes import F32, I64, NATIVE, is_float
 from devices.kernel.expr import Expr, lift
-from devices.kernel.symbolic import Shape, product
+from devices.kernel.symbolic import Dim, Shape, product
 from engine.graph.primitives import Scan, Scatter, Softmax, Sort
 from engine.graph.types import TensorType
 from engine.graph.value import Value
 from engine.ir.functions import exp
 from engine.ir.maps import elementwise, fold, tabulate
 from engine.ir.movement import move_axis
-from engine.ir.sizes import axes_of, axis_of, invalid, require_same
+from engine.ir.sizes import axes_of, axis_of, invalid, require, require_same
 from engine.ir.tracer import tracer
 
 
@@ -60,10 +60,14 @@ def cumulative(kind: str, x: Value, axis: int) -> Value:
     return move_axis(scanned, -1, axis).cast(x.dtype)
 
 
-def argsort(x: Value, axis: int, descending: bool = False) -> Value:
-    """Equal elements keep their order, and NaN is the greatest."""
+def argsort(x: Value, axis: int, descending: bool = False, k: Dim | None = None) -> Value:
+    """Equal elements keep their order, and NaN is the greatest. `k` asks for only the first."""
     rows = move_axis(widened(x), axis, -1)
-    (order,) = tracer().emit(Sort(descending), [rows], [TensorType(I64, rows.shape)])
+    *others, length = rows.shape
+    if k is not None:
+        require((k >= 0) * (k <= length), "k is ", k, ", of ", length, " elements")
+    shape = (*others, length if k is None else k)
+    (order,) = tracer().emit(Sort(descending), [rows], [TensorType(I64, shape)])
     return move_axis(order, -1, axis)
 
 

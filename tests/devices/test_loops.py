@@ -104,7 +104,9 @@ def test_a_map_broadcasts_transposes_and_computes_indexes(shape):
     np.testing.assert_array_equal(positions, wanted)
 
 
-@pytest.mark.parametrize("shape", [(3, 1), (70, 5), (9, 16), (5, 384), (2, 3001), (2, 20000)])
+@pytest.mark.parametrize(
+    "shape", [(3, 1), (70, 5), (9, 16), (5, 384), (2, 3001), (2, 32767), (3, 32769)]
+)
 def test_softmax_with_each_size_of_group(shape):
     x = load(0, F32, AT)
     # The folds reuse the name of the counter outside them.

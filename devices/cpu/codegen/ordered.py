@@ -57,7 +57,9 @@ class SortGenerator(Generator):
         assert isinstance(kernel.body, Sort)
         body = self._body = kernel.body
         self.dims = (product(counter.extent for counter in body.rows), body.along.extent)
-        self.workspace = 3 * 8 * product(self.dims)
+        # Keys and two spare rows; and the whole order, if `out` has room only for its start.
+        self._spaces = 3 if body.kept is None else 4
+        self.workspace = self._spaces * 8 * product(self.dims)
 
     def schedule(self, threads: int, sizes: Sequence[int]) -> Schedule:
         rows, length = sizes
@@ -68,13 +70,18 @@ class SortGenerator(Generator):
         body, counts = self._body, frame.reserve(INT, 256)
         length = frame.emitter.dim(body.along.extent)
         for row, _, _ in frame.shared_loops(body.rows):
-            start = row.dim(flatten(body.rows, [counter.extent for counter in body.rows])) * length
-            keys = frame.workspace.of(INT) + 3 * start
+            number = flatten(body.rows, [counter.extent for counter in body.rows])
+            start = row.dim(number) * length
+            keys = frame.workspace.of(INT) + self._spaces * start
             for here in row.vectors(body.along, 0, length):
                 key = _ordered_bits(here.vector(body.key), body.key.dtype)
                 (keys + here.lanes.first).store(~key if body.descending else key, here.mask)
-            out = row.buffers[body.out] + start
+            out = row.buffers[body.out] + start if body.kept is None else keys + 3 * length
             row.fn.call(frame.helper, keys.address, out.address, length, counts.address)
+            if body.kept is not None:
+                kept = row.buffers[body.out] + row.dim(number * body.kept)
+                for rank in row.fn.range(0, row.dim(body.kept)):
+                    (kept + rank).store((out + rank).load())
 
 
 def _ordered_bits(key: Value, dtype: DType) -> Value:

@@ -28,14 +28,14 @@ template <class T, class Combine> INLINE T group_fold(T value, int lanes, Combin
   return value;
 }
 
-// Calls write(i, the fold of read(0) to read(i)) for each i below `length`.
+// Calls write(i, the fold of `carry` and of read(first) to read(i)) for each i below `length`.
 template <class T, class Read, class Write, class Combine>
-INLINE void group_scan(idx length, int lanes, T neutral, Read read, Write write, Combine combine) {
+INLINE void group_scan(idx first, idx length, int lanes, T neutral, T carry,
+                       Read read, Write write, Combine combine) {
   const u32 mask = group_mask(lanes);
   const int lane = threadIdx.x & (lanes - 1), in_warp = threadIdx.x & 31;
   const int width = least(lanes, 32);
-  T carry = neutral;
-  for (idx start = 0; start < length; start += lanes) {
+  for (idx start = first; start < length; start += lanes) {
     const idx at = start + lane;
     T value = at < length ? T(read(at)) : neutral;
     for (int distance = 1; distance < width; distance <<= 1) {

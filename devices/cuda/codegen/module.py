@@ -153,6 +153,8 @@ def given(step: KernelStep, values: Mapping[Sym, Dim]) -> KernelStep:
     """The step, with values for symbols that its function has beside the kernel's sizes."""
     return replace(
         step,
+        blocks=substitute(step.blocks, values),
+        threads=substitute(step.threads, values),
         values=tuple(substitute(value, values) for value in step.values),
         reach=tuple(substitute(reach, values) for reach in step.reach),
     )

@@ -51,8 +51,10 @@ def first_draft(item: Item) -> Draft:
             scan = kernel.Scan(counters[:-1], counters[-1], op.kind, value, stores)
             return Draft(item, scan, [(value, counters)])
         case primitives.Sort():
+            counters = counters_for(item.inputs[0].shape)
             key = _read(item.inputs[0], index_of(counters))
-            sort = kernel.Sort(counters[:-1], counters[-1], key, op.descending, item.number)
+            kept = None if item.shape[-1] == counters[-1].extent else item.shape[-1]
+            sort = kernel.Sort(counters[:-1], counters[-1], key, op.descending, item.number, kept)
             return Draft(item, sort, [(key, counters)])
         case primitives.Scatter():
             return _scatter(item, op)

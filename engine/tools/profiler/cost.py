@@ -79,6 +79,8 @@ def _accesses(kernel: Kernel, exprs: list[Expr]) -> Iterator[tuple[int, Dim]]:
     yield from ((expr.attr, expr.dims[0]) for expr in exprs if expr.op == "load")
     if isinstance(body, Sort | Scatter):
         index = (*body.rows, body.along) if isinstance(body, Sort) else (body.update, body.column)
+        if isinstance(body, Sort) and body.kept is not None:
+            index = (*body.rows, var("rank", body.kept))
         yield body.out, flatten(index, [counter.extent for counter in index])
         return
     yield from ((store.slot, store.offset) for store in body.stores)

@@ -53,8 +53,7 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
 @operator("TopK")
 def top_k_by_attribute(x: Value, *, k: ir.Dim, axis: int = -1, largest: int = 1) -> list[Value]:
     axis = ir.axis_of(axis, x.rank)
-    ir.require((k >= 0) * (k <= x.shape[axis]), "k is ", k, ", of ", x.shape[axis], " elements")
-    order = ir.narrow(ir.argsort(x, axis, descending=bool(largest)), axis, 0, k)
+    order = ir.argsort(x, axis, descending=bool(largest), k=k)
     return [ir.tabulate(order.shape, lambda i: x[ir.replaced(i, axis, order[i])]), order]
 
 
