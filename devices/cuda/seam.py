@@ -11,7 +11,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 
 from devices.device import DeviceError
-from devices.kernel.dtypes import BF16, F16, F32, I8, I32, DType
+from devices.kernel.dtypes import F32, I32, DType, name_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,7 +29,7 @@ _COMPUTE_TYPES = {
     "fp16": "COMPUTE_32F_FAST_16F",
 }
 PRECISIONS = tuple(_COMPUTE_TYPES)
-_DATA_TYPES = {F32: 0, F16: 2, I8: 3, I32: 10, BF16: 14}  # cudaDataType
+_DATA_TYPES = {"float32": 0, "float16": 2, "int8": 3, "int32": 10, "bfloat16": 14}  # cudaDataType
 _GEMM_PLANS = 1024
 _GEMM_CANDIDATES = 8
 # A kernel that wants more shared memory than this must say so beforehand.
@@ -355,8 +355,9 @@ class _GemmPlan:
         self, libraries: Libraries, handle: int, gemm: Gemm, alignments: tuple[int, ...]
     ) -> None:
         self._blas = blas = libraries.blas
-        types, code = libraries.blas_types, _DATA_TYPES
+        types = libraries.blas_types
         sums = I32 if gemm.result == I32 else F32
+        code = {each: _DATA_TYPES[name_of(each)] for each in (sums, gemm.operands, gemm.result)}
         self._scales = np.array([1, gemm.add_c], sums)
         self.scales: int = self._scales.ctypes.data
         compute = _COMPUTE_TYPES[gemm.precision if gemm.operands == F32 else "fp32"]

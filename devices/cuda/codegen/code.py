@@ -30,6 +30,9 @@ class Unit:
 
     source: str
     functions: tuple[str, ...]
+    #: The same functions for a graph that outlasts its sizes. In place of them, each takes the
+    #: address of `KernelStep.live_row`.
+    live: "Unit | None" = None
 
     def text(self, wide: bool) -> str:
         index = "long long" if wide else "int"
@@ -71,6 +74,12 @@ class KernelStep:
     values: tuple[Dim, ...]
     reach: tuple[Dim, ...]
     shared: int = 0
+    #: The pointers whose offsets a live function adds for itself.
+    shifted: tuple[int, ...] = ()
+
+    def live_row(self) -> list[Dim]:
+        offsets = [self.pointers[n].offset for n in self.shifted]
+        return [self.enabled * self.blocks, *self.values, *offsets]
 
     def dims(self) -> list[Dim]:
         offsets = [pointer.offset for pointer in self.pointers]

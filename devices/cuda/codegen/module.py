@@ -44,11 +44,15 @@ _RESIDENT_THREADS = 512
 class _Source:
     headers: dict[str, None] = field(default_factory=lambda: {"scalars": None, "ptx": None})
     functions: dict[str, str] = field(default_factory=dict)
+    live: dict[str, str] = field(default_factory=dict)
 
     def unit(self, arch: int) -> Unit:
-        text = "\n".join([*map(_header, self.headers), *self.functions.values()])
         known = f"#define ARCH {arch}\n" if "mma" in self.headers else ""
-        return Unit(known + text, tuple(self.functions))
+        usual, live = (
+            known + "\n".join([*map(_header, self.headers), *texts.values()])
+            for texts in (self.functions, self.live)
+        )
+        return Unit(usual, tuple(self.functions), Unit(live, tuple(self.functions)))
 
 
 class Module:
@@ -121,20 +125,26 @@ class Module:
             for slot in slots
         ]
         arguments += ["int* fault"] * function.faults
-        arguments += [f"long long {size}_" for size in function.parameters.values()]
         resident = resident or _RESIDENT_THREADS // most_threads
-        lines = [
-            f'extern "C" __global__ void __launch_bounds__({most_threads}, {resident})',
-            f"{name}({', '.join(arguments)}) {{",
-            *(f"  const idx {size} = {size}_;" for size in function.parameters.values()),
-            *function.lines,
-            "}\n",
-        ]
-        self._source.functions[name] = "\n".join(lines)
         pointers = (*map(self.pointer, slots), *[Pointer(FAULT)] * function.faults)
+        shifted = tuple(n for n, pointer in enumerate(pointers) if isinstance(pointer.offset, Sym))
+        sizes = list(function.parameters.values())
+
+        def text(parameters: list[str], opening: list[str]) -> str:
+            bounds = f'extern "C" __global__ void __launch_bounds__({most_threads}, {resident})'
+            signature = f"{name}({', '.join([*arguments, *parameters])}) {{"
+            return "\n".join([bounds, signature, *opening, *function.lines, "}\n"])
+
+        self._source.functions[name] = text(
+            [f"long long {size}_" for size in sizes],
+            [f"  const idx {size} = {size}_;" for size in sizes],
+        )
+        self._source.live[name] = text(
+            ["const long long* __restrict__ live"], _read_row(sizes, [slots[n] for n in shifted])
+        )
         reaches = tuple({_reach(index): 0 for index in function.indexes})
         values = tuple(function.parameters)
-        return KernelStep(1, name, blocks, threads, pointers, values, reaches, shared)
+        return KernelStep(1, name, blocks, threads, pointers, values, reaches, shared, shifted)
 
     def run(self, step: Step, enabled: Dim = 1) -> None:
         if enabled != 0:
@@ -163,6 +173,15 @@ def given(step: KernelStep, values: Mapping[Sym, Dim]) -> KernelStep:
 def count(counters: Counters) -> Dim:
     """How many values the counters take together."""
     return product(counter.extent for counter in counters)
+
+
+def _read_row(sizes: list[str], shifted: list[int]) -> list[str]:
+    """How a live function starts. Its grid may have blocks to spare, so none may read gridDim."""
+    lines = ["  if (blockIdx.x >= live[0]) return;"]
+    lines += [f"  const idx {size} = live[{n}];" for n, size in enumerate(sizes, 1)]
+    return lines + [
+        f"  b{slot} += live[{n}] / sizeof(*b{slot});" for n, slot in enumerate(shifted, len(lines))
+    ]
 
 
 @cache
