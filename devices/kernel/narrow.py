@@ -32,7 +32,7 @@ from devices.kernel.dtypes import (
 from devices.kernel.expr import Expr, Rewriter, Scalar, const
 from devices.kernel.kernels import Body, Scan, Sort, rewrite
 
-__all__ = ["E8M0", "legalise", "storage_dtype", "wide_dtype"]
+__all__ = ["E8M0", "bfloat16_bits", "legalise", "storage_dtype", "wide_dtype"]
 
 #: Powers of two: a float32's exponent field alone.
 E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
@@ -69,6 +69,11 @@ def legalise(body: Body, converts_halves: bool = False) -> Body:
     if isinstance(body, Scan) and isinstance(legal, Scan):
         return replace(legal, value=legaliser.wide(body.value))
     return legal
+
+
+def bfloat16_bits(value: Expr) -> Expr:
+    """What `legalise` makes of a float32 that is cast to bfloat16."""
+    return _encode(value, BF16).cast(U16)
 
 
 def _is_narrow(dtype: DType) -> bool:

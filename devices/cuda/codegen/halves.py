@@ -1,0 +1,47 @@
+"""Recognises 16-bit floats in a kernel, where they are uint16 with their conversions spelled out.
+
+A kind is "F16" or "BF16", as in mma.cuh.
+"""
+
+from devices.kernel.dtypes import F32, I32, U16
+from devices.kernel.expr import Expr
+
+#: The dtype of each kind, by name.
+DTYPES = {"F16": "float16", "BF16": "bfloat16"}
+
+
+def from_bits(bits: Expr, kind: str) -> Expr:
+    if kind == "F16":
+        return Expr("from_half", F32, (bits,))
+    return (bits.cast(I32) << 16).bitcast(F32)
+
+
+def to_bits(value: Expr, kind: str) -> Expr:
+    """The uint16 that a float32 rounds to."""
+    if kind == "F16":
+        return Expr("to_half", U16, (value,))
+    from devices.kernel.narrow import bfloat16_bits  # It brings ml_dtypes, which is slow to load.
+
+    return bfloat16_bits(value)
+
+
+def stored_bits(value: Expr) -> tuple[str, Expr] | None:
+    """The kind and the load, if a float32 is read straight from 16 bits."""
+    for kind, depth in (("F16", 1), ("BF16", 3)):
+        bits = _first_operand(value, depth)
+        if bits.op == "load" and bits.dtype == U16 and value == from_bits(bits, kind):
+            return kind, bits
+    return None
+
+
+def unrounded(bits: Expr) -> tuple[str, Expr] | None:
+    """The kind and the float32, if a uint16 is the rounding of one."""
+    for kind, depth in (("F16", 1), ("BF16", 3)):
+        value = _first_operand(bits, depth)
+        if bits.dtype == U16 and value.dtype == F32 and bits == to_bits(value, kind):
+            return kind, value
+    return None
+
+
+def _first_operand(expr: Expr, depth: int) -> Expr:
+    return _first_operand(expr.args[0], depth - 1) if depth and expr.args else expr
