@@ -44,13 +44,13 @@ _SHORTEST_PIECE, _MOST_PIECES = 4096, 1024
 
 
 def loops(module: Module, body: Loops, enabled: Dim = 1) -> None:
-    roots = _roots(body.stores)
+    roots = roots_of(body.stores)
     folds = [expr for expr in walk(*roots) if expr.op == "fold"]
     if folds:
         _rows(module, body, folds, enabled)
         return
     function = CudaFunction()
-    sweep = _Sweep(function, body.counters, roots, body.stores)
+    sweep = Sweep(function, body.counters, roots, body.stores)
     sweep.write("thread_index()", None)
     blocks = ceil_div(sweep.steps, THREADS)
     module.run(module.define("map", function, blocks, THREADS, THREADS), enabled)
@@ -128,9 +128,9 @@ def _rows(module: Module, body: Loops, folds: Sequence[Expr], enabled: Dim) -> N
     if cut != 1:
         strided = count(inner) == 1 and all(is_strided(f.args, counters_of(f)) for f in folds)
         groups = RowGroups(module, rows, lanes_for(rows, length, strided, _PACK))
-        roots = _roots(body.stores)
+        roots = roots_of(body.stores)
         groups.function.hoist(roots)
-        _Sweep(groups.function, inner, roots, body.stores).write("lane", "lanes")
+        Sweep(groups.function, inner, roots, body.stores).write("lane", "lanes")
         groups.run("rows", enabled * (1 - cut))
 
 
@@ -144,7 +144,7 @@ class _CutRows:
         self._parts: dict[Expr, int] = {}
 
     def write(self, inner: Counters, stores: Sequence[Store]) -> None:
-        roots = _roots(stores)
+        roots = roots_of(stores)
         waiting = _long_folds(roots, frozenset(self._rows))
         while ready := [fold for fold in waiting if set(waiting).isdisjoint(walk(*fold.args))]:
             self._fold_pieces(ready)
@@ -152,7 +152,7 @@ class _CutRows:
         last = var(self._piece.name, 1) if count(inner) == 1 else self._piece
         groups, share = self._start(last, roots)
         groups.function.hoist(roots)
-        _Sweep(groups.function, inner, roots, stores).write(*share)
+        Sweep(groups.function, inner, roots, stores).write(*share)
         groups.run("rows", self._enabled)
 
     def _fold_pieces(self, folds: Sequence[Expr]) -> None:
@@ -202,17 +202,17 @@ def _group_fold(
 ) -> str:
     """Folds the elements that the group's threads reach from `start` in steps of `step`."""
     part = function.variable(fold.dtype, function.value(neutral(fold.attr, fold.dtype)))
-    sweep = _Sweep(function, counters_of(fold), fold.args, ())
+    sweep = Sweep(function, counters_of(fold), fold.args, ())
     sweep.write(start, step, lambda: function.accumulate(part, fold))
     combine = combiner(fold.attr, fold.dtype)
     return function.let(c_type(fold.dtype), f"group_fold({part}, lanes, {combine})")
 
 
-def _roots(stores: Sequence[Store]) -> list[Expr]:
+def roots_of(stores: Sequence[Store]) -> list[Expr]:
     return [part for s in stores for part in (s.value, *children(index(s.offset)))]
 
 
-class _Sweep:
+class Sweep:
     """Shares out the values of some counters, in packs of four where memory is contiguous."""
 
     def __init__(
@@ -232,7 +232,7 @@ class _Sweep:
             self._packed = [store for store in stores if stride_of(store.offset, last) == 1]
             # Packs would spread a warp's stores if those are not contiguous too.
             if self._packed or not stores:
-                loads = _certain_loads(roots)
+                loads = certain_loads(roots)
                 self._loads = [load for load in loads if stride_of(load.dims[0], last) == 1]
         if len(self._loads) + len(self._packed) > _MOST_PACKS:
             self._loads, self._packed = [], []
@@ -289,7 +289,7 @@ class _Sweep:
         return self._function.element(load.attr, load.dims[0])
 
 
-def _certain_loads(roots: Sequence[Expr]) -> list[Expr]:
+def certain_loads(roots: Sequence[Expr]) -> list[Expr]:
     seen: dict[Expr, None] = {}
     pending = list(roots)
     while pending:
