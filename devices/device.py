@@ -55,6 +55,8 @@ class Target(ABC):
     native_control = False
     #: Whether kernels may use `from_half` and `to_half`.
     converts_halves = False
+    #: The 16-bit floats that it multiplies faster than float32, and keeps tensors in.
+    halves: tuple[Arithmetic, ...] = ()
 
     def layout(self, request: Request) -> tuple[Panels, Arithmetic]:
         """How to pack a product's constant weights, and which arithmetic it will then use.

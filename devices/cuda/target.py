@@ -7,14 +7,18 @@ from pathlib import Path
 
 from devices.cache import DiskCache, source_digest
 from devices.cuda.codegen import Code, Unit, generate
-from devices.cuda.seam import PRECISIONS, Libraries
+from devices.cuda.seam import Libraries
 from devices.device import DeviceError, Progress, Target, counters
+from devices.kernel.formats import Plain
 from devices.kernel.kernels import Kernel
+from devices.kernel.panels import Panels
+from devices.kernel.product import Arithmetic, Request
 from devices.kernel.symbolic import Dim
 
 #: Turing. Kernels rely on threads of a warp being scheduled one by one.
 OLDEST_ARCH = 75
 _COMPILER_THREADS = 8
+_PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 
 
 def compiler_options(arch: str) -> tuple[str, ...]:
@@ -24,16 +28,29 @@ def compiler_options(arch: str) -> tuple[str, ...]:
 
 
 class CudaTarget(Target):
+    converts_halves = True
+
     def __init__(self, libraries: Libraries, arch: str, precision: str) -> None:
         if not re.fullmatch(r"sm_[1-9][0-9]{1,2}", arch):
             raise DeviceError(f"{arch!r} is not a CUDA architecture; they look like sm_90")
         if int(arch[3:]) < OLDEST_ARCH:
             raise DeviceError(f'{arch} is older than sm_{OLDEST_ARCH}; use device="cpu"')
-        precision = "fp32" if precision == "bf16" else precision
-        if precision not in PRECISIONS:
-            raise DeviceError(f"unknown precision {precision!r}; use {', '.join(PRECISIONS)}")
+        if precision not in _PRECISIONS:
+            raise DeviceError(f"unknown precision {precision!r}; use {', '.join(_PRECISIONS)}")
+        self.halves = ("float16", "bfloat16") if int(arch[3:]) >= 80 else ("float16",)
+        if int(arch[3:]) < 80 and precision != "fp16":  # Turing has neither TF32 nor bfloat16.
+            precision = "fp32"
         self._libraries, self.arch, self.precision = libraries, arch, precision
         self.key = f"cuda-{arch}-{precision}"
+
+    def layout(self, request: Request) -> tuple[Panels, Arithmetic]:
+        """A row for each column, which tensor cores, cuBLASLt and a gather all read best."""
+        arithmetic = request.arithmetic
+        if arithmetic == "int8":
+            # Rows that may be rounded to bytes lose less as bfloat16, which has float32's range.
+            suits = "bfloat16" in self.halves and not isinstance(request.format, Plain)
+            arithmetic = "bfloat16" if suits and self.precision == "fp32" else "float32"
+        return Panels(1), arithmetic
 
     def code(self, kernel: Kernel) -> Code:
         return generate(kernel, self.precision, int(self.arch[3:]))

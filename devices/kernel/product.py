@@ -11,8 +11,10 @@ from devices.kernel.symbolic import Dim, Shape, Sym, flatten, product, total
 
 #: "float32" multiplies and sums in float32, and "int32" is exact for int16 operands, or for uint8
 #: rows by int8 weights. The others take float32 rows and round them, which a device may decline
-#: to do: "int8" to bytes with a scale for each few, and "bfloat16" along with the weights.
-Arithmetic: TypeAlias = Literal["float32", "int32", "int8", "bfloat16"]
+#: to do: "int8" to bytes with a scale for each few, and the 16-bit floats along with the weights.
+Arithmetic: TypeAlias = Literal["float32", "int32", "int8", "bfloat16", "float16"]
+#: With fewer columns or terms than this, most of a GPU's tile would be padding.
+FEWEST_FOR_A_TILE = 8
 
 
 @dataclass(frozen=True)

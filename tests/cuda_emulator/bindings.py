@@ -243,7 +243,7 @@ class Compiler:
         return self._machine.register(src)
 
     def compileProgram(self, prog, options):
-        native.build(self._machine.objects[prog])
+        """g++ is left until a function is loaded, since many candidates never are."""
 
     def getCUBIN(self, prog):
         return self._machine.objects[prog].encode()

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from devices.cuda.seam import Gemm, Layout
 from devices.device import DeviceError
+from devices.kernel.dtypes import dtype_named
 from devices.kernel.evaluate import Formula
 from devices.kernel.shape_cache import ShapeCache
 from devices.kernel.symbolic import Dim, Sym
@@ -119,6 +120,9 @@ class GemmStep:
     transposed: bool
     out: Matrix
     precision: str
+    #: The names of the dtypes of `a` and `b`, and of the rest.
+    operands: str = "float32"
+    result: str = "float32"
     residual: Pointer | None = None
     bias: Pointer | None = None
     relu: bool = False
@@ -151,6 +155,8 @@ class GemmStep:
             add_bias=self.bias is not None,
             relu=self.relu,
             precision=self.precision,
+            operands=dtype_named(self.operands),
+            result=dtype_named(self.result),
         )
         return GemmCall(gemm, [(slot, value(offset)) for slot, offset in self.pointers])
 

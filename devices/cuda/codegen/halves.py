@@ -4,7 +4,8 @@ A kind is "F16" or "BF16", as in mma.cuh.
 """
 
 from devices.kernel.dtypes import F32, I32, U16
-from devices.kernel.expr import Expr
+from devices.kernel.expr import Expr, load
+from devices.kernel.symbolic import Dim
 
 #: The dtype of each kind, by name.
 DTYPES = {"F16": "float16", "BF16": "bfloat16"}
@@ -32,6 +33,16 @@ def stored_bits(value: Expr) -> tuple[str, Expr] | None:
         if bits.op == "load" and bits.dtype == U16 and value == from_bits(bits, kind):
             return kind, bits
     return None
+
+
+def as_stored(value: Expr) -> tuple[str | None, Expr] | None:
+    """The same, where a kind of None is float32."""
+    return (None, value) if value.op == "load" and value.dtype == F32 else stored_bits(value)
+
+
+def loaded(slot: int, offset: Dim, kind: str | None) -> Expr:
+    """The inverse of `as_stored`."""
+    return from_bits(load(slot, U16, offset), kind) if kind else load(slot, F32, offset)
 
 
 def unrounded(bits: Expr) -> tuple[str, Expr] | None:

@@ -1,39 +1,24 @@
-"""Fits a product to cuBLASLt: its operands to strided matrices, and its stores to an epilogue."""
+"""Fits a product to cuBLASLt: its operands to strided matrices, and its stores to an epilogue.
 
-from dataclasses import dataclass, replace
+A kind is a type of mma.cuh, or None for true float32.
+"""
+
+from dataclasses import replace
 from typing import NamedTuple
 
 from devices.cuda.codegen.code import GemmStep, Matrix
+from devices.cuda.codegen.halves import DTYPES, as_stored, loaded, unrounded
 from devices.cuda.codegen.loops import loops
 from devices.cuda.codegen.module import Module, count
+from devices.cuda.codegen.sums import Sums, position_of
 from devices.kernel.dtypes import F32
-from devices.kernel.expr import Expr, Rewriter, const, load, result
-from devices.kernel.kernels import Counters, Loops, Store, rewrite
-from devices.kernel.symbolic import Dim, Sym, flatten, nonnegative, stride_of, substitute
+from devices.kernel.expr import Expr, const, result
+from devices.kernel.kernels import Counters, Loops, Store
+from devices.kernel.symbolic import Dim, Sym, nonnegative, stride_of, substitute
 
 # Some of the library's kernels put the batch in a grid dimension that goes no higher.
 _MOST_BATCHES = 65535
-
-
-@dataclass(frozen=True)
-class Sums:
-    """For each batch, row and column, `result` is the sum of `a * b` over `depth`."""
-
-    batch: Counters
-    rows: Counters
-    column: Sym
-    depth: Counters
-    a: Expr
-    b: Expr
-    stores: tuple[Store, ...]
-
-    @property
-    def counters(self) -> Counters:
-        return (*self.batch, *self.rows, self.column)
-
-    def stores_of(self, value: Expr) -> tuple[Store, ...]:
-        """The stores, with `value` for `result`."""
-        return rewrite(self.stores, Rewriter(change=lambda e: value if e.op == "result" else e))
+_PRECISIONS = {None: "fp32", "TF32": "tf32", "F16": "fp16", "BF16": "tf32"}
 
 
 class _Strided(NamedTuple):
@@ -48,77 +33,118 @@ class _Strided(NamedTuple):
         return Matrix(module.pointer(slot, self.start), self.lead, self.stride)
 
 
-def library_condition(product: Sums) -> Dim:
+class _Operands(NamedTuple):
+    """`half` is the kind that both are stored in, or None for float32."""
+
+    a: _Strided
+    b: _Strided
+    slots: tuple[int, int]
+    transposed: bool
+    half: str | None
+
+
+class _Destination(NamedTuple):
+    """The store whose memory the library can write, and the float32 that it is to hold."""
+
+    store: Store
+    matrix: _Strided
+    value: Expr
+    half: str | None
+
+
+def library_condition(product: Sums, kind: str | None) -> Dim:
     """The condition on the sizes under which cuBLASLt can read both operands."""
-    operands = _operands(product)
+    operands = _operands(product, kind)
     if operands is None:
         return 0
     usable: Dim = 1 * (count(product.depth) > 0) * (count(product.batch) <= _MOST_BATCHES)
-    for matrix in operands[:2]:
+    for matrix in (operands.a, operands.b):
         usable = usable * (matrix.lead >= matrix.length) * (matrix.stride >= 0)
     return usable
 
 
-def by_library(module: Module, product: Sums, enabled: Dim) -> None:
+def fuses_epilogue(module: Module, product: Sums, kind: str | None) -> bool:
+    return _in_one_call(module, product, kind) is not None
+
+
+def by_library(module: Module, product: Sums, kind: str | None) -> None:
     """One call, and then one map unless the library's own epilogues can do the stores."""
-    operands = _operands(product)
+    if (step := _in_one_call(module, product, kind)) is not None:
+        module.run(step)
+        return
+    operands = _operands(product, kind)
     assert operands is not None
-    a, b, transposed = operands
-    slot, offset, out = _destination(module, product, enabled)
-    step = GemmStep(
-        enabled,
-        (count(product.batch), count(product.rows), product.column.extent, count(product.depth)),
-        a.in_slot(module, product.a.attr),
-        b.in_slot(module, product.b.attr),
-        transposed,
-        out.in_slot(module, slot),
-        module.precision,
-    )
-    if [store.slot for store in product.stores] == [slot]:
-        fused = _with_epilogue(module, product, step, out)
-        if fused is not None:
-            module.run(fused, enabled)
-            return
-    module.run(step, enabled)
-    stores = product.stores_of(load(slot, F32, offset))
+    out = _destination(product, operands.half) or _scratch(module, product)
+    module.run(_call(module, product, kind, operands, out))
+    total = loaded(out.store.slot, out.store.offset, out.half)
     # A plain copy of the result to where it already lies is done.
-    remaining = tuple(s for s in stores if s != Store(slot, offset, load(slot, F32, offset)))
-    loops(module, Loops(product.counters, remaining), enabled)
+    done = [out.store] * (out.value == result(F32))
+    remaining = replace(product, stores=tuple(s for s in product.stores if s not in done))
+    loops(module, Loops(product.counters, remaining.stores_of(total)))
 
 
-def _operands(product: Sums) -> tuple[_Strided, _Strided, bool] | None:
-    if any(each.op != "load" or each.dtype != F32 for each in (product.a, product.b)):
+def _call(
+    module: Module, product: Sums, kind: str | None, operands: _Operands, out: _Destination
+) -> GemmStep:
+    return GemmStep(
+        1,
+        (count(product.batch), count(product.rows), product.column.extent, count(product.depth)),
+        operands.a.in_slot(module, operands.slots[0]),
+        operands.b.in_slot(module, operands.slots[1]),
+        operands.transposed,
+        out.matrix.in_slot(module, out.store.slot),
+        _PRECISIONS[kind],
+        DTYPES[operands.half] if operands.half else "float32",
+        DTYPES[out.half] if out.half else "float32",
+    )
+
+
+def _operands(product: Sums, kind: str | None) -> _Operands | None:
+    left, right = (as_stored(operand.value) for operand in (product.a, product.b))
+    if not left or not right or left[0] != right[0] or left[0] not in (None, kind):
         return None
+    (half, x), (_, w) = left, right
     batch, column, depth = product.batch, (product.column,), product.depth
-    a = _strided(product.a.dims[0], batch, product.rows, depth)
-    plain = _strided(product.b.dims[0], batch, depth, column)
-    b = plain or _strided(product.b.dims[0], batch, column, depth)
-    return (a, b, plain is None) if a and b else None
+    a = _strided(x.dims[0], batch, product.rows, depth)
+    plain = _strided(w.dims[0], batch, depth, column)
+    b = plain or _strided(w.dims[0], batch, column, depth)
+    return _Operands(a, b, (x.attr, w.attr), plain is None, half) if a and b else None
 
 
-def _destination(module: Module, product: Sums, enabled: Dim) -> tuple[int, Dim, _Strided]:
-    """Where the library writes: the place of a store if that is a plain matrix, else scratch."""
+def _destination(product: Sums, half: str | None) -> _Destination | None:
+    """A store that is a plain matrix, of float32 or of the operands' type."""
     rows, length = count(product.rows), product.column.extent
     for store in product.stores:
         out = _strided(store.offset, product.batch, product.rows, (product.column,))
-        if out and store.value.dtype == F32 and nonnegative(out.lead - length):
+        own, value = unrounded(store.value) or (None, store.value)
+        if out and value.dtype == F32 and own in (None, half) and nonnegative(out.lead - length):
             apart = count(product.batch) == 1 or nonnegative(out.stride - rows * out.lead)
             if apart:
-                return store.slot, store.offset, out
-    slot = module.temporary(F32, count(product.counters) * enabled)
-    offset = flatten(product.counters, [counter.extent for counter in product.counters])
-    return slot, offset, _Strided(0, length, rows * length, length)
+                return _Destination(store, out, value, own)
+    return None
 
 
-def _with_epilogue(module: Module, product: Sums, step: GemmStep, out: _Strided) -> GemmStep | None:
-    """The step with the one store's bias, residual and ReLU, if that is all that it has."""
-    value, zero = product.stores[0].value, const(0, F32)
+def _scratch(module: Module, product: Sums) -> _Destination:
+    rows, length = count(product.rows), product.column.extent
+    slot = module.temporary(F32, count(product.counters))
+    store = Store(slot, position_of(product.counters), result(F32))
+    return _Destination(store, _Strided(0, length, rows * length, length), store.value, None)
+
+
+def _in_one_call(module: Module, product: Sums, kind: str | None) -> GemmStep | None:
+    """The call with the one store's bias, residual and ReLU, if that is all that it has."""
+    operands = _operands(product, kind)
+    assert operands is not None
+    out = _destination(product, operands.half)
+    if out is None or len(product.stores) != 1:
+        return None
+    step, value, zero = _call(module, product, kind, operands, out), out.value, const(0, F32)
     if value == result(F32):
         return step
     if count(product.batch) != 1:
         return None
     # The library's ReLU is not promised to keep NaN, so true fp32 does without it.
-    if value.op == "max" and zero in value.args and module.precision != "fp32":
+    if value.op == "max" and zero in value.args and kind is not None:
         value, step = value.args[value.args[0] == zero], replace(step, relu=True)
     addends = _addends(value)
     if addends.count(result(F32)) != 1:
@@ -126,15 +152,16 @@ def _with_epilogue(module: Module, product: Sums, step: GemmStep, out: _Strided)
     for addend in addends:
         if addend.op == "result":
             continue
-        if addend.op != "load":
+        stored = as_stored(addend)
+        if stored is None or stored[0] != out.half:
             return None
-        found = _strided(addend.dims[0], product.batch, product.rows, (product.column,))
+        found = _strided(stored[1].dims[0], product.batch, product.rows, (product.column,))
         if found is None:
             return None
-        pointer = module.pointer(addend.attr, found.start)
+        pointer = module.pointer(stored[1].attr, found.start)
         if step.bias is None and (found.lead == 0 or count(product.rows) == 1):
             step = replace(step, bias=pointer)
-        elif step.residual is None and found.lead == out.lead:
+        elif step.residual is None and found.lead == out.matrix.lead:
             step = replace(step, residual=pointer)
         else:
             return None

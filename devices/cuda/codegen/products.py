@@ -1,90 +1,172 @@
-"""Matrix products and convolutions: which of cuBLASLt, the tiled kernel or a fold does each."""
+"""Matrix products and convolutions: the candidates for each, and the fixed choice among them."""
 
 from dataclasses import replace
 
+from devices.cuda.codegen import tensor_tile, vector
 from devices.cuda.codegen.code import PLAIN
-from devices.cuda.codegen.function import CudaFunction
-from devices.cuda.codegen.library import Sums, by_library, library_condition
+from devices.cuda.codegen.halves import DTYPES, as_stored, loaded, to_bits
+from devices.cuda.codegen.library import by_library, fuses_epilogue, library_condition
 from devices.cuda.codegen.loops import loops
 from devices.cuda.codegen.module import Module, count
-from devices.cuda.codegen.scalars import c_type
-from devices.kernel.dtypes import BOOL, F32, I32
-from devices.kernel.expr import Expr, const, index, walk
-from devices.kernel.kernels import Loops, Product
-from devices.kernel.symbolic import Dim, ceil_div, estimate, stride_of
+from devices.cuda.codegen.plain_tile import by_plain_tiles, plain_tiles
+from devices.cuda.codegen.sums import Operand, Sums, position_of
+from devices.kernel.dtypes import F32, I8, U8, U16
+from devices.kernel.expr import Expr
+from devices.kernel.kernels import Loops, Product, Store
+from devices.kernel.product import FEWEST_FOR_A_TILE
+from devices.kernel.symbolic import Dim, estimate, larger, smaller
 
-# As in tile.cuh.
-_TILE_ROWS, _TILE_COLUMNS, _TILE_THREADS = 128, 64, 256
-# With fewer columns or terms than this, most of a tile would be padding.
-_NARROW = 8
+# About as many blocks as a large GPU has multiprocessors.
+_ENOUGH_TILES = 128
+# A piece of a split sum has at least this many stages, to repay its partial sums.
+_FEWEST_STEPS, _MOST_PIECES = 4, 16
+_MOST_VECTOR_ROWS = 16
+_MOST_SCRATCH_ELEMENTS = 1 << 28
+# Beside the plain tile, which up to its 128 rows decodes each weight once; and beside tensor cores.
+_ROWS_WORTH_DECODING = {False: 129, True: 512}
 
 
 def multiply(module: Module, body: Product) -> None:
-    a, b = body.rows.element, body.weights.element
-    assert b is not None
-    if body.rows.inside != 1:
-        fill = const(0, a.dtype) if body.rows.fill is None else body.rows.fill
-        a = Expr.apply("when", index(body.rows.inside).cast(BOOL), a, fill)
-    if a.dtype != b.dtype:
-        a, b = a.cast(I32), b.cast(I32)
+    assert body.weights.element is not None
+    a = Operand(body.rows.element, body.rows.inside, body.rows.fill)
+    b = Operand(body.weights.element, packed=body.weights.packing is not None)
     batched = Sums(body.batch, body.m, body.n, (*body.taps, body.k), a, b, body.stores)
     # Batches that share one `b` are just more rows.
-    own = tuple(c for c in body.batch if c in b.vars or body.rows.window)
+    own = tuple(c for c in body.batch if c in b.element.vars or body.rows.window)
     shared = tuple(counter for counter in body.batch if counter not in own)
-    merged = replace(batched, batch=own, rows=(*shared, *body.m))
-    if _is_narrow(merged):
-        _by_folds(module, merged)
+    product = replace(batched, batch=own, rows=(*shared, *body.m))
+    if min(estimate(body.n.extent), estimate(count(product.depth))) < FEWEST_FOR_A_TILE:
+        _by_folds(module, product)
         return
-    for product in (merged, batched):
-        if (usable := library_condition(product)) != 0:
-            with module.candidate("cublaslt", usable):
-                by_library(module, product, usable)
-            break
+    kind = _kind(module, body)
+    if b.packed and not body.rows.window:
+        _offer_vectors(module, product, kind)
+    if not _offer_library(module, [product, batched], kind) and product.dtype == F32:
+        _offer_written_out(module, product, kind, bool(body.rows.window))
+    if kind is not None:
+        _offer_tensor_cores(module, product, kind)
     with module.candidate(PLAIN):
-        _by_tiles(module, merged, 1)
+        by_plain_tiles(module, product)
 
 
-def _is_narrow(product: Sums) -> bool:
-    return min(estimate(product.column.extent), estimate(count(product.depth))) < _NARROW
+def _kind(module: Module, body: Product) -> str | None:
+    """The type of mma.cuh in which it may be multiplied, if this GPU has one."""
+    assert body.weights.element is not None
+    if body.arithmetic == "int32":
+        dtypes = body.rows.element.dtype, body.weights.element.dtype
+        signs = ", ".join(str(dtype == I8).lower() for dtype in dtypes)
+        return f"Bytes<{signs}>" if set(dtypes) <= {U8, I8} else None
+    kinds = {name: kind for kind, name in DTYPES.items()}
+    kinds |= {"fp16": "F16", "bf16": "BF16", "tf32": "TF32"}
+    kind = kinds.get(body.arithmetic) or kinds.get(module.precision)
+    return kind if kind == "F16" or module.arch >= 80 else None
+
+
+def _offer_vectors(module: Module, product: Sums, kind: str | None) -> None:
+    rows, is_wide = count(product.rows), estimate(product.column.extent) >= 16 * _ENOUGH_TILES
+    for shape in (vector.WIDE, vector.THIN) if is_wide else (vector.THIN, vector.WIDE):
+        if (usable := 1 * (rows <= 1)) != 0:
+            with module.candidate(shape.name, usable, int(is_wide == (shape == vector.WIDE))):
+                vector.by_vectors(module, product, shape)
+    if kind is None and (usable := (rows > 1) * (rows <= _MOST_VECTOR_ROWS)) != 0:
+        # cuBLASLt shares plain weights among more rows than one block of ours does.
+        is_plain = product.b.element.op == "load" and product.dtype == F32
+        preferred = 1 * (rows <= vector.SEVERAL.rows) if is_plain else 1
+        with module.candidate(vector.SEVERAL.name, usable, preferred):
+            vector.by_vectors(module, product, vector.SEVERAL)
+
+
+def _offer_library(module: Module, forms: list[Sums], kind: str | None) -> bool:
+    """cuBLASLt takes the first of `forms` that it can.
+
+    It has instructions that our tile lacks, which tell on a large product unless another launch
+    must follow. It also reads weights that are not packed, in either order.
+    """
+    for product in forms:
+        if (usable := library_condition(product, kind)) != 0:
+            preferred: Dim = 1
+            if kind is not None and product.b.packed:
+                is_large = tensor_tile.SMALL.tiles(product) >= _ENOUGH_TILES
+                preferred = is_large * int(fuses_epilogue(module, product, kind))
+            with module.candidate("cublaslt", usable, preferred):
+                by_library(module, product, kind)
+            return True
+    return False
+
+
+def _offer_tensor_cores(module: Module, product: Sums, kind: str) -> None:
+    rows, columns = count(product.rows), product.column.extent
+    is_flat = 1 * (rows <= tensor_tile.FLAT.rows)
+    for shape, usable in (
+        (tensor_tile.LARGE, (rows > 64) * (columns > 64)),
+        (tensor_tile.TALL, 1 * (rows > 64)),
+        (tensor_tile.FLAT, 1 * (rows <= 32)),
+        (tensor_tile.SMALL, 1 - is_flat),
+    ):
+        if usable == 0:
+            continue
+        tiles = shape.tiles(product)
+        preferred = is_flat if shape == tensor_tile.FLAT else 1
+        if shape.rows > 64:
+            preferred = 1 * (tiles >= _ENOUGH_TILES)
+        else:
+            most = smaller(shape.steps(product, kind) // _FEWEST_STEPS, _MOST_PIECES)
+            pieces = smaller(most, 2 * _ENOUGH_TILES // larger(tiles, 1))
+            if (splits := usable * (pieces > 1)) != 0:
+                # Only a GPU that is half idle repays the second launch.
+                wanted = preferred * (2 * tiles <= _ENOUGH_TILES)
+                with module.candidate(f"{shape.name} split", splits, wanted):
+                    tensor_tile.by_tensor_cores(module, product, kind, shape, larger(pieces, 2))
+        with module.candidate(shape.name, usable, preferred):
+            tensor_tile.by_tensor_cores(module, product, kind, shape, 1)
+
+
+def _offer_written_out(module: Module, product: Sums, kind: str | None, has_window: bool) -> None:
+    """cuBLASLt may repay a pass that converts the rows or decodes the weights. In true float32,
+    where we have no better tile than the plain one, so may a pass that writes out windows."""
+    half = kind if kind in DTYPES else None
+    sides = {
+        "a": (*product.batch, *product.rows, *product.depth),
+        "b": (*product.batch, product.column, *product.depth),
+    }
+    for name in ("a", "b"):
+        stored = as_stored(getattr(product, name).value)
+        if stored and stored[0] == half and not (has_window and name == "a"):
+            del sides[name]
+    rows, usable = count(product.rows), 1 * (kind is None or not has_window)
+    is_large: Dim = 1 * (rows >= _ROWS_WORTH_DECODING[kind is not None])
+    if "b" in sides and not as_stored(product.b.value):
+        is_worthwhile = is_large
+    else:  # With more tiles than this, the plain kernel fills the GPU.
+        is_worthwhile = 1 * (plain_tiles(product) < _ENOUGH_TILES) if has_window else 1
+    for counters in sides.values():
+        is_worthwhile = is_worthwhile * (count(counters) <= _MOST_SCRATCH_ELEMENTS)
+
+    def reading(slots: dict[str, int]) -> Sums:
+        loads = {n: loaded(slot, position_of(sides[n]), half) for n, slot in slots.items()}
+        a, b = (Operand(loads[n]) if n in loads else getattr(product, n) for n in ("a", "b"))
+        return replace(product, a=a, b=b)
+
+    # The slots are not yet known, and do not matter to the condition.
+    condition = usable * is_worthwhile * library_condition(reading(dict.fromkeys(sides, 0)), kind)
+    if condition == 0:
+        return
+    preferred = is_large if kind is not None and product.b.packed else 1
+    with module.candidate("cublaslt, written out", condition, preferred):
+        slots = {n: module.temporary(U16 if half else F32, count(c)) for n, c in sides.items()}
+        for name, counters in sides.items():
+            value = getattr(product, name).value
+            value = to_bits(value, half) if half else value
+            loops(module, Loops(counters, (Store(slots[name], position_of(counters), value),)))
+        by_library(module, reading(slots), kind)
 
 
 def _by_folds(module: Module, product: Sums) -> None:
-    dtype = F32 if product.a.dtype == F32 else I32
-    term = product.a.cast(dtype) * product.b.cast(dtype)
+    dtype = product.dtype
+    term = product.a.value.cast(dtype) * product.b.value.cast(dtype)
     total = Expr("fold", dtype, (term,), product.depth, "add")
     # Rows first: a convolution's groups lie side by side in memory.
     counters = (*product.rows, *product.batch, product.column)
     if len(product.depth) == 1:
         counters = product.counters
     loops(module, Loops(counters, product.stores_of(total)))
-
-
-def _tiles(product: Sums) -> Dim:
-    down = ceil_div(count(product.rows), _TILE_ROWS)
-    return count(product.batch) * down * ceil_div(product.column.extent, _TILE_COLUMNS)
-
-
-def _by_tiles(module: Module, product: Sums, enabled: Dim) -> None:
-    if enabled == 0:
-        return
-    module.include("tile")
-    dtype = F32 if product.a.dtype == F32 else I32
-    rows, column, depth = product.rows, (product.column,), product.depth
-    function = CudaFunction()
-    rest, across = function.split("idx(blockIdx.x)", ceil_div(count(column), _TILE_COLUMNS))
-    batch, down = function.split(rest, ceil_div(count(rows), _TILE_ROWS))
-    function.locate(batch, product.batch)
-    with function.closure("left", rows, depth):
-        function.line(f"return {function.value(product.a)};")
-    with function.closure("right", depth, column):
-        function.line(f"return {function.value(product.b)};")
-    with function.closure("write", rows, column, produced=dtype):
-        function.store(product.stores)
-    loads = (e for e in walk(product.b) if e.op == "load" and product.column in e.vars)
-    by_rows = str(all(stride_of(e.dims[0], product.column) == 1 for e in loads)).lower()
-    sizes = ", ".join(function.dim(count(counters)) for counters in (rows, column, depth))
-    function.line(
-        f"multiply_tile<{c_type(dtype)}, {by_rows}>({down}, {across}, {sizes}, left, right, write);"
-    )
-    step = module.define("tile", function, _tiles(product), _TILE_THREADS, _TILE_THREADS)
-    module.run(step, enabled)

@@ -15,6 +15,12 @@ INLINE u16 to_half(float value) {
   return bits;
 }
 
+// `word & mask | bits`. Left to itself, the compiler takes two instructions.
+INLINE u32 and_or(u32 word, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
 // The block's dynamic shared memory.
 INLINE Chunk* shared_chunks() {
   extern __shared__ __align__(128) Chunk dynamic_chunks[];

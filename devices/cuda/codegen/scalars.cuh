@@ -19,6 +19,9 @@ template <class To, class From> INLINE To bit_cast(From from) {
   return to;
 }
 
+INLINE float multiply_add(float a, float b, float sum) { return fmaf(a, b, sum); }
+INLINE i32 multiply_add(i32 a, i32 b, i32 sum) { return i32(u32(a) * u32(b) + u32(sum)); }
+
 // Both keep NaN.
 template <class T> INLINE T least(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> INLINE T greatest(T a, T b) { return a > b || a != a ? a : b; }

@@ -2,7 +2,8 @@
 
 `layouts` orders each value's axes in memory and says which values must be there; `inlining`
 composes the others into their readers; `epilogues` appends elementwise kernels to the kernels that
-feed them; `launches` makes the result canonical, so that alike layers share one kernel.
+feed them; `storage` keeps some of what is stored in 16 bits; `launches` makes the result canonical,
+so that alike layers share one kernel.
 """
 
 from collections import Counter
@@ -21,11 +22,13 @@ from engine.passes.fusion.epilogues import attach_epilogues
 from engine.passes.fusion.inlining import draft_kernels
 from engine.passes.fusion.launches import Launcher
 from engine.passes.fusion.layouts import Region
+from engine.passes.fusion.storage import store_halves
 from engine.passes.hoist_checks import with_equality
 
 
 class Fuser:
     def __init__(self, targets: Sequence[Target]) -> None:
+        self._targets = targets
         self._launchers = [Launcher(target, device) for device, target in enumerate(targets)]
 
     def block(self, block: Block, equalities: Mapping[Sym, Dim] | None = None) -> Block:
@@ -43,6 +46,7 @@ class Fuser:
             escaping = [node.output for node in run if uses[node.output] > inside[node.output]]
             region = Region(run, escaping, equalities)
             drafts = attach_epilogues(draft_kernels(region), region)
+            store_halves(drafts, region, self._targets[device])
             nodes += self._launchers[device].nodes(drafts, region)
         return replace(block, nodes=tuple(nodes))
 

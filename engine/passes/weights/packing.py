@@ -6,7 +6,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from devices.device import Target
-from devices.kernel.dtypes import BF16, F16, F32, I8, I16, I32, U8, U16, U32, Array, DType
+from devices.kernel.dtypes import (
+    BF16,
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    U8,
+    U16,
+    U32,
+    Array,
+    DType,
+    dtype_named,
+)
 from devices.kernel.expr import Expr, Rewriter, load
 from devices.kernel.formats import Codes, Foreign, Plain
 from devices.kernel.narrow import storage_dtype
@@ -19,6 +32,7 @@ from engine.graph.primitives import Decode, Map, Packed, Product, Reshape, count
 from engine.graph.value import Value
 from engine.passes.place.pins import origins_of
 from engine.passes.weights.encoding import Encoding, depth_axes, encoding_of, fixed_shape, name_of
+from engine.passes.weights.halves import half_of_product
 
 #: Smaller weights stay in the caches, where widening them would cost more than it saves.
 _FEWEST_NARROWED = 1 << 16
@@ -74,9 +88,10 @@ class WeightPacker:
         rows, weights, *fill = node.inputs
         target, shape = self._targets[node.device], fixed_shape(weights)
         summed = shape[-1 - depth_axes(op) : -1]
+        half = half_of_product(op, node.site, shape, target)
         request = Request(
             encoding.format,
-            "int32" if node.output.dtype == I32 else op.arithmetic,
+            "int32" if node.output.dtype == I32 else half or op.arithmetic,
             rows.dtype,
             encoding.parts[0],
             (encoding.rows // shape[-1], *summed, shape[-1]),
@@ -100,6 +115,7 @@ class WeightPacker:
     ) -> list[_Part]:
         target, weights = self._targets[node.device], node.inputs[1]
         columns, name = fixed_shape(weights)[-1], name_of(weights)
+        rounds = arithmetic in ("bfloat16", "float16") and isinstance(encoding.format, Plain)
         parts = []
         for number, source in enumerate(encoding.parts):
             if len(source) < encoding.rows:
@@ -107,8 +123,8 @@ class WeightPacker:
                 parts.append(_Part(shared, source.dtype, source.dtype, None))
                 continue
             array = source
-            if arithmetic == "bfloat16":
-                array = source.astype(BF16)
+            if rounds:
+                array = source.astype(dtype_named(arithmetic), copy=False)
             elif panels.patch:
                 array = source.astype(I16 if arithmetic == "int32" else F32, copy=False)
             elif target.is_host:
@@ -118,7 +134,8 @@ class WeightPacker:
             parts.append(_Part(value, array.dtype, source.dtype, panels))
             if panels.spills:
                 parts.append(_Part(ir.constant(spilled(value.array()), name=name), I32, I32, None))
-            is_lossless = arithmetic != "bfloat16" and not panels.patch and not panels.spills
+            is_rounded = rounds and (target.is_host or array is not source)
+            is_lossless = not is_rounded and not panels.patch and not panels.spills
             if is_lossless and len(source) == columns and source.size >= _FEWEST_TIED:
                 is_transposed = not source.flags.c_contiguous
                 memory = _memory_of(source.T if is_transposed else source)

@@ -26,7 +26,7 @@ from engine.vm.hooks import Event, Hooks
 
 #: The timeline stops at this many entries. The totals go on.
 MOST_SPANS = 1_000_000
-_RATES = {"int32": "int8", "int8": "int8", "bfloat16": "bf16"}
+_RATES = {"int32": "int8", "int8": "int8", "bfloat16": "bf16", "float16": "bf16"}
 
 
 @dataclass(frozen=True)

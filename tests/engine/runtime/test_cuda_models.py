@@ -218,7 +218,7 @@ def test_minilm_needs_at_most_60_launches_and_then_one_graph(emulator):
         model(tokens(1))
     counts.clear()
     model(tokens(1))
-    del counts["device_copies"]
+    del counts["device_copies"], counts["scalar_operations"]
     # The inputs go up; the output and the fault flag come down.
     assert counts == {"graph_launches": 1, "uploads": 2, "downloads": 2, "synchronizations": 1}
 

@@ -1,8 +1,5 @@
 // A block of 256 threads computes 128 x 64 elements of a product, and each thread 8 x 4 of them.
 
-INLINE float multiply_add(float a, float b, float sum) { return fmaf(a, b, sum); }
-INLINE i32 multiply_add(i32 a, i32 b, i32 sum) { return i32(u32(a) * u32(b) + u32(sum)); }
-
 // left(row, term) and right(term, column) give the operands, and are only asked for elements that
 // exist. BY_ROWS says that neighbouring columns of `right` are neighbours in memory.
 template <class T, bool BY_ROWS, class Left, class Right, class Write>

@@ -1,0 +1,190 @@
+"""Every candidate for a product, on the path that models take, at sizes that fill no tile."""
+
+import os
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import engine
+from devices.cuda.codegen import Code
+from tests import cuda_emulator
+from tests.cuda_emulator import real_compiler
+from tests.engine.frontends.onnx.harness import model_of, normal
+from tests.engine.passes.weights import samples
+
+#: Set it to run each case on every architecture and with every candidate, which takes minutes.
+THOROUGH = bool(os.environ.get("ENGINE_TEST_THOROUGH"))
+TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 3e-3, "bf16": 2e-2, "exact": 0}
+TILES = {"mma 128x128", "mma 128x64", "mma 64x64", "mma 64x64 split"}
+FLAT = {"mma 16x64", "mma 16x64 split"}
+VECTORS = {"vector 1x4", "vector 1x16"}
+
+
+@pytest.fixture
+def check(monkeypatch):
+    """Runs a model with each of the candidates `names`, in both warp orders."""
+    candidates, offered, chosen = Code.candidates, set(), []
+
+    def forced(code, sizes):
+        found = candidates(code, sizes)
+        offered.update(each.name for each in found)
+        return sorted(found, key=lambda each: each.name not in chosen)
+
+    def run_on(arch, load, x, wanted, rounding, names):
+        with cuda_emulator.install(arch=arch) as emulator:
+            pending, done = set(names), set()
+            while pending:
+                chosen[:] = [name := pending.pop()]
+                model = load(device="cuda:0")
+                for emulator.warp_order in ("forward", "backward"):
+                    emulator.counts.clear()
+                    (got,) = model.run({"x": x})
+                    error = np.abs(got.astype(float) - wanted).max()
+                    assert error <= TOLERANCES[rounding] * np.abs(wanted).max(), (name, arch)
+                    assert not emulator.counts["bank_conflicts"]
+                    if name.startswith("mma") and name in offered:
+                        assert emulator.counts["tensor_operations"], name
+                done.add(name)
+                pending |= offered - done if THOROUGH else set()
+        real_compiler.check(emulator.sources)
+
+    def run(load, x, wanted, rounding, names, arch=90):
+        offered.clear()
+        run_on(arch, load, x, wanted, rounding, names)
+        assert offered >= set(names)
+        for other in {75, 80, 120} - {arch} if THOROUGH else ():
+            offered.clear()
+            run_on(other, load, x, wanted, rounding, ["plain"])
+
+    monkeypatch.setattr(Code, "candidates", forced)
+    return run
+
+
+def loader(text, weights, **fixed):
+    return lambda **settings: engine.load(model_of(text, 21, weights), **fixed, **settings)
+
+
+def layer(k, n, precision):
+    """Its epilogue has a bias and an activation, and reads the input again."""
+    w, bias = normal(k, n) / np.float32(k**0.5), normal(n)
+    text = f"""g (float[M,{k}] x) => (y) {{
+        a = Abs(x) p = MatMul(a, w) q = Add(p, bias) y = Tanh(q) }}"""
+    load = loader(text, {"w": w, "bias": bias}, precision=precision)
+    return load, lambda x: np.tanh(np.abs(x).astype(float) @ w + bias)
+
+
+@pytest.mark.parametrize(
+    ("precision", "arch", "m", "k", "n", "names"),
+    [
+        ("fp16", 90, 131, 520, 70, TILES | {"cublaslt"}),
+        ("fp16", 90, 1, 520, 70, FLAT | VECTORS),
+        ("fp16", 75, 131, 520, 70, {"mma 128x128", "mma 64x64 split"}),
+        ("fp16", 90, 67, 77, 9, {"mma 64x64", "plain"}),
+        ("bf16", 80, 19, 136, 66, {"mma 16x64", "cublaslt"}),
+        ("tf32", 120, 67, 100, 66, {"mma 128x128"}),
+        ("fp32", 90, 6, 100, 66, {"vector 4x4", "cublaslt"}),
+        ("fp32", 90, 1, 2053, 9, {"vector 1x4"}),
+    ],
+)
+def test_a_layer(check, precision, arch, m, k, n, names):
+    load, exact = layer(k, n, precision)
+    x = normal(m, k)
+    check(load, x, exact(x), precision, names, arch)
+
+
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (lambda: samples.n_bits(576, 70, level=4), {"mma 128x128", "mma 64x64 split"}),
+        (lambda: samples.n_bits(72, 66, zeros="packed", level=4), {"mma 64x64"}),
+    ],
+)
+def test_codes_on_tensor_cores(check, make, names):
+    sample = make()
+    x = normal(67, len(sample.numbers))
+    check(sample.load, x, x @ sample.numbers, "bf16", names)
+
+
+@pytest.mark.parametrize(("level", "rows", "rounding"), [(0, 130, "fp32"), (4, 513, "bf16")])
+def test_codes_by_many_rows(check, level, rows, rounding):
+    sample, x = samples.n_bits(96, 33, level=level), normal(rows, 96)
+    check(sample.load, x, x @ sample.numbers, rounding, {"cublaslt, written out"})
+
+
+FORMATS = {
+    "4 bits": lambda: samples.n_bits(4160, 35),
+    "4 bits, ragged": lambda: samples.n_bits(75, 35, block=16, zeros="float"),
+    "2 bits": lambda: samples.n_bits(576, 35, bits=2, block=16, zeros="packed"),
+    "8 bits": lambda: samples.dequantised(144, 35, "int8", axis=1, zeros=True),
+    "a table": lambda: samples.bnb4(192, 35, 64),
+    "float8": lambda: samples.dequantised(144, 35, "float8_e4m3fn", block=16),
+    "bfloat16": lambda: samples.halves(136, 35, "bfloat16"),
+}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_vector_by_each_format(check, format):
+    sample = FORMATS[format]()
+    x = normal(1, len(sample.numbers))
+    check(sample.load, x, x @ sample.numbers, "fp32", {"vector 1x16"})
+    if THOROUGH or format == "4 bits":
+        x = normal(7, len(sample.numbers))
+        check(sample.load, x, x @ sample.numbers, "fp32", {"vector 4x4"})
+        load = lambda **settings: sample.load(**settings, precision="fp16")  # noqa: E731
+        check(load, x, x @ sample.numbers, "fp16", {"mma 16x64"})
+
+
+def convolved(x, w, stride, pad, groups, fill=0):
+    padded = np.pad(x.astype(float), [(0, 0), (0, 0), (pad, pad), (pad, pad)], constant_values=fill)
+    patches = sliding_window_view(padded, w.shape[2:], (2, 3))[:, :, ::stride, ::stride]
+    patches = patches.reshape(len(x), groups, -1, *patches.shape[2:])
+    sums = np.einsum("igkyxab,gnkab->ignyx", patches, w.reshape(groups, -1, *w.shape[1:]))
+    return sums.reshape(len(x), -1, *sums.shape[3:])
+
+
+@pytest.mark.parametrize(
+    ("precision", "channels", "filters", "groups", "stride", "names"),
+    [
+        ("fp16", 64, 70, 1, 1, {"mma 128x128", "mma 64x64 split"}),
+        ("fp16", 3, 16, 1, 2, {"mma 64x64"}),
+        ("tf32", 20, 18, 2, 1, {"mma 128x64"}),
+        ("fp32", 8, 9, 1, 2, {"cublaslt, written out"}),
+    ],
+)
+def test_windows(check, precision, channels, filters, groups, stride, names):
+    x, w = normal(2, channels, 9, 7), normal(filters, channels // groups, 3, 3)
+    text = f"""g (float[N,{channels},9,7] x) => (y) {{
+        y = Conv <pads = [1, 1, 1, 1], strides = [{stride}, {stride}], group = {groups}> (x, w)
+    }}"""
+    load = loader(text, {"w": w}, precision=precision)
+    check(load, x, convolved(x, w, stride, 1, groups), precision, names)
+
+
+def extremes(*shape, dtype):
+    info = np.iinfo(dtype)
+    return np.random.default_rng(shape).choice([info.min, info.max, 3], shape).astype(dtype)
+
+
+@pytest.mark.parametrize(("arch", "channels"), [(90, 16), (75, 16), (90, 12)])
+def test_windows_of_bytes_are_padded_with_their_zero_point(check, arch, channels):
+    x, w = extremes(2, channels, 9, 7, dtype="u1"), extremes(10, channels, 3, 3, dtype="i1")
+    text = f"""g (uint8[N,{channels},9,7] x) => (y) {{
+        y = ConvInteger <pads = [1, 1, 1, 1]> (x, w, zero) }}"""
+    load = loader(text, {"w": w, "zero": np.uint8(7)})
+    check(load, x, convolved(x - 7.0, w, 1, 1, 1), "exact", {"mma 64x64"}, arch)
+
+
+@pytest.mark.parametrize(("m", "names"), [(67, {"mma 64x64 split"}), (1, {"vector 1x4"})])
+def test_bytes(check, m, names):
+    x, w = extremes(m, 1040, dtype="u1"), extremes(1040, 35, dtype="i1")
+    load = loader("g (uint8[M,1040] x) => (y) { y = MatMulInteger(x, w) }", {"w": w})
+    check(load, x, x.astype(float) @ w, "exact", names)
+
+
+def test_batches_of_any_size_on_both_sides(check):
+    x = normal(3, 19, 21)
+    text = "g (float[B,M,K] x) => (y) { t = Transpose <perm = [0, 2, 1]> (x) y = MatMul(t, x) }"
+    wanted = x.swapaxes(1, 2).astype(float) @ x
+    load = loader(text, {}, precision="fp16")
+    check(load, x, wanted, "fp16", {"mma 64x64", "cublaslt, written out"})
