@@ -41,6 +41,11 @@ template <class T> static T __shfl_xor_sync(unsigned mask, T value, int distance
   return __shfl_sync(mask, value, threadIdx.x ^ distance);
 }
 
+static inline bool __any_sync(unsigned mask, int holds) {
+  for (int distance = 16; distance; distance >>= 1) holds |= __shfl_xor_sync(mask, holds, distance);
+  return holds;
+}
+
 static inline void __syncwarp() { exchange(~0u, 0, 0); }
 
 static inline int atomicCAS(int* address, int expected, int value) {

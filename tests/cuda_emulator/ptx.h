@@ -18,6 +18,7 @@ extern Chunk dynamic_shared[];
 INLINE float from_half(u16 bits) { return half_value(bits); }
 INLINE u16 to_half(float value) { return half_bits(value); }
 INLINE u32 and_or(u32 word, u32 mask, u32 bits) { return word & mask | bits; }
+INLINE float fast_exp2(float power) { return power < -126 ? 0 : exp2f(power); }
 INLINE Chunk* shared_chunks() { return dynamic_shared; }
 
 INLINE Chunk load_chunk(const void* address) {

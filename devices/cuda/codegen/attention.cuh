@@ -1,9 +1,10 @@
 // Attention with an online softmax: the scores of only 32 keys exist at a time.
+// It reads the keys of `span`, and needs spans.cuh.
 // Each warp has ROWS queries. A lane has one key while scoring, and then every 32nd output column.
 
 template <int DEPTH, int WIDTH, int ROWS, int WARPS, bool NAN_TO_ZERO,
           class Query, class Key, class Value, class Score, class Write>
-INLINE void attend(idx tile, idx queries, idx keys,
+INLINE void attend(idx first, idx queries, idx keys, Span span,
                    Query query, Key key, Value value, Score score, Write write) {
   constexpr int THREADS = 32 * WARPS, PACKS = DEPTH ? (DEPTH + 3) / 4 : 1;
   constexpr int COLUMNS = (WIDTH + 31) / 32;
@@ -15,9 +16,7 @@ INLINE void attend(idx tile, idx queries, idx keys,
   float* const key_tile = reinterpret_cast<float*>(tile_packs);
   float* const value_tile = key_tile;
 
-  const float infinity = bit_cast<float>(0x7f800000u), nan = bit_cast<float>(0x7fc00000u);
   const int lane = threadIdx.x & 31, own = (threadIdx.x >> 5) * ROWS;
-  const idx first = tile * (WARPS * ROWS);
 
   for (int at = threadIdx.x; at < WARPS * ROWS * PACKS * 4; at += THREADS) {
     const int row = at / (PACKS * 4), d = at % (PACKS * 4);
@@ -26,9 +25,9 @@ INLINE void attend(idx tile, idx queries, idx keys,
 
   float highest[ROWS], total[ROWS] = {}, sums[ROWS][COLUMNS] = {};
 #pragma unroll
-  for (int r = 0; r < ROWS; ++r) highest[r] = -infinity;
+  for (int r = 0; r < ROWS; ++r) highest[r] = -INFINITE;
 
-  for (idx start = 0; start < keys; start += 32) {
+  for (idx start = span.start; start < span.stop; start += 32) {
     for (int at = threadIdx.x; at < 32 * PACKS * 4; at += THREADS) {
       const int n = at / (PACKS * 4), d = at % (PACKS * 4);
       key_tile[n * KEY_PITCH * 4 + d] = start + n < keys && d < DEPTH ? key(start + n, d) : 0;
@@ -49,13 +48,13 @@ INLINE void attend(idx tile, idx queries, idx keys,
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
       const idx row = first + own + r, n = start + lane;
-      const float mine = row < queries && n < keys ? score(row, n, dots[r]) : -infinity;
+      const float mine = row < queries && n < keys ? score(row, n, dots[r]) : -INFINITE;
       float high = fmaxf(highest[r], mine);
 #pragma unroll
       for (int distance = 16; distance > 0; distance >>= 1)
         high = fmaxf(high, __shfl_sync(~0u, high, lane ^ distance));
       // A score of NaN or +inf gives a weight of NaN, which stays in the total.
-      const float base = high == -infinity ? 0 : high;
+      const float base = high == -INFINITE ? 0 : high;
       const float weight = expf(mine - base), shrink = expf(highest[r] - base);
       highest[r] = high;
       total[r] = fmaf(total[r], shrink, weight);
@@ -97,7 +96,7 @@ INLINE void attend(idx tile, idx queries, idx keys,
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c)
       if (row < queries && 32 * c + lane < WIDTH) {
-        float result = total[r] > 0 ? sums[r][c] / total[r] : NAN_TO_ZERO || keys == 0 ? 0 : nan;
+        float result = total[r] > 0 ? sums[r][c] / total[r] : NAN_TO_ZERO || keys == 0 ? 0 : NOT_A_NUMBER;
         if (NAN_TO_ZERO && !(total[r] > 0))  // Weights of zero still pass NaN on.
 #pragma unroll 1
           for (idx n = 0; n < keys; ++n) result += 0.0f * value(n, 32 * c + lane);

@@ -6,22 +6,22 @@ long rows are cut into pieces, each with a block, and a later launch folds the p
 order depends on which block runs first, so results repeat.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 
 from devices.cuda.codegen.code import KernelStep
 from devices.cuda.codegen.function import CudaFunction, certain_parts, counters_of
 from devices.cuda.codegen.module import Module, count
+from devices.cuda.codegen.packs import PACK, Sweep, roots_of
 from devices.cuda.codegen.scalars import c_type, operation
 from devices.kernel.dtypes import DType
-from devices.kernel.expr import Expr, children, index, load, neutral, walk
+from devices.kernel.expr import Expr, load, neutral, walk
 from devices.kernel.kernels import Counters, Loops, Store
 from devices.kernel.symbolic import (
     NO_VARS,
     Dim,
     Sym,
     ceil_div,
-    estimate,
     flatten,
     larger,
     smaller,
@@ -31,9 +31,6 @@ from devices.kernel.symbolic import (
 )
 
 THREADS, WARP, MOST_LANES = 256, 32, 512
-_PACK = 4
-# More packs than this would not fit in a thread's registers.
-_MOST_PACKS = 12
 _ROW_BLOCK = 128
 # About how many threads it takes to keep a large GPU busy.
 _ENOUGH_THREADS = 1 << 15
@@ -127,7 +124,7 @@ def _rows(module: Module, body: Loops, folds: Sequence[Expr], enabled: Dim) -> N
         _CutRows(module, rows, length, enabled * cut).write(inner, body.stores)
     if cut != 1:
         strided = count(inner) == 1 and all(is_strided(f.args, counters_of(f)) for f in folds)
-        groups = RowGroups(module, rows, lanes_for(rows, length, strided, _PACK))
+        groups = RowGroups(module, rows, lanes_for(rows, length, strided, PACK))
         roots = roots_of(body.stores)
         groups.function.hoist(roots)
         Sweep(groups.function, inner, roots, body.stores).write("lane", "lanes")
@@ -203,97 +200,6 @@ def _group_fold(
     """Folds the elements that the group's threads reach from `start` in steps of `step`."""
     part = function.variable(fold.dtype, function.value(neutral(fold.attr, fold.dtype)))
     sweep = Sweep(function, counters_of(fold), fold.args, ())
-    sweep.write(start, step, lambda: function.accumulate(part, fold))
+    sweep.write(start, step, lambda _: function.accumulate(part, fold))
     combine = combiner(fold.attr, fold.dtype)
     return function.let(c_type(fold.dtype), f"group_fold({part}, lanes, {combine})")
-
-
-def roots_of(stores: Sequence[Store]) -> list[Expr]:
-    return [part for s in stores for part in (s.value, *children(index(s.offset)))]
-
-
-class Sweep:
-    """Shares out the values of some counters, in packs of four where memory is contiguous."""
-
-    def __init__(
-        self,
-        function: CudaFunction,
-        counters: Counters,
-        roots: Sequence[Expr],
-        stores: Sequence[Store],
-    ) -> None:
-        self._function, self._counters, self._stores = function, counters, stores
-        self._loads: list[Expr] = []
-        self._packed: list[Store] = []
-        self.steps = count(counters)
-        moving = [counter for counter in counters if counter.extent != 1]
-        if moving and estimate(moving[-1].extent) >= _PACK:
-            self._last = last = moving[-1]
-            self._packed = [store for store in stores if stride_of(store.offset, last) == 1]
-            # Packs would spread a warp's stores if those are not contiguous too.
-            if self._packed or not stores:
-                loads = certain_loads(roots)
-                self._loads = [load for load in loads if stride_of(load.dims[0], last) == 1]
-        if len(self._loads) + len(self._packed) > _MOST_PACKS:
-            self._loads, self._packed = [], []
-        if self._loads or self._packed:
-            self._outer = tuple(counter for counter in counters if counter != self._last)
-            self._packs = ceil_div(self._last.extent, _PACK)
-            self.steps = count(self._outer) * self._packs
-
-    def write(self, start: str, step: str | None, each: Callable[[], None] = lambda: None) -> None:
-        """The thread takes steps from `start` on; with no `step`, only that one."""
-        function = self._function
-        at, end = function.name("p"), function.dim(self.steps)
-        opening = f"for (idx {at} = {start}; {at} < {end}; {at} += {step})"
-        with function.block(opening if step else f"if (const idx {at} = {start}; {at} < {end})"):
-            function.group_fold = None
-            if self._loads or self._packed:
-                self._write_pack(at, each)
-            else:
-                function.locate(at, self._counters)
-                each()
-                function.store(self._stores)
-
-    def _write_pack(self, at: str, each: Callable[[], None]) -> None:
-        function, last = self._function, self._last
-        outer, pack = function.split(at, self._packs) if self._outer else (at, at)
-        function.locate(outer, self._outer)
-        first = function.let("idx", f"{pack} * {_PACK}")
-        filled = str(_PACK)
-        if last.extent % _PACK != 0:
-            filled = function.let("int", f"least<idx>({function.dim(last.extent)} - {first}, 4)")
-        function.bind(last, first)
-        loaded = {
-            load: function.let("auto", f"load_pack(&{self._element(load)}, {filled})")
-            for load in self._loads
-        }
-        places = [function.element(store.slot, store.offset) for store in self._packed]
-        results = [function.name() for _ in self._packed]
-        for store, name in zip(self._packed, results):
-            function.line(f"Pack<{c_type(store.value.dtype)}> {name} = {{}};")
-        n = function.name("n")
-        function.line("#pragma unroll")
-        with function.block(f"for (int {n} = 0; {n} < {_PACK}; ++{n}) if ({n} < {filled})"):
-            function.bind(last, function.let("idx", f"{first} + {n}"))
-            function.known.update({load: f"{name}.at[{n}]" for load, name in loaded.items()})
-            each()
-            for store, name in zip(self._packed, results):
-                function.line(f"{name}.at[{n}] = {function.value(store.value)};")
-            function.store([store for store in self._stores if store not in self._packed])
-        for store, place, name in zip(self._packed, places, results):
-            function.stored.add(store.slot)
-            function.line(f"store_pack(&{place}, {name}, {filled});")
-
-    def _element(self, load: Expr) -> str:
-        return self._function.element(load.attr, load.dims[0])
-
-
-def certain_loads(roots: Sequence[Expr]) -> list[Expr]:
-    seen: dict[Expr, None] = {}
-    pending = list(roots)
-    while pending:
-        if (expr := pending.pop()) not in seen:
-            seen[expr] = None
-            pending += certain_parts(expr)
-    return [expr for expr in seen if expr.op == "load"]

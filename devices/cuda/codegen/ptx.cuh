@@ -21,6 +21,13 @@ INLINE u32 and_or(u32 word, u32 mask, u32 bits) {
   return word;
 }
 
+// Two to a power, within 2 units in the last place. What would be denormal is zero.
+INLINE float fast_exp2(float power) {
+  float value;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(power));
+  return value;
+}
+
 // The block's dynamic shared memory.
 INLINE Chunk* shared_chunks() {
   extern __shared__ __align__(128) Chunk dynamic_chunks[];

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from devices.cuda.codegen.function import CudaFunction, certain_parts
-from devices.cuda.codegen.loops import certain_loads
+from devices.cuda.codegen.packs import certain_loads
 from devices.cuda.codegen.scalars import c_type, literal
 from devices.cuda.codegen.sums import Operand
 from devices.kernel.dtypes import F32, I8, I32, U8

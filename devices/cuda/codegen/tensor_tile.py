@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from devices.cuda.codegen.function import CudaFunction
 from devices.cuda.codegen.halves import DTYPES, stored_bits
-from devices.cuda.codegen.loops import Sweep, roots_of
 from devices.cuda.codegen.module import Module, count
+from devices.cuda.codegen.packs import Sweep, roots_of
 from devices.cuda.codegen.runs import CHUNK_BYTES, Run, best_length, run_of
 from devices.cuda.codegen.scalars import c_type
 from devices.cuda.codegen.sums import Operand, Sums, in_pieces

@@ -1,0 +1,93 @@
+// Attention for a few queries, as in decoding, where all the time goes in reading keys and values.
+// They go straight to registers, once for all ROWS queries. Each group of LANES threads takes its
+// own keys, a lane having two packs of each; the groups' parts are merged at the end.
+
+template <int DEPTH, int WIDTH, int ROWS, int LANES, int THREADS,
+          class Query, class Key, class Value, class Score, class Visible, class Emit>
+INLINE void attend_few(idx first, idx queries, idx split, idx splits, bool aligned,
+                       Query query, Key key, Value value, Score score, Visible visible, Emit emit) {
+  constexpr int GROUPS = THREADS / LANES, PACKS = 2 * LANES;
+  constexpr int KEYS = ROWS > 2 ? 2 : 4;  // A group's at a time, to keep many loads under way.
+  __shared__ Part parts[GROUPS * ROWS * PACKS];
+  const int lane = threadIdx.x % LANES, group = threadIdx.x / LANES;
+  const Span span =
+      share_of<GROUPS * KEYS>(seen_by<ROWS>(first, queries, visible).by_some, split, splits);
+
+  // Reads past the last query, key or column are of the last one, so that none is under a branch.
+  const auto read = [&](auto operand, auto flag, idx row, int pack, int size) {
+    const int column = 4 * (lane + LANES * pack), last = (size - 1) / 4 * 4;
+    const Pack<float> got = operand(flag, row, least(column, last));
+    return 4 * LANES * (pack + 1) <= size || column < size ? got : Pack<float>{};
+  };
+  Pack<float> own[ROWS][2], sums[ROWS][2] = {};
+  Span seen[ROWS];
+  float highest[ROWS], total[ROWS] = {};
+#pragma unroll
+  for (int r = 0; r < ROWS; ++r) {
+    const idx row = least(first + r, queries - 1);
+    seen[r] = visible(row), highest[r] = -INFINITE;
+    seen[r].stop = least(seen[r].stop, span.stop);
+#pragma unroll
+    for (int p = 0; p < 2; ++p) own[r][p] = read(query, Flag<false>{}, row, p, DEPTH);
+  }
+
+  for (idx start = span.start; start < span.stop; start += GROUPS * KEYS) {
+    Pack<float> keys[KEYS][2], values[KEYS][2];
+    const auto read_all = [&](auto flag) {
+#pragma unroll
+      for (int k = 0; k < KEYS; ++k)
+#pragma unroll
+        for (int p = 0; p < 2; ++p) {
+          const idx n = start + k * GROUPS + group;
+          keys[k][p] = read(key, flag, least(n, span.stop - 1), p, DEPTH);
+          const Pack<float> got = read(value, flag, least(n, span.stop - 1), p, WIDTH);
+          values[k][p] = n < span.stop ? got : Pack<float>{};
+        }
+    };
+    aligned ? read_all(Flag<true>{}) : read_all(Flag<false>{});
+
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+      float scores[KEYS], high = highest[r];
+#pragma unroll
+      for (int k = 0; k < KEYS; ++k) {
+        float dot = 0;
+#pragma unroll
+        for (int c = 0; c < 8; ++c)
+          dot = fmaf(own[r][c / 4].at[c % 4], keys[k][c / 4].at[c % 4], dot);
+#pragma unroll
+        for (int distance = LANES / 2; distance > 0; distance >>= 1)
+          dot += __shfl_xor_sync(~0u, dot, distance);
+        const idx n = start + k * GROUPS + group;
+        const float found = score(least(first + r, queries - 1), least(n, span.stop - 1), dot);
+        scores[k] = is_within(n, seen[r]) ? found : -INFINITE;
+        high = fmaxf(high, scores[k]);
+      }
+      const float base = base_for(high), shrink = expf(highest[r] - base);
+      highest[r] = high, total[r] *= shrink;
+#pragma unroll
+      for (int c = 0; c < 8; ++c) sums[r][c / 4].at[c % 4] *= shrink;
+#pragma unroll
+      for (int k = 0; k < KEYS; ++k) {
+        const float weight = expf(scores[k] - base);
+        total[r] += weight;
+#pragma unroll
+        for (int c = 0; c < 8; ++c) {
+          float& sum = sums[r][c / 4].at[c % 4];
+          sum = fmaf(weight, values[k][c / 4].at[c % 4], sum);
+        }
+      }
+    }
+  }
+
+#pragma unroll
+  for (int r = 0; r < ROWS; ++r)
+#pragma unroll
+    for (int p = 0; p < 2; ++p)
+      parts[(group * ROWS + r) * PACKS + LANES * p + lane] = {sums[r][p], highest[r], total[r]};
+  __syncthreads();
+#pragma unroll 1
+  for (int at = threadIdx.x; at < ROWS * PACKS; at += THREADS)
+    if (first + at / PACKS < queries && 4 * (at % PACKS) < WIDTH)
+      emit(first + at / PACKS, 4 * (at % PACKS), merged(parts + at, GROUPS, ROWS * PACKS));
+}

@@ -1,0 +1,125 @@
+"""Moves four neighbouring elements in one instruction, where an expression's memory allows it."""
+
+from collections.abc import Callable, Sequence
+
+from devices.cuda.codegen.function import CudaFunction, certain_parts
+from devices.cuda.codegen.module import count
+from devices.cuda.codegen.scalars import c_type
+from devices.kernel.expr import Expr, children, index
+from devices.kernel.kernels import Counters, Store
+from devices.kernel.symbolic import Dim, Sym, ceil_div, estimate, stride_of, terms
+
+PACK = 4
+# More packs than this would not fit in a thread's registers.
+_MOST_PACKS = 12
+
+#: Writes what else is to be done for an element. It is given the element's place in its pack.
+Each = Callable[[str], None]
+
+
+def roots_of(stores: Sequence[Store]) -> list[Expr]:
+    return [part for s in stores for part in (s.value, *children(index(s.offset)))]
+
+
+def starts_at_multiples(offset: Dim, along: Sym, items: int) -> bool:
+    """Whether the elements along a counter form whole runs of `items`, at multiples of that."""
+    scales = [*terms(offset - along).values(), *terms(along.extent).values()]
+    return stride_of(offset, along) == 1 and all(scale % items == 0 for scale in scales)
+
+
+class Packs:
+    """The loads and the stores that are contiguous as a counter steps."""
+
+    def __init__(
+        self, function: CudaFunction, along: Sym, roots: Sequence[Expr], stores: Sequence[Store]
+    ) -> None:
+        self._function, self._along, self._stores = function, along, stores
+        self._packed = [store for store in stores if stride_of(store.offset, along) == 1]
+        # Packs would spread a warp's stores if those are not contiguous too.
+        loads = certain_loads(roots) if self._packed or not stores else []
+        self._loads = [load for load in loads if stride_of(load.dims[0], along) == 1]
+        if len(self._loads) + len(self._packed) > _MOST_PACKS:
+            self._loads, self._packed = [], []
+        self.any = bool(self._loads or self._packed)
+        #: The loads whose every pack is aligned, if their buffer is.
+        self.whole = [e for e in self._loads if starts_at_multiples(e.dims[0], along, PACK)]
+
+    def write(self, first: str, each: Each, aligned: str | None = None) -> None:
+        """The pack from `first` on. If the constant `aligned` holds, `whole` loads do not check."""
+        function, along = self._function, self._along
+        filled = str(PACK)
+        if along.extent % PACK != 0:
+            filled = function.let("int", f"least<idx>({function.dim(along.extent)} - {first}, 4)")
+        function.bind(along, first)
+        loaded = {}
+        for load in self._loads:
+            address = f"&{function.element(load.attr, load.dims[0])}"
+            text = f"load_pack({address}, {filled})"
+            if aligned and load in self.whole:
+                whole = f"*reinterpret_cast<const Pack<{c_type(load.dtype)}>*>({address})"
+                text = f"{aligned} ? {whole} : {text}"
+            loaded[load] = function.let("auto", text)
+        places = [function.element(store.slot, store.offset) for store in self._packed]
+        results = [function.name() for _ in self._packed]
+        for store, name in zip(self._packed, results):
+            function.line(f"Pack<{c_type(store.value.dtype)}> {name} = {{}};")
+        n = function.name("n")
+        function.line("#pragma unroll")
+        with function.block(f"for (int {n} = 0; {n} < {PACK}; ++{n}) if ({n} < {filled})"):
+            function.bind(along, function.let("idx", f"{first} + {n}"))
+            function.known.update({load: f"{name}.at[{n}]" for load, name in loaded.items()})
+            each(n)
+            for store, name in zip(self._packed, results):
+                function.line(f"{name}.at[{n}] = {function.value(store.value)};")
+            function.store([store for store in self._stores if store not in self._packed])
+        for store, place, name in zip(self._packed, places, results):
+            function.stored.add(store.slot)
+            function.line(f"store_pack(&{place}, {name}, {filled});")
+
+
+class Sweep:
+    """Shares out the values of some counters, in packs where memory is contiguous."""
+
+    def __init__(
+        self,
+        function: CudaFunction,
+        counters: Counters,
+        roots: Sequence[Expr],
+        stores: Sequence[Store],
+    ) -> None:
+        self._function, self._counters, self._stores = function, counters, stores
+        self._packs: Packs | None = None
+        self.steps = count(counters)
+        moving = [counter for counter in counters if counter.extent != 1]
+        if not moving or estimate(moving[-1].extent) < PACK:
+            return
+        if (packs := Packs(function, moving[-1], roots, stores)).any:
+            self._packs, self._in_a_row = packs, ceil_div(moving[-1].extent, PACK)
+            self._outer = tuple(counter for counter in counters if counter != moving[-1])
+            self.steps = count(self._outer) * self._in_a_row
+
+    def write(self, start: str, step: str | None, each: Each = lambda _: None) -> None:
+        """The thread takes steps from `start` on; with no `step`, only that one."""
+        function = self._function
+        at, end = function.name("p"), function.dim(self.steps)
+        opening = f"for (idx {at} = {start}; {at} < {end}; {at} += {step})"
+        with function.block(opening if step else f"if (const idx {at} = {start}; {at} < {end})"):
+            function.group_fold = None
+            if self._packs:
+                outer, pack = function.split(at, self._in_a_row) if self._outer else (at, at)
+                function.locate(outer, self._outer)
+                self._packs.write(function.let("idx", f"{pack} * {PACK}"), each)
+            else:
+                function.locate(at, self._counters)
+                each("0")
+                function.store(self._stores)
+
+
+def certain_loads(roots: Sequence[Expr]) -> list[Expr]:
+    seen: dict[Expr, None] = {}
+    pending = list(roots)
+    while pending:
+        if (expr := pending.pop()) not in seen:
+            seen[expr] = None
+            pending += certain_parts(expr)
+    return [expr for expr in seen if expr.op == "load"]
