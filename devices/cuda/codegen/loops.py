@@ -200,6 +200,6 @@ def _group_fold(
     """Folds the elements that the group's threads reach from `start` in steps of `step`."""
     part = function.variable(fold.dtype, function.value(neutral(fold.attr, fold.dtype)))
     sweep = Sweep(function, counters_of(fold), fold.args, ())
-    sweep.write(start, step, lambda _: function.accumulate(part, fold))
+    sweep.write(start, step, lambda: function.accumulate(part, fold))
     combine = combiner(fold.attr, fold.dtype)
     return function.let(c_type(fold.dtype), f"group_fold({part}, lanes, {combine})")

@@ -13,9 +13,6 @@ PACK = 4
 # More packs than this would not fit in a thread's registers.
 _MOST_PACKS = 12
 
-#: Writes what else is to be done for an element. It is given the element's place in its pack.
-Each = Callable[[str], None]
-
 
 def roots_of(stores: Sequence[Store]) -> list[Expr]:
     return [part for s in stores for part in (s.value, *children(index(s.offset)))]
@@ -44,8 +41,11 @@ class Packs:
         #: The loads whose every pack is aligned, if their buffer is.
         self.whole = [e for e in self._loads if starts_at_multiples(e.dims[0], along, PACK)]
 
-    def write(self, first: str, each: Each, aligned: str | None = None) -> None:
-        """The pack from `first` on. If the constant `aligned` holds, `whole` loads do not check."""
+    def write(self, first: str, each: Callable[[str], None], aligned: str | None = None) -> None:
+        """The pack from `first` on. `each` writes the work of an element, given its place in it.
+
+        If the constant `aligned` holds, `whole` loads do not check.
+        """
         function, along = self._function, self._along
         filled = str(PACK)
         if along.extent % PACK != 0:
@@ -98,7 +98,7 @@ class Sweep:
             self._outer = tuple(counter for counter in counters if counter != moving[-1])
             self.steps = count(self._outer) * self._in_a_row
 
-    def write(self, start: str, step: str | None, each: Each = lambda _: None) -> None:
+    def write(self, start: str, step: str | None, each: Callable[[], None] = lambda: None) -> None:
         """The thread takes steps from `start` on; with no `step`, only that one."""
         function = self._function
         at, end = function.name("p"), function.dim(self.steps)
@@ -108,10 +108,10 @@ class Sweep:
             if self._packs:
                 outer, pack = function.split(at, self._in_a_row) if self._outer else (at, at)
                 function.locate(outer, self._outer)
-                self._packs.write(function.let("idx", f"{pack} * {PACK}"), each)
+                self._packs.write(function.let("idx", f"{pack} * {PACK}"), lambda _: each())
             else:
                 function.locate(at, self._counters)
-                each("0")
+                each()
                 function.store(self._stores)
 
 
