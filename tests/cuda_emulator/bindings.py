@@ -187,7 +187,8 @@ class Driver:
 
     def moduleGetFunction(self, module, funcname):
         device, source = self._machine.objects[module]
-        return self._machine.register((device, native.NativeKernel(source, funcname)))
+        kernel = native.NativeKernel(source, funcname, self._machine.metered)
+        return self._machine.register((device, kernel))
 
     def launchKernel(
         self, f, grid_dim_x, grid_dim_y, grid_dim_z, block_dim_x, block_dim_y, block_dim_z,
@@ -218,7 +219,7 @@ class Driver:
         def work():
             backward = {"forward": False, "backward": True}[machine.warp_order]
             launch = grid_dim_x, block_dim_x, arguments, backward, shared_mem_bytes
-            if problem := function.run(*launch, machine.counts):
+            if problem := function.run(*launch, machine.counts, allocations):
                 raise Violation(f"{name}: {problem}")
 
         machine.counts["launches"] += 1

@@ -1,4 +1,4 @@
-// The instructions of ptx.cuh, as the PTX manual describes them. It follows scheduler.cpp.
+// The instructions of ptx.cuh, as the PTX manual describes them. It follows meter.cpp.
 
 namespace {
 
@@ -110,6 +110,7 @@ unsigned short half_bits(float value) {
 
 void load_global(void* to, const void* from) {
   if (!is_aligned(from)) trouble = MISALIGNED;
+  note(from, CHUNK, READ);
   memcpy(to, from, CHUNK);
 }
 

@@ -75,6 +75,7 @@ class Machine:
         self.devices, self.warp_order, self.capacity = devices, warp_order, capacity
         self.arch, self.shared_limit = arch, SHARED_LIMITS[arch] << 10
         self.algorithms = 3  # How many cuBLASLt suggests for a product.
+        self.metered = False  # Whether kernels loaded from now on add to "bytes_moved", slowly.
         self.counts = Counter()
         self.sources = []
         self.used = Counter()  # Bytes, by owner.

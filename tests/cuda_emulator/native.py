@@ -17,6 +17,7 @@ _HERE = Path(__file__).parent
 _CACHE = Path(tempfile.gettempdir()) / f"tensor-engine-emulator-{os.getuid()}"
 _FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-pipe", "-w", "-ffp-contract=off")
 _KERNEL_FLAGS = ("-nostdlib", "-fno-strict-aliasing", "-fno-exceptions", "-fno-math-errno")
+_METER_FLAGS = ("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0")
 _SIGNATURE = re.compile(r"__global__ void(?: __launch_bounds__\((\d+), \d+\))?\s+(\w+)\(([^)]*)\)")
 _OUTCOMES = {
     1: "some threads of a block left while others waited at a barrier",
@@ -26,7 +27,7 @@ _OUTCOMES = {
     5: "an address is not that of an aligned chunk of shared memory",
     6: "it wrote past its dynamic shared memory",
 }
-_TALLIES = ("tensor_operations", "scalar_operations", "bank_conflicts")
+_TALLIES = ("tensor_operations", "scalar_operations", "bank_conflicts", "bytes_moved")
 # A kernel that names one of these needs a fiber for each thread.
 _WAITS = (b"__syncthreads", b"exchange", b"ldmatrix", b"mma_sync", b"cp_async")
 _PTX = Path(codegen.__file__).with_name("ptx.cuh").read_text()
@@ -34,7 +35,7 @@ _PTX = Path(codegen.__file__).with_name("ptx.cuh").read_text()
 _running = threading.Lock()
 
 
-def build(source):
+def build(source, metered=False):
     """The path of a library with each kernel of `source`, callable with an array of arguments."""
     lines = [_text("common.h", "device.h"), source.replace(_PTX, _text("ptx.h"))]
     for _, name, types in _kernels(source):
@@ -42,15 +43,15 @@ def build(source):
         lines.append(
             f'extern "C" __global__ void call_{name}(long long* words) {{ {name}({arguments}); }}'
         )
-    return _compile("\n".join(lines), _KERNEL_FLAGS)
+    return _compile("\n".join(lines), _KERNEL_FLAGS + _METER_FLAGS * metered)
 
 
 class NativeKernel:
-    """A kernel. `types` are its parameters' C types."""
+    """A kernel. `types` are its parameters' C types. Only a `metered` one counts its bytes."""
 
-    def __init__(self, source, name):
+    def __init__(self, source, name, metered=False):
         self._scheduler = _scheduler()
-        path = build(source)
+        path, self._metered = build(source, metered), metered
         library = ctypes.CDLL(str(path))
         ((bound, self.name, self.types),) = (each for each in _kernels(source) if each[1] == name)
         self.most_threads = int(bound or 1024)
@@ -59,10 +60,13 @@ class NativeKernel:
         self._shared = (ctypes.c_void_p * 2)()
         library.shared_range(self._shared)
 
-    def run(self, blocks, threads, arguments, backward, shared=0, counts=None):
+    def run(self, blocks, threads, arguments, backward, shared=0, counts=None, allocations=()):
         """None, or what went wrong. What it did is added to the Counter `counts`."""
+        reached = dict.fromkeys(allocations if self._metered else ())
+        ranges = [number for each in reached for number in (each.address, each.nbytes)]
         words = (ctypes.c_int64 * len(arguments))(*arguments)
         with _running:
+            self._scheduler.meter((ctypes.c_int64 * len(ranges))(*ranges), len(reached))
             outcome = self._scheduler.run_grid(
                 self._entry, words, blocks, threads, self._waits, backward, self._shared, shared
             )
@@ -86,7 +90,7 @@ def _text(*names):
 @cache
 def _scheduler():
     ctypes.CDLL(ctypes.util.find_library("m"), ctypes.RTLD_GLOBAL)
-    library = _compile(_text("common.h", "scheduler.cpp", "instructions.cpp"), ("-O3",))
+    library = _compile(_text("common.h", "scheduler.cpp", "meter.cpp", "instructions.cpp"), ("-O3",))
     return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <vector>
 
 typedef unsigned long long Word;
 typedef void (*Entry)(const Word*);
