@@ -19,6 +19,7 @@ BINARY(pow) BINARY(fmod) BINARY(fmax)
 // Shared memory is all that a kernel has in .bss, which is poisoned before each block.
 #define __shared__ static
 #define memcpy __builtin_memcpy
+#define memset __builtin_memset
 // Rounded twice, but far quicker than libm on a processor that is not known to fuse.
 static inline float fmaf(float a, float b, float c) {
   tallies[SCALAR_OPERATIONS] += 2;
@@ -44,6 +45,13 @@ template <class T> static T __shfl_xor_sync(unsigned mask, T value, int distance
 static inline bool __any_sync(unsigned mask, int holds) {
   for (int distance = 16; distance; distance >>= 1) holds |= __shfl_xor_sync(mask, holds, distance);
   return holds;
+}
+
+static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long both = (unsigned long long)high << 32 | low;
+  unsigned bytes = 0;
+  for (int n = 0; n < 4; ++n) bytes |= unsigned(both >> 8 * (selector >> 4 * n & 7) & 0xff) << 8 * n;
+  return bytes;
 }
 
 static inline void __syncwarp() { exchange(~0u, 0, 0); }

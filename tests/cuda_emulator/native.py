@@ -90,7 +90,9 @@ def _text(*names):
 @cache
 def _scheduler():
     ctypes.CDLL(ctypes.util.find_library("m"), ctypes.RTLD_GLOBAL)
-    library = _compile(_text("common.h", "scheduler.cpp", "meter.cpp", "instructions.cpp"), ("-O3",))
+    library = _compile(
+        _text("common.h", "scheduler.cpp", "meter.cpp", "instructions.cpp"), ("-O3",)
+    )
     return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 

@@ -17,6 +17,14 @@ extern Chunk dynamic_shared[];
 
 INLINE float from_half(u16 bits) { return half_value(bits); }
 INLINE u16 to_half(float value) { return half_bits(value); }
+
+INLINE u32 fma_half_pair(u32 a, u32 b, u32 c) {
+  auto half = [&](int bit) -> u32 {
+    return to_half(from_half(a >> bit) * from_half(b >> bit) + from_half(c >> bit)) << bit;
+  };
+  return half(0) | half(16);
+}
+
 INLINE u32 and_or(u32 word, u32 mask, u32 bits) { return word & mask | bits; }
 INLINE float fast_exp2(float power) { return power < -126 ? 0 : exp2f(power); }
 INLINE Chunk* shared_chunks() { return dynamic_shared; }
@@ -85,6 +93,14 @@ INLINE u32 to_bfloat_pair(float low, float high) {
     return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   };
   return rounded(low) | rounded(high) << 16;
+}
+
+INLINE u32 fma_bfloat_pair(u32 a, u32 b, u32 c) {
+  auto half = [&](int bit) {
+    auto of = [&](u32 pair) { return bit_cast<float>(pair >> bit << 16); };
+    return of(a) * of(b) + of(c);
+  };
+  return to_bfloat_pair(half(0), half(16));
 }
 
 INLINE void copy_async(Chunk* to, const void* from, bool wanted) { cp_async(to, from, wanted); }

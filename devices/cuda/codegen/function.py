@@ -233,6 +233,17 @@ def certain_parts(expr: Expr) -> list[Expr]:
     return [] if expr.op == "fold" else children(expr)
 
 
+def certainly_computed(roots: Sequence[Expr]) -> list[Expr]:
+    """The roots, and their certain parts at any depth."""
+    seen: dict[Expr, None] = {}
+    pending = list(roots)
+    while pending:
+        if (expr := pending.pop()) not in seen:
+            seen[expr] = None
+            pending += certain_parts(expr)
+    return list(seen)
+
+
 def counters_of(expr: Expr) -> Counters:
     """The counters that a fold or an iterate binds."""
     return tuple(dim for dim in expr.dims if isinstance(dim, Sym))

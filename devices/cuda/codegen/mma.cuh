@@ -9,6 +9,9 @@
 struct F16 {
   typedef u16 Item;
   typedef float Sum;
+  // From BIAS to twice that, the last bit is worth one.
+  static constexpr int BIAS = 1024, BIAS_BITS = 0x6400, ONE_BITS = 0x3c00;
+  INLINE u32 fma(u32 a, u32 b, u32 c) { return fma_half_pair(a, b, c); }
   INLINE u32 pair(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
   INLINE void mma(Sum (&sums)[4], const Chunk& a, u32 b0, u32 b1) {
 #if ARCH >= 80
@@ -39,6 +42,8 @@ template <bool A_SIGNED, bool B_SIGNED> struct Bytes {
 struct BF16 {
   typedef u16 Item;
   typedef float Sum;
+  static constexpr int BIAS = 128, BIAS_BITS = 0x4300, ONE_BITS = 0x3f80;
+  INLINE u32 fma(u32 a, u32 b, u32 c) { return fma_bfloat_pair(a, b, c); }
   INLINE u32 pair(float low, float high) { return to_bfloat_pair(low, high); }
   INLINE void mma(Sum (&sums)[4], const Chunk& a, u32 b0, u32 b1) { mma_bf16(sums, a, b0, b1); }
 };
@@ -84,21 +89,23 @@ template <int WIDTH> INLINE int swizzled(int row, int chunk) {
   return row * WIDTH + (chunk ^ (WIDTH >= 8 ? row & 7 : (row & 7) * WIDTH >> 3));
 }
 
-// `a` for the 16 rows from `row` on, and the two chunks from `chunk` on.
+// `a` for the 16 rows from `row` on, and the two chunks from `chunk` on. Here and below the first
+// row is a multiple of 8, which leaves the swizzle to the lane alone.
 template <int WIDTH> INLINE Chunk load_rows(const Chunk* tile, int row, int chunk) {
   const int lane = threadIdx.x & 31;
-  return load_matrices(tile + swizzled<WIDTH>(row + (lane & 15), chunk + (lane >> 4)));
+  return load_matrices(tile + row * WIDTH + swizzled<WIDTH>(lane & 15, chunk + (lane >> 4)));
 }
 
 // `b0` and `b1` for 8 columns and then for the next 8, from a tile with a row for each column.
 template <int WIDTH> INLINE Chunk load_columns(const Chunk* tile, int column, int chunk) {
   const int lane = threadIdx.x & 31;
-  const int row = column + (lane & 7) + (lane >> 4 << 3);
-  return load_matrices(tile + swizzled<WIDTH>(row, chunk + (lane >> 3 & 1)));
+  const int own = swizzled<WIDTH>((lane & 7) + (lane >> 4 << 3), chunk + (lane >> 3 & 1));
+  return load_matrices(tile + column * WIDTH + own);
 }
 
 // The same from a tile of 16-bit items with a row for each term. The columns start at `chunk`.
 template <int WIDTH> INLINE Chunk load_columns_across(const Chunk* tile, int term, int chunk) {
   const int lane = threadIdx.x & 31;
-  return load_matrices_transposed(tile + swizzled<WIDTH>(term + (lane & 15), chunk + (lane >> 4)));
+  const int own = swizzled<WIDTH>(lane & 15, chunk + (lane >> 4));
+  return load_matrices_transposed(tile + term * WIDTH + own);
 }

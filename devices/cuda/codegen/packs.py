@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from devices.cuda.codegen.function import CudaFunction, certain_parts
+from devices.cuda.codegen.function import CudaFunction, certainly_computed
 from devices.cuda.codegen.module import count
 from devices.cuda.codegen.scalars import c_type
 from devices.kernel.expr import Expr, children, index
@@ -33,8 +33,8 @@ class Packs:
         self._function, self._along, self._stores = function, along, stores
         self._packed = [store for store in stores if stride_of(store.offset, along) == 1]
         # Packs would spread a warp's stores if those are not contiguous too.
-        loads = certain_loads(roots) if self._packed or not stores else []
-        self._loads = [load for load in loads if stride_of(load.dims[0], along) == 1]
+        parts = certainly_computed(roots) if self._packed or not stores else []
+        self._loads = [e for e in parts if e.op == "load" and stride_of(e.dims[0], along) == 1]
         if len(self._loads) + len(self._packed) > _MOST_PACKS:
             self._loads, self._packed = [], []
         self.any = bool(self._loads or self._packed)
@@ -113,13 +113,3 @@ class Sweep:
                 function.locate(at, self._counters)
                 each()
                 function.store(self._stores)
-
-
-def certain_loads(roots: Sequence[Expr]) -> list[Expr]:
-    seen: dict[Expr, None] = {}
-    pending = list(roots)
-    while pending:
-        if (expr := pending.pop()) not in seen:
-            seen[expr] = None
-            pending += certain_parts(expr)
-    return [expr for expr in seen if expr.op == "load"]

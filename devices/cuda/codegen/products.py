@@ -13,7 +13,7 @@ from devices.cuda.codegen.sums import Operand, Sums, position_of
 from devices.kernel.dtypes import F32, I8, U8, U16
 from devices.kernel.expr import Expr
 from devices.kernel.kernels import Loops, Product, Store
-from devices.kernel.product import FEWEST_FOR_A_TILE
+from devices.kernel.product import FEWEST_FOR_A_TILE, Arithmetic
 from devices.kernel.symbolic import Dim, estimate, larger, smaller
 
 # About as many blocks as a large GPU has multiprocessors.
@@ -38,9 +38,9 @@ def multiply(module: Module, body: Product) -> None:
     if min(estimate(body.n.extent), estimate(count(product.depth))) < FEWEST_FOR_A_TILE:
         _by_folds(module, product)
         return
-    kind = _kind(module, body)
+    kind = _kind(module, body.arithmetic, a, b)
     if b.packed and not body.rows.window:
-        _offer_vectors(module, product, kind)
+        _offer_vectors(module, product, _kind(module, body.arithmetic, b, a))
     if not _offer_library(module, [product, batched], kind) and product.dtype == F32:
         _offer_written_out(module, product, kind, bool(body.rows.window))
     if kind is not None:
@@ -49,31 +49,33 @@ def multiply(module: Module, body: Product) -> None:
         by_plain_tiles(module, product)
 
 
-def _kind(module: Module, body: Product) -> str | None:
-    """The type of mma.cuh in which it may be multiplied, if this GPU has one."""
-    assert body.weights.element is not None
-    if body.arithmetic == "int32":
-        dtypes = body.rows.element.dtype, body.weights.element.dtype
+def _kind(module: Module, arithmetic: Arithmetic, a: Operand, b: Operand) -> str | None:
+    """The type of mma.cuh that may multiply `a` by `b`, if this GPU has one."""
+    if arithmetic == "int32":
+        dtypes = a.element.dtype, b.element.dtype
         signs = ", ".join(str(dtype == I8).lower() for dtype in dtypes)
         return f"Bytes<{signs}>" if set(dtypes) <= {U8, I8} else None
     kinds = {name: kind for kind, name in DTYPES.items()}
     kinds |= {"fp16": "F16", "bf16": "BF16", "tf32": "TF32"}
-    kind = kinds.get(body.arithmetic) or kinds.get(module.precision)
+    kind = kinds.get(arithmetic) or kinds.get(module.precision)
     return kind if kind == "F16" or module.arch >= 80 else None
 
 
 def _offer_vectors(module: Module, product: Sums, kind: str | None) -> None:
     rows, is_wide = count(product.rows), estimate(product.column.extent) >= 16 * _ENOUGH_TILES
-    for shape in (vector.WIDE, vector.THIN) if is_wide else (vector.THIN, vector.WIDE):
-        if (usable := 1 * (rows <= 1)) != 0:
-            with module.candidate(shape.name, usable, int(is_wide == (shape == vector.WIDE))):
-                vector.by_vectors(module, product, shape)
-    if kind is None and (usable := (rows > 1) * (rows <= _MOST_VECTOR_ROWS)) != 0:
-        # cuBLASLt shares plain weights among more rows than one block of ours does.
-        is_plain = product.b.element.op == "load" and product.dtype == F32
-        preferred = 1 * (rows <= vector.SEVERAL.rows) if is_plain else 1
-        with module.candidate(vector.SEVERAL.name, usable, preferred):
-            vector.by_vectors(module, product, vector.SEVERAL)
+    one, several = 1 * (rows <= 1), (rows > 1) * (rows <= _MOST_VECTOR_ROWS)
+    # cuBLASLt shares plain weights among more rows than one block of ours does.
+    is_plain = product.b.element.op == "load" and product.dtype == F32
+    for shape, usable, preferred in (
+        (vector.THIN, one, int(not is_wide)),
+        (vector.ON_TENSOR_CORES, (rows <= _MOST_VECTOR_ROWS) * bool(kind), 1 * (rows <= 8)),
+        (vector.WIDE, one, int(is_wide and not kind)),
+        (vector.SEVERAL, several * (not kind), 1 * (rows <= 4) if is_plain else 1),
+    ):
+        if usable != 0:
+            with module.candidate(shape.name, usable, preferred):
+                own = kind if shape == vector.ON_TENSOR_CORES else None
+                vector.by_vectors(module, product, shape, own)
 
 
 def _offer_library(module: Module, forms: list[Sums], kind: str | None) -> bool:

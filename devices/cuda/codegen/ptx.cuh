@@ -15,6 +15,11 @@ INLINE u16 to_half(float value) {
   return bits;
 }
 
+INLINE u32 fma_half_pair(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // `word & mask | bits`. Left to itself, the compiler takes two instructions.
 INLINE u32 and_or(u32 word, u32 mask, u32 bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
@@ -117,6 +122,11 @@ INLINE u32 to_bfloat_pair(float low, float high) {
   u32 bits;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
+}
+
+INLINE u32 fma_bfloat_pair(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
 }
 
 // Starts a copy from global memory. One that is not `wanted` reads nothing and writes zeros.

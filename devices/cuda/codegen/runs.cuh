@@ -1,19 +1,5 @@
 // A run of an operand's terms is loaded into words, from which its items are then taken.
 
-// From an address that is a multiple of the size of the load.
-template <int WORDS> INLINE void load_words(u32* words, const void* address) {
-  if constexpr (WORDS == 4) {
-    const Chunk got = load_chunk(address);
-#pragma unroll
-    for (int n = 0; n < 4; ++n) words[n] = got.at[n];
-  } else if constexpr (WORDS == 2) {
-    const u64 got = *static_cast<const u64*>(address);
-    words[0] = u32(got), words[1] = u32(got >> 32);
-  } else {
-    words[0] = *static_cast<const u32*>(address);
-  }
-}
-
 template <class T> INLINE u32 word_of(T item) {
   u32 word = 0;
   memcpy(&word, &item, sizeof item);
@@ -25,17 +11,24 @@ template <class T> INLINE T item_of(u32 word, int bit) {
   else return T(word >> bit & (1u << 8 * sizeof(T)) - 1);
 }
 
-template <class T> INLINE bool is_aligned(const T* buffer) { return u64(buffer) % 16 == 0; }
-
-// The same from a caller's tensor, which may start anywhere.
+// One instruction, if the address is `aligned` to the size of the load.
 template <int WORDS, class T> INLINE void load_words(u32* words, const T* address, bool aligned) {
-  if (aligned) return load_words<WORDS>(words, address);
-  constexpr int ITEMS = 4 / sizeof(T);
+  if (!aligned) {
+    constexpr int ITEMS = 4 / sizeof(T);
 #pragma unroll
-  for (int n = 0; n < WORDS; ++n) {
-    words[n] = 0;
+    for (int n = 0; n < WORDS * ITEMS; ++n) {
+      const u32 before = n % ITEMS ? words[n / ITEMS] : 0;
+      words[n / ITEMS] = before | word_of(address[n]) << 32 / ITEMS * (n % ITEMS);
+    }
+  } else if constexpr (WORDS == 4) {
+    const Chunk got = load_chunk(address);
 #pragma unroll
-    for (int i = 0; i < ITEMS; ++i) words[n] |= word_of(address[n * ITEMS + i]) << 32 / ITEMS * i;
+    for (int n = 0; n < 4; ++n) words[n] = got.at[n];
+  } else if constexpr (WORDS == 2) {
+    const u64 got = *reinterpret_cast<const u64*>(address);
+    words[0] = u32(got), words[1] = u32(got >> 32);
+  } else {
+    words[0] = *reinterpret_cast<const u32*>(address);
   }
 }
 

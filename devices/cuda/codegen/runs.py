@@ -10,12 +10,11 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from devices.cuda.codegen.function import CudaFunction, certain_parts
-from devices.cuda.codegen.packs import certain_loads
-from devices.cuda.codegen.scalars import c_type, literal
+from devices.cuda.codegen.function import CudaFunction, certainly_computed
+from devices.cuda.codegen.scalars import c_type
 from devices.cuda.codegen.sums import Operand
 from devices.kernel.dtypes import F32, I8, I32, U8
-from devices.kernel.expr import Expr, Rewriter, children
+from devices.kernel.expr import Expr, Rewriter, children, const, walk
 from devices.kernel.kernels import rewrite
 from devices.kernel.symbolic import Dim, Sym, ceil_div, smaller, terms, var
 
@@ -32,6 +31,15 @@ class _Load(NamedTuple):
     @property
     def nbytes(self) -> int:
         return len(self.items) * self.items[0].dtype.itemsize
+
+
+class Field(NamedTuple):
+    """The unsigned number in some `bits` of the text `word`, from `bit` on, less `zero`."""
+
+    word: str
+    bit: int
+    bits: int
+    zero: Expr
 
 
 class Run:
@@ -56,9 +64,11 @@ class Run:
                 Expr.apply("where", place < term.extent, element, 0)
                 for place, element in zip(places, self.elements)
             ]
+        #: Whether decoding loads more, as from a table.
+        self.looks_up = any(e.op == "load" and children(e) for e in walk(*self.elements))
         self.loads: list[_Load] = []
         self.words = 0
-        for items in _neighbours(certain_loads(self.elements)):
+        for items in _neighbours(certainly_computed(self.elements[::-1])):
             self.loads.append(_Load(items, self.words))
             self.words += -(-self.loads[-1].nbytes // 4)
         self._bit_of = {
@@ -67,37 +77,41 @@ class Run:
             for n, item in enumerate(load.items)
         }
 
+    def alignment(self, function: CudaFunction) -> str:
+        """The condition that wide loads can be used. A caller's tensor may start anywhere."""
+        slots = {load.items[0].attr for load in self.loads if len(load.items) > 1}
+        if self.operand.packed or not slots:
+            return "true"
+        function.slots |= slots
+        return " && ".join(f"u64(b{slot}) % {CHUNK_BYTES} == 0" for slot in sorted(slots))
+
     def fetch(self, function: CudaFunction) -> None:
-        """Writes the loads into the array `raw`."""
+        """Writes the loads into the array `raw`. The variable `aligned` has the `alignment`."""
         for load in self.loads:
-            first = load.items[0]
-            element = function.element(first.attr, first.dims[0])
+            element = function.element(load.items[0].attr, load.items[0].dims[0])
             if len(load.items) == 1:
                 function.line(f"raw[{load.word}] = word_of({element});")
-                continue
-            checked = "" if self.operand.packed else f", is_aligned(b{first.attr})"
-            target = f"load_words<{load.nbytes // 4}>(raw + {load.word}"
-            function.line(f"{target}, &{element}{checked});")
+            else:
+                call = f"load_words<{load.nbytes // 4}>"
+                function.line(f"{call}(raw + {load.word}, &{element}, aligned);")
 
     def recall(self, function: CudaFunction) -> None:
         """Makes the elements read what was fetched."""
         for item, bit in self._bit_of.items():
             function.known[item] = f"item_of<{c_type(item.dtype)}>(raw[{bit // 32}], {bit % 32})"
-        for expr in _certain(self.elements):
-            whole, zero = expr.args if expr.op == "sub" else (expr, None)
-            if (code := self._code(whole)) is None:
-                continue
-            biased, bias = code
-            if zero is None:
-                function.known[expr] = f"({biased} - {literal(bias, F32)})"
-            elif _is_small_integer(zero):  # The sum is exact, and serves the whole run.
-                function.known[expr] = f"({biased} - {function.value(zero + bias)})"
+        for expr in certainly_computed(self.elements):
+            if (code := self.code(expr)) is not None:
+                # This sum is exact, and serves the whole run.
+                offset = function.value(code.zero + (1 << 23 - code.bit % 16))
+                biased = f"biased_code<{code.bit}, {code.bits}>({code.word})"
+                function.known[expr] = f"({biased} - {offset})"
 
-    def _code(self, expr: Expr) -> tuple[str, int] | None:
-        """For a float that is a few bits of a byte: the text of it plus a bias, and that bias."""
-        if expr.op != "cast" or expr.dtype != F32:
+    def code(self, expr: Expr) -> Field | None:
+        """For a float that is a few fetched bits, less a small whole number."""
+        whole, zero = expr.args if expr.op == "sub" else (expr, const(0, F32))
+        if whole.op != "cast" or whole.dtype != F32 or not _is_small_integer(zero):
             return None
-        (byte,), shift, bits = expr.args, 0, 8
+        (byte,), shift, bits = whole.args, 0, 8
         if byte.op == "and" and byte.dtype == I32 and byte.args[0].op == "shr":
             (wide, by), mask = byte.args[0].args, _number(byte.args[1])
             shift, bits = _number(by), mask.bit_length()
@@ -108,8 +122,9 @@ class Run:
         if byte not in self._bit_of or byte.dtype not in (U8, I8):
             return None
         word, bit = divmod(self._bit_of[byte] + shift, 32)
-        flipped, bias = (" ^ 0x80808080", 128) if byte.dtype == I8 else ("", 0)
-        return f"biased_code<{bit}, {bits}>(raw[{word}]{flipped})", bias + (1 << 23 - bit % 16)
+        if byte.dtype == I8:
+            return Field(f"raw[{word}] ^ 0x80808080", bit, bits, zero + 128)
+        return Field(f"raw[{word}]", bit, bits, zero)
 
 
 @lru_cache(maxsize=256)
@@ -131,11 +146,11 @@ def best_length(operand: Operand, term: Sym, least: int, most: int) -> int:
     return length
 
 
-def _neighbours(loads: list[Expr]) -> Iterator[list[Expr]]:
+def _neighbours(parts: list[Expr]) -> Iterator[list[Expr]]:
     """Groups that one aligned instruction can load. What data indexes is read when it is used."""
     rows: dict[tuple[int, Dim], dict[int, Expr]] = defaultdict(dict)
-    for load in loads:
-        if not children(load) and load.dtype.itemsize <= 4:
+    for load in parts:
+        if load.op == "load" and not children(load) and load.dtype.itemsize <= 4:
             place = terms(load.dims[0]).get((), 0)
             rows[load.attr, load.dims[0] - place][place] = load
     for (_, start), row in rows.items():
@@ -150,16 +165,6 @@ def _neighbours(loads: list[Expr]) -> Iterator[list[Expr]]:
                 and all(first + n in row for n in range(count))
             )
             yield [row.pop(first + n) for n in range(count)]
-
-
-def _certain(roots: list[Expr]) -> list[Expr]:
-    seen: dict[Expr, None] = {}
-    pending = list(roots)
-    while pending:
-        if (expr := pending.pop()) not in seen:
-            seen[expr] = None
-            pending += certain_parts(expr)
-    return list(seen)
 
 
 def _number(expr: Expr) -> int:

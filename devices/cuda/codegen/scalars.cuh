@@ -19,6 +19,8 @@ template <class To, class From> INLINE To bit_cast(From from) {
   return to;
 }
 
+INLINE float plus(float a, float b) { return a + b; }
+INLINE i32 plus(i32 a, i32 b) { return i32(u32(a) + u32(b)); }
 INLINE float multiply_add(float a, float b, float sum) { return fmaf(a, b, sum); }
 INLINE i32 multiply_add(i32 a, i32 b, i32 sum) { return i32(u32(a) * u32(b) + u32(sum)); }
 

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from devices.cuda.codegen.function import CudaFunction
 from devices.cuda.codegen.loops import loops
 from devices.cuda.codegen.module import Module, count
 from devices.kernel.dtypes import BOOL, F32, I32, DType
 from devices.kernel.expr import Expr, Rewriter, const, index, load, result
 from devices.kernel.kernels import Counters, Loops, Store, rewrite
-from devices.kernel.symbolic import Dim, Sym, flatten, unflatten, var
+from devices.kernel.symbolic import Dim, Sym, ceil_div, flatten, unflatten, var
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,12 @@ class Sums:
 
 def position_of(counters: Counters) -> Dim:
     return flatten(counters, [counter.extent for counter in counters])
+
+
+def span_of(function: CudaFunction, piece: Sym, steps: Dim) -> str:
+    """The first of the steps that a piece takes, and the one after its last."""
+    number, each = function.dim(piece), function.dim(ceil_div(steps, piece.extent))
+    return f"{number} * {each}, least<idx>(({number} + 1) * {each}, {function.dim(steps)})"
 
 
 def in_pieces(

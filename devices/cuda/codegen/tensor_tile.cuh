@@ -1,80 +1,69 @@
 // A block of four warps computes ROWS x COLUMNS elements of a product on tensor cores.
 //
-// The terms go through shared memory in stages of WIDTH chunks a line, where a line is a row of the
-// left operand or a column of the right. STAGES - 1 of them are on their way while one is used.
+// The terms go through shared memory in stages of WIDTH chunks a line. STAGES - 1 of them are on
+// their way while one is used.
 
 constexpr int TILE_THREADS = 128;
 
-// Brings one operand's stages, in runs of CHUNKS chunks. If WORDS is 0, `fetch` starts a copy.
-// Otherwise it loads that many words, from which `decode` later makes the chunks.
-template <int LINES, int WIDTH, int CHUNKS, int WORDS, class Fetch, class Decode> struct Feeder {
+// Brings the stages of LINES lines of a `Feed` to shared memory, from the line `first` on.
+template <int LINES, int WIDTH, class Source> struct Stager {
+  static constexpr int CHUNKS = Source::CHUNKS, WORDS = Source::WORDS;
   static constexpr int ACROSS = WIDTH / CHUNKS, DOWN = TILE_THREADS / ACROSS, TURNS = LINES / DOWN;
-  static_assert(TURNS * DOWN == LINES, "each thread has as many runs as any other");
-  const idx first, lines, runs;
-  Fetch fetch;
-  Decode decode;
+  static_assert(TURNS * DOWN == LINES && DOWN % 8 == 0, "turns are whole, and swizzled alike");
+  Source source;
+  const idx first;
   u32 raw[TURNS][WORDS ? WORDS : 1];
 
-  // Positions past the edge are clamped, not skipped: the work of finding a line is then
+  // Lines past the edge are clamped, not skipped: the work of finding a line is then
   // unconditional, and the compiler can lift it out of the loop over stages.
   template <class Visit> __device__ __forceinline__ void each(idx stage, bool wanted, Visit visit) {
-    const int across = threadIdx.x % ACROSS;
-    const idx run = stage * ACROSS + across;
+    const idx run = stage * ACROSS + threadIdx.x % ACROSS;
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {
-      const int line = threadIdx.x / ACROSS + turn * DOWN;
-      const bool exists = wanted && run < runs && first + line < lines;
-      visit(raw[turn], line, across * CHUNKS, least<idx>(first + line, lines - 1),
-            least<idx>(run, runs - 1), exists);
+      const idx line = first + threadIdx.x / ACROSS + turn * DOWN;
+      visit(turn, least<idx>(line, source.lines - 1), run, wanted && run < source.runs);
     }
   }
 
+  __device__ __forceinline__ Chunk* place(Chunk* tile, int turn, int chunk) {
+    const int own = swizzled<WIDTH>(threadIdx.x / ACROSS, threadIdx.x % ACROSS * CHUNKS + chunk);
+    return tile + own + turn * DOWN * WIDTH;
+  }
+
   __device__ __forceinline__ void start(Chunk* tile, idx stage, bool wanted) {
-    each(stage, wanted, [&](u32* words, int line, int chunk, idx place, idx run, bool exists) {
-      fetch(words, tile + swizzled<WIDTH>(line, chunk), place, run, exists);
-    });
+    auto fetch = [&](bool aligned) {
+      each(stage, wanted, [&](int turn, idx line, idx run, bool exists) {
+        source.fetch(raw[turn], place(tile, turn, 0), line, run, exists, aligned);
+      });
+    };
+    if (source.aligned) fetch(true);
+    else fetch(false);
   }
 
   __device__ __forceinline__ void finish(Chunk* tile, idx stage, bool wanted) {
     if constexpr (WORDS > 0)
-      each(stage, wanted, [&](u32* words, int line, int chunk, idx place, idx run, bool exists) {
+      each(stage, wanted, [&](int turn, idx line, idx run, bool exists) {
         Chunk made[CHUNKS] = {};
-        decode(words, made, place, run, exists);
+        source.decode(raw[turn], made, line, run, exists);
 #pragma unroll
-        for (int n = 0; n < CHUNKS; ++n) tile[swizzled<WIDTH>(line, chunk + n)] = made[n];
+        for (int n = 0; n < CHUNKS; ++n) *place(tile, turn, n) = made[n];
       });
   }
 };
 
-template <int LINES, int WIDTH, int CHUNKS, int WORDS, class Fetch, class Decode>
-INLINE auto feeder(idx tile, idx lines, idx runs, Fetch fetch, Decode decode) {
-  return Feeder<LINES, WIDTH, CHUNKS, WORDS, Fetch, Decode>{
-      tile * LINES, lines, runs, fetch, decode, {}};
-}
-
-// Copies a chunk, which is all `fill` unless it is `wanted`. A caller's tensor may start anywhere.
-template <class T> INLINE void copy_chunk(Chunk* to, const T* from, bool wanted, bool aligned,
-                                          u32 fill) {
-  if (fill && !wanted) {
-    *to = Chunk{{fill, fill, fill, fill}};
-  } else if (aligned || !wanted) {
-    start_copy(to, wanted ? from : reinterpret_cast<const T*>(u64(from) & ~15ull), wanted);
-  } else {
-#pragma unroll 1
-    for (int n = 0; n < int(16 / sizeof(T)); ++n) reinterpret_cast<T*>(to)[n] = from[n];
-  }
-}
-
 // Sums the stages from `begin` to `end`. write(row, pack, sums) gets four neighbouring columns.
 template <class Kind, int ROWS, int COLUMNS, int WARPS_DOWN, int WIDTH, int STAGES, class Left,
           class Right, class Write>
-INLINE void multiply_on_tensor_cores(idx begin, idx end, Left left, Right right, Write write) {
+INLINE void multiply_on_tensor_cores(idx down, idx across, idx begin, idx end, Left rows,
+                                     Right columns, Write write) {
   typedef typename Kind::Sum Sum;
   constexpr int WARPS_ACROSS = TILE_THREADS / 32 / WARPS_DOWN, STAGE = (ROWS + COLUMNS) * WIDTH;
   constexpr int TALL = ROWS / WARPS_DOWN, WIDE = COLUMNS / WARPS_ACROSS;
   const int lane = threadIdx.x & 31, warp = threadIdx.x >> 5;
   const int top = warp / WARPS_ACROSS * TALL, side = warp % WARPS_ACROSS * WIDE;
   Chunk* const shared = shared_chunks();
+  Stager<ROWS, WIDTH, Left> left = {rows, down * ROWS, {}};
+  Stager<COLUMNS, WIDTH, Right> right = {columns, across * COLUMNS, {}};
 
   auto start = [&](Chunk* tile, idx stage) {
     left.start(tile, stage, stage < end);
@@ -144,7 +133,7 @@ INLINE void multiply_on_tensor_cores(idx begin, idx end, Left left, Right right,
 #pragma unroll 2
     for (int line = lane / PACKS; line < 16; line += 32 / PACKS) {
       const idx row = left.first + top + 16 * band + line;
-      if (row < left.lines) write(row, pack, own[line * PITCH + lane % PACKS]);
+      if (row < rows.lines) write(row, pack, own[line * PITCH + lane % PACKS]);
     }
     __syncwarp();
   }

@@ -6,11 +6,11 @@
 
 constexpr int MOST_VECTOR_WARPS = 8;
 
-// Sums the runs from `begin` to `end`. fetch(raw, column, run) loads WORDS words of weights;
+// Sums the runs from `begin` to `end`. fetch(raw, column, run, true) loads WORDS words of weights;
 // read(x, row, run) gives LENGTH elements; add(sum, x, raw, column, run) adds their products.
 template <class T, int ROWS, int COLUMNS, int LENGTH, int WORDS, class Read, class Fetch, class Add,
           class Write>
-INLINE void multiply_vectors(idx down, idx across, idx rows, idx columns, idx begin, idx end,
+INLINE void multiply_vectors(idx down, idx across, idx begin, idx end, idx rows, idx columns,
                              Read read, Fetch fetch, Add add, Write write) {
   const int warp = threadIdx.x >> 5, warps = blockDim.x >> 5, eight = threadIdx.x >> 3 & 3;
   const idx first = across * 4 * COLUMNS;
@@ -19,7 +19,7 @@ INLINE void multiply_vectors(idx down, idx across, idx rows, idx columns, idx be
   auto fetch_next = [&](idx run) {
 #pragma unroll
     for (int n = 0; n < COLUMNS; ++n)
-      if (run < end) fetch(next[n], column_of(n), run);
+      if (run < end) fetch(next[n], column_of(n), run, true);
   };
 
   T sums[ROWS][COLUMNS] = {};
@@ -47,7 +47,7 @@ INLINE void multiply_vectors(idx down, idx across, idx rows, idx columns, idx be
     T sum = sums[n / COLUMNS][n % COLUMNS];
 #pragma unroll
     for (int distance = 1; distance < 8; distance *= 2)
-      sum = multiply_add(T(1), __shfl_xor_sync(~0u, sum, distance), sum);
+      sum = plus(sum, __shfl_xor_sync(~0u, sum, distance));
     if ((threadIdx.x & 7) == 0) of_warp[warp][4 * n + eight] = sum;
   }
   __syncthreads();
@@ -55,7 +55,6 @@ INLINE void multiply_vectors(idx down, idx across, idx rows, idx columns, idx be
   const idx column = first + threadIdx.x % (4 * COLUMNS);
   if (threadIdx.x >= RESULTS || row >= rows || column >= columns) return;
   T sum = of_warp[0][threadIdx.x];
-  for (int other = 1; other < warps; ++other)
-    sum = multiply_add(T(1), of_warp[other][threadIdx.x], sum);
+  for (int other = 1; other < warps; ++other) sum = plus(sum, of_warp[other][threadIdx.x]);
   write(row, column, sum);
 }

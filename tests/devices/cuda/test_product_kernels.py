@@ -18,7 +18,7 @@ THOROUGH = bool(os.environ.get("ENGINE_TEST_THOROUGH"))
 TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 3e-3, "bf16": 2e-2, "exact": 0}
 TILES = {"mma 128x128", "mma 128x64", "mma 64x64", "mma 64x64 split"}
 FLAT = {"mma 16x64", "mma 16x64 split"}
-VECTORS = {"vector 1x4", "vector 1x16"}
+VECTORS = {"vector 1x4", "vector 1x16", "mma vector 8x16"}
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_a_vector_by_each_format(check, format):
         x = normal(7, len(sample.numbers))
         check(sample.load, x, x @ sample.numbers, "fp32", {"vector 4x4"})
         load = lambda **settings: sample.load(**settings, precision="fp16")  # noqa: E731
-        check(load, x, x @ sample.numbers, "fp16", {"mma 16x64"})
+        check(load, x, x @ sample.numbers, "fp16", {"mma 16x64", "mma vector 8x16"})
 
 
 def convolved(x, w, stride, pad, groups, fill=0):
@@ -175,7 +175,9 @@ def test_windows_of_bytes_are_padded_with_their_zero_point(check, arch, channels
     check(load, x, convolved(x - 7.0, w, 1, 1, 1), "exact", {"mma 64x64"}, arch)
 
 
-@pytest.mark.parametrize(("m", "names"), [(67, {"mma 64x64 split"}), (1, {"vector 1x4"})])
+@pytest.mark.parametrize(
+    ("m", "names"), [(67, {"mma 64x64 split"}), (1, {"vector 1x4"}), (11, {"mma vector 8x16"})]
+)
 def test_bytes(check, m, names):
     x, w = extremes(m, 1040, dtype="u1"), extremes(1040, 35, dtype="i1")
     load = loader("g (uint8[M,1040] x) => (y) { y = MatMulInteger(x, w) }", {"w": w})
