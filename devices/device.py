@@ -42,6 +42,15 @@ class Ceiling(NamedTuple):
     bytes_per_second: float
 
 
+class Choice(NamedTuple):
+    """Which of a kernel's candidates runs it."""
+
+    winner: str
+    #: The fastest of the others, and its time over the winner's; unless they were not timed.
+    runner_up: str | None = None
+    margin: float | None = None
+
+
 class Target(ABC):
     """Generates code for one kind of hardware, which need not be present."""
 
@@ -140,6 +149,13 @@ class Context(ABC):
     def finish(self, results: Sequence[AnyTensor] = ()) -> list[Array]:
         """Waits for this thread's work, raises its KernelFault if any, and fetches `results`."""
         return [self.to_host(tensor) for tensor in results]
+
+    def start_tuning(self) -> None:  # noqa: B027
+        """Lets it time its kernels' candidates, where it would take a fixed choice."""
+
+    def choice(self, kernel: Kernel, sizes: tuple[int, ...]) -> Choice | None:
+        """For a kernel that has run at these sizes. None if it has only one way to run."""
+        return None
 
     def trim(self) -> None:
         """Gives back all memory that is only cached."""

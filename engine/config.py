@@ -69,6 +69,7 @@ class Config:
     placement: tuple[tuple[str, str], ...] = ()  # (pattern, device), in the order given.
     devices: tuple[tuple[str, DeviceConfig], ...] = ()
     weights: str = "stored"
+    tune: bool = True
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -282,6 +283,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "memory_limit": _size,
     "idle_limit": _size,
     "plan_memory": _boolean,
+    "tune": _boolean,
     "max_call_depth": lambda value: _integer(value, 1, 2**31 - 1),
     "cache_dir": _directory,
     "cache_limit": _size,

@@ -10,6 +10,8 @@ import pytest
 # One folder for all runs, so that kernels compile once, and the user's own cache is left alone.
 _CACHE = Path(tempfile.gettempdir()) / f"tensor-engine-tests-{os.getuid()}"
 os.environ.setdefault("ENGINE_CACHE_DIR", str(_CACHE))
+# A test that wants its kernels timed says so. The others count launches, and need them to repeat.
+os.environ.setdefault("ENGINE_TUNE", "false")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # A background job starts with Ctrl-C ignored, and would pass that on to the processes it starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -25,7 +25,16 @@ class CudaBackend(Backend):
         self._lock = threading.Lock()
 
     def devices(self) -> Sequence[Device]:
-        return self._find()
+        usable, reasons = [], []
+        for device in self._find():
+            try:
+                device.check()
+                usable.append(device)
+            except DeviceError as error:
+                reasons.append(str(error))
+        if not usable:
+            raise DeviceError("; ".join(dict.fromkeys(reasons)))
+        return usable
 
     def target(self, arch: str | None, precision: str) -> Target:
         from devices.cuda.target import CudaTarget
@@ -33,7 +42,7 @@ class CudaBackend(Backend):
         if arch is not None:
             return CudaTarget(self.libraries, arch, precision)
         try:
-            return self._find()[0].target(precision)
+            return self.devices()[0].target(precision)
         except DeviceError as error:
             raise DeviceError(
                 f"{error}. To compile with no GPU, name an architecture, such as sm_90"

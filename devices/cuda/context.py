@@ -3,21 +3,26 @@
 import math
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from devices.cache import DiskCache
+from devices.cuda.calls import Loader
 from devices.cuda.codegen import Unit
+from devices.cuda.launches import Launcher
 from devices.cuda.program import CudaProgram
 from devices.cuda.queue import Queue
 from devices.cuda.seam import Gpu, Libraries
 from devices.cuda.session import Session
 from devices.cuda.strided import Gatherer
 from devices.cuda.target import CudaTarget
-from devices.cuda.tensor import CudaTensor
-from devices.device import Context, Device, DeviceError, Program, Target
+from devices.cuda.tensor import Block, Buffer, CudaTensor
+from devices.cuda.tuning import Tuner
+from devices.device import Choice, Context, Device, DeviceError, Program, Target
 from devices.kernel.dtypes import Array, DType
+from devices.kernel.kernels import Kernel
 from devices.segment import Segment
 from devices.tensor import AnyTensor
 from memory import Allocator
@@ -32,6 +37,12 @@ class CudaDevice(Device):
         self.description = f"{gpu.name} ({gpu.arch}, {gpu.capacity / 2**30:.0f} GiB)"
         self._modules: dict[tuple[str, bool], dict[str, int]] = {}
         self._loading = threading.Lock()
+
+    def check(self) -> None:
+        """Raises DeviceError unless the installed libraries can run a model here."""
+        libraries = self.gpu.libraries
+        CudaTarget(libraries, self.gpu.arch, "fp32").check_compiler()
+        _ = libraries.blas, libraries.blas_types
 
     def target(self, precision: str) -> Target:
         return CudaTarget(self.gpu.libraries, self.gpu.arch, precision)
@@ -66,6 +77,17 @@ class CudaContext(Context):
         self._target, self._cache = target, cache
         self._queue = device.queue
         self._session = Session(device.queue, allocator)
+        self._load = Loader(
+            partial(device.functions, target=target, cache=cache),
+            partial(target.compile_ahead, cache=cache),
+        )
+        self._tuner = Tuner(self._session, target, cache, self._load)
+
+    def start_tuning(self) -> None:
+        self._tuner.is_on = True
+
+    def choice(self, kernel: Kernel, sizes: tuple[int, ...]) -> Choice | None:
+        return self._tuner.choice(kernel, sizes)
 
     def storage(self, nbytes: int) -> Any:
         return self._session.allocate(nbytes)
@@ -77,9 +99,15 @@ class CudaContext(Context):
         return tensor
 
     def empty(self, dtype: DType, shape: tuple[int, ...]) -> CudaTensor:
+        return self._tensor(Block, dtype, shape)
+
+    def sparse(self, dtype: DType, shape: tuple[int, ...]) -> CudaTensor:
+        return self._tensor(Buffer, dtype, shape)
+
+    def _tensor(self, kind: type[Block], dtype: DType, shape: tuple[int, ...]) -> CudaTensor:
         if dtype.hasobject:
             raise DeviceError(f"strings cannot be on {self.device.name}; place them on the cpu")
-        block = self._session.allocate(math.prod(shape) * dtype.itemsize)
+        block = self._session.allocate(math.prod(shape) * dtype.itemsize, kind)
         return CudaTensor(self.device.name, block, block.address, dtype, shape)
 
     def receive(self, tensor: AnyTensor) -> AnyTensor:
@@ -102,15 +130,11 @@ class CudaContext(Context):
             self._queue.upload(target.address, np.asarray(source))
 
     def load(self, segment: Segment, constants: Sequence[AnyTensor]) -> Program:
-        device, target, cache = self.device, self._target, self._cache
-        target.compile([launch.kernel for launch in segment.launches], cache)
-        return CudaProgram(
-            self._session,
-            segment,
-            constants,
-            [target.code(launch.kernel) for launch in segment.launches],
-            lambda unit, wide: device.functions(unit, wide, target, cache),
-        )
+        kernels = [launch.kernel for launch in segment.launches]
+        self._target.compile(kernels, self._cache)
+        codes = list(map(self._target.code, kernels))
+        launcher = Launcher(self._queue, segment, constants, codes, self._load, self._tuner)
+        return CudaProgram(self._session, segment, constants, launcher)
 
     def finish(self, results: Sequence[AnyTensor] = ()) -> list[Array]:
         arrays = [np.empty(tensor.shape, tensor.dtype) for tensor in results]
@@ -125,7 +149,7 @@ class CudaContext(Context):
 
     def trim(self) -> None:
         self._session.drop_graphs()
-        self._queue.reclaim()
+        self._queue.reclaim(everything=True)
         self.allocator.trim()
         self.device.gatherer.trim()
         self._queue.synchronize()

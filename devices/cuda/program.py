@@ -1,185 +1,195 @@
-"""Runs a segment: launch by launch at first, and as one CUDA graph once its sizes come again."""
+"""Runs a segment: launch by launch at first, and as one CUDA graph once its sizes come again.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import islice
+For a stream's step, it is enough that they grow steadily.
+"""
+
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from devices.cuda.codegen import FAULT, SCRATCH, Code, KernelCall, Unit
-from devices.cuda.seam import Gemm
+import numpy as np
+
+from devices.cuda.calls import Call, enqueue
+from devices.cuda.growth import History, Schedule, Unsteady
+from devices.cuda.launches import Launcher, Layout, Prepared, aligned
 from devices.cuda.session import Graph, Session
-from devices.cuda.tensor import Block
-from devices.device import Poll
-from devices.kernel.evaluate import Formula
+from devices.cuda.tensor import Block, Buffer
+from devices.device import DeviceError, Poll
 from devices.kernel.kernels import Scatter, stored_slots
 from devices.kernel.shape_cache import ShapeCache
-from devices.segment import Ref, Segment, Workspace
+from devices.segment import Segment
 from devices.tensor import AnyTensor
 
 # A graph has fixed addresses, so operands are copied in and out. Copying this many bytes takes
 # about as long as the launch from Python that the graph saves.
 _BYTES_WORTH_A_LAUNCH = 8 << 20
-_ALIGNMENT = 256
+# The captures that may fail for one set of buffers.
+_ATTEMPTS = 3
 
 
-@dataclass(frozen=True)
-class _Call:
-    """A kernel (`function`, `blocks`, `threads`) or a product, and its arguments.
+class _Course:
+    """The steps on one set of a stream's buffers. It lasts no longer than the first of them."""
 
-    A pointer is a byte offset from one of the run's bases: an operand, the workspace, or zero.
-    """
-
-    work: tuple[int, int, int] | Gemm
-    pointers: tuple[tuple[int, int], ...]
-    values: tuple[int, ...]
-    shared: int = 0
-
-
-@dataclass(eq=False)
-class _Prepared:
-    """A segment for one set of sizes. The fault flag is at `flag` in the workspace."""
-
-    calls: list[_Call]
-    operand_bytes: tuple[int, ...]
-    flag: int
-    workspace: int
-    suits_graph: bool
-    ran_directly: bool = False
+    def __init__(self, session: Session, addresses: dict[int, int]) -> None:
+        #: The address of each operand that is a buffer.
+        self.addresses = addresses
+        self.history, self.attempts = History(), _ATTEMPTS
+        #: The latest step that had no graph, and the schedule of the graph under `key`.
+        self.direct: Prepared | None = None
+        self.schedule: Schedule | None = None
+        self.key = object()
+        weakref.finalize(self, session.forgetter(self.key)).atexit = False
 
 
 class CudaProgram:
     def __init__(
-        self,
-        session: Session,
-        segment: Segment,
-        constants: Sequence[AnyTensor],
-        codes: Sequence[Code],
-        functions: Callable[[Unit, bool], dict[str, int]],
+        self, session: Session, segment: Segment, constants: Sequence[AnyTensor], launcher: Launcher
     ) -> None:
         self._session, self._queue, self._segment = session, session.queue, segment
-        self._constants = tuple(constants)
+        self._constants, self._launcher = tuple(constants), launcher
         self._read = _operands_read(segment)
         self._written = range(segment.inputs, segment.inputs + segment.outputs)
-        self._prepare = _Preparer(session, segment, self._constants, codes, functions)
-        self._prepared = ShapeCache[tuple[int, ...], _Prepared]()
+        self._prepared = ShapeCache[tuple[int, ...], Prepared]()
+        self._courses: weakref.WeakKeyDictionary[Buffer, _Course] = weakref.WeakKeyDictionary()
 
     def __call__(
         self, sizes: tuple[int, ...], operands: Sequence[AnyTensor], poll: Poll | None
     ) -> None:
-        prepared = self._prepared.get(sizes) or self._prepared.keep(sizes, self._prepare(sizes))
-        if not prepared.calls:
-            return
         tensors: Sequence[Any] = operands
-        addresses = [tensor.address for tensor in tensors]
-        graph = self._session.graph(prepared)
-        if graph is None and prepared.suits_graph and prepared.ran_directly:
-            graph = self._capture(prepared)
-        if graph is not None:
-            self._replay(graph, prepared, addresses)
+        if self._segment.lent:
+            self._step(sizes, tensors)
             return
-        workspace = self._session.allocate(prepared.workspace) if prepared.workspace else None
+        prepared = self._prepare(sizes)
+        graph = self._session.graph(prepared)
+        if graph is None and prepared.ran_directly and prepared.attempts:
+            # Should the graph be evicted, these sizes must come twice more to earn another.
+            prepared.ran_directly = False
+            graph = self._capture(prepared, prepared.calls, prepared.layout, prepared.operand_bytes)
+            prepared.attempts -= graph is None
+        if graph is None:
+            self._run(prepared, tensors)
+        else:
+            self._replay(graph, prepared.layout, tensors)
+
+    def _step(self, sizes: tuple[int, ...], tensors: Sequence[Any]) -> None:
+        """A graph names a stream's buffers where they lie, so it is for those buffers alone."""
+        addresses = {n: x.address for n, x in enumerate(tensors) if isinstance(x.base, Buffer)}
+        if not addresses or not self._session.allocator.caches:
+            self._run(self._prepare(sizes), tensors)
+            return
+        first = tensors[next(iter(addresses))].base
+        course = self._courses.get(first)
+        if course is None or course.addresses != addresses:
+            course = self._courses[first] = _Course(self._session, addresses)
+        course.history.add(sizes)
+        if self._follow(course, sizes, tensors):
+            return
+        if not (self._plan(course, sizes) and self._follow(course, sizes, tensors)):
+            prepared = self._prepare(sizes)
+            self._run(prepared, tensors)
+            course.direct = prepared
+
+    def _follow(self, course: _Course, sizes: tuple[int, ...], tensors: Sequence[Any]) -> bool:
+        graph, schedule = self._session.graph(course.key), course.schedule
+        rows = schedule.rows(sizes) if graph and schedule else None
+        if graph is None or schedule is None or rows is None:
+            return False
+        self._queue.upload(graph.block.address + schedule.table, np.array(rows, np.int64))
+        self._replay(graph, schedule.layout, tensors)
+        course.direct = None
+        return True
+
+    def _plan(self, course: _Course, sizes: tuple[int, ...]) -> bool:
+        """Captures a graph for this step and the next ones, if the last one shows the way."""
+        stride = course.history.stride
+        if stride is None or course.direct is None or not course.attempts:
+            return False
+        try:
+            schedule = Schedule(course.direct, stride, list(course.addresses))
+        except Unsteady:
+            return False
+        calls, lent = schedule.calls(self._launcher.load), course.addresses
+        graph = self._capture(course.key, calls, schedule.layout, schedule.operand_bytes, lent)
+        course.attempts -= graph is None or schedule.rows(sizes) is None
+        if graph is not None:
+            course.schedule = schedule
+        return graph is not None
+
+    def _prepare(self, sizes: tuple[int, ...]) -> Prepared:
+        known = self._prepared.get(sizes)
+        return known or self._prepared.keep(sizes, self._launcher.prepare(sizes))
+
+    def _run(self, prepared: Prepared, tensors: Sequence[Any]) -> None:
+        nbytes = prepared.layout.workspace
+        workspace = self._session.allocate(nbytes) if nbytes else None
         start = workspace.address if workspace else 0
         with self._queue.lock:
-            self._enqueue(prepared, [*addresses, start, 0], self._queue.stream)
-            self._watch(start + prepared.flag)
+            self._clear(start + prepared.layout.flag, self._queue.stream)
+            self._launcher.run(prepared, [*(tensor.address for tensor in tensors), start, 0])
+            self._watch(start + prepared.layout.flag)
         prepared.ran_directly = True
 
-    def _enqueue(self, prepared: _Prepared, bases: Sequence[int], stream: int) -> None:
-        gpu = self._queue.gpu
+    def _clear(self, flag: int, stream: int) -> None:
         if self._segment.faults:
-            gpu.zero(bases[-2] + prepared.flag, 4, stream)
-        for call in prepared.calls:
-            pointers = [bases[base] + offset for base, offset in call.pointers]
-            if isinstance(call.work, Gemm):
-                gpu.gemm(call.work, pointers, stream)
-            else:
-                gpu.launch(*call.work, [*pointers, *call.values], stream, call.shared)
+            self._queue.gpu.zero(flag, 4, stream)
 
     def _watch(self, flag: int) -> None:
         if self._segment.faults:
             self._session.watch(flag, self._segment.faults)
 
-    def _capture(self, prepared: _Prepared) -> Graph | None:
-        # Should the graph be evicted, these sizes must come twice more to earn another.
-        prepared.ran_directly = False
-        nbytes = _graph_bytes(prepared.workspace, prepared.operand_bytes)
-        try:
-            block = Block(self._queue, self._session.allocator, nbytes)
-            bases = [*_operand_copies(block, prepared), block.address, 0]
-            handle = self._queue.capture(lambda stream: self._enqueue(prepared, bases, stream))
-        except MemoryError:
-            prepared.suits_graph = False  # Launching directly needs less.
+    def _capture(
+        self,
+        key: Hashable,
+        calls: Sequence[Call],
+        layout: Layout,
+        operand_bytes: Sequence[int],
+        lent: Mapping[int, int] | None = None,
+    ) -> Graph | None:
+        """None if it is not worth it, or fails. The operands in `lent` are used where they lie."""
+        session, queue, lent = self._session, self._queue, lent or {}
+        # The graph keeps its copy of each other operand behind its workspace.
+        offsets, nbytes = {}, layout.workspace
+        for n, size in enumerate(operand_bytes):
+            if n not in lent:
+                offsets[n], nbytes = nbytes, nbytes + aligned(size + 1)
+        # Each copy round a replay costs the host nearly as much as a launch.
+        copies = sum(n in offsets for n in (*self._read, *self._written))
+        if not (
+            session.allocator.caches
+            and len(calls) >= max(copies, 2)
+            and sum(operand_bytes[n] for n in offsets) <= len(calls) * _BYTES_WORTH_A_LAUNCH
+            and nbytes <= session.graph_budget
+        ):
             return None
-        graph = Graph(self._queue, handle, block, self._constants)
-        self._session.keep(prepared, graph)
+        try:
+            block = Block(queue, session.allocator, nbytes)
+            own = {n: block.address + offset for n, offset in offsets.items()}
+            bases = [*(lent.get(n) or own[n] for n in range(len(operand_bytes))), block.address, 0]
+
+            def work(stream: int) -> None:
+                self._clear(block.address + layout.flag, stream)
+                enqueue(queue.gpu, calls, bases, stream)
+
+            handle = queue.capture(work)
+        except (MemoryError, DeviceError):
+            # Launching directly needs less memory, no other thread can spoil it, and it reports
+            # any error that lasts.
+            return None
+        graph = Graph(queue, handle, block, own, self._constants)
+        session.keep(key, graph)
         return graph
 
-    def _replay(self, graph: Graph, prepared: _Prepared, addresses: Sequence[int]) -> None:
-        queue, nbytes = self._queue, prepared.operand_bytes
-        copies = _operand_copies(graph.block, prepared)
+    def _replay(self, graph: Graph, layout: Layout, tensors: Sequence[Any]) -> None:
+        queue, copies = self._queue, graph.copies
         with queue.lock:
             for n in self._read:
-                queue.copy_from(queue, copies[n], addresses[n], nbytes[n])
+                if n in copies:
+                    queue.copy_from(queue, copies[n], tensors[n].address, tensors[n].nbytes)
             queue.gpu.replay(graph.handle, queue.stream)
             for n in self._written:
-                queue.copy_from(queue, addresses[n], copies[n], nbytes[n])
-            self._watch(graph.block.address + prepared.flag)
-
-
-class _Preparer:
-    """Works out a segment's calls for the values of its symbols."""
-
-    def __init__(
-        self,
-        session: Session,
-        segment: Segment,
-        constants: Sequence[Any],
-        codes: Sequence[Code],
-        functions: Callable[[Unit, bool], dict[str, int]],
-    ) -> None:
-        self._session, self._segment, self._constants = session, segment, constants
-        self._codes, self._functions = codes, functions
-        # Each copy round a replay costs the host nearly as much as a launch.
-        self._copies = len(_operands_read(segment)) + segment.outputs
-        launch_sizes = [size for launch in segment.launches for size in launch.sizes]
-        self._formula = Formula([*segment.operand_bytes, *launch_sizes], segment.symbols)
-        self._workspace = Workspace(segment)
-
-    def __call__(self, sizes: tuple[int, ...]) -> _Prepared:
-        offsets, temp_bytes = self._workspace.layout(sizes)
-        values = iter(self._formula.at(sizes))
-        operand_bytes = tuple(islice(values, len(self._segment.operand_bytes)))
-        flag = _aligned(temp_bytes)
-        in_workspace, absolute = len(operand_bytes), len(operand_bytes) + 1
-
-        def place(ref: Ref) -> tuple[int, int]:
-            if ref.space == "constant":
-                return absolute, self._constants[ref.index].address
-            return (ref.index, 0) if ref.space == "operand" else (in_workspace, offsets[ref.index])
-
-        calls = []
-        for launch, code in zip(self._segment.launches, self._codes):
-            places = {**dict(enumerate(map(place, launch.buffers))), FAULT: (in_workspace, flag)}
-            if launch.scratch is not None:
-                places[SCRATCH] = place(launch.scratch)
-            for call in code.calls(tuple(islice(values, len(launch.sizes)))):
-                pointers = tuple((places[s][0], places[s][1] + at) for s, at in call.pointers)
-                if isinstance(call, KernelCall):
-                    function = self._functions(code.unit(call.function), call.wide)[call.function]
-                    grid = function, call.blocks, call.threads
-                    calls.append(_Call(grid, pointers, call.values, call.shared))
-                else:
-                    calls.append(_Call(call.gemm, pointers, ()))
-
-        workspace = flag + _ALIGNMENT if self._segment.temps or self._segment.faults else 0
-        suits_graph = (
-            self._session.allocator.caches
-            and not self._segment.lent
-            and len(calls) >= max(self._copies, 2)
-            and sum(operand_bytes) <= len(calls) * _BYTES_WORTH_A_LAUNCH
-            and _graph_bytes(workspace, operand_bytes) <= self._session.graph_budget
-        )
-        return _Prepared(calls, operand_bytes, flag, workspace, suits_graph)
+                if n in copies:
+                    queue.copy_from(queue, tensors[n].address, copies[n], tensors[n].nbytes)
+            self._watch(graph.block.address + layout.flag)
 
 
 def _operands_read(segment: Segment) -> list[int]:
@@ -194,20 +204,3 @@ def _operands_read(segment: Segment) -> list[int]:
     # An output that no kernel touches is copied back, so it must be copied in as well.
     count = segment.inputs + segment.outputs
     return [n for n in range(count) if read.get(n, n >= segment.inputs)]
-
-
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % _ALIGNMENT
-
-
-def _graph_bytes(workspace: int, operand_bytes: Sequence[int]) -> int:
-    return workspace + sum(_aligned(nbytes + 1) for nbytes in operand_bytes)
-
-
-def _operand_copies(block: Block, prepared: _Prepared) -> list[int]:
-    """Where a graph keeps each operand: behind its workspace."""
-    addresses, end = [], block.address + prepared.workspace
-    for nbytes in prepared.operand_bytes:
-        addresses.append(end)
-        end += _aligned(nbytes + 1)
-    return addresses

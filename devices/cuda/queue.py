@@ -7,22 +7,27 @@ A freed block can therefore be handed out again at once: its next use is queued 
 import ctypes
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import ClassVar
 
 import numpy as np
 
-from devices.cuda.seam import LEGACY_STREAM, Gpu
+from devices.cuda.seam import Gpu
+from devices.device import DeviceError
 from devices.kernel.dtypes import Array
 from devices.tensor import Storage
 from memory import Allocator, OutOfMemoryError, PooledAllocator
 
-#: Stands for the stream of a consumer that did not name one.
-UNKNOWN_STREAM = -1
+#: Exported blocks wait, until they are this many or this large, to share one synchronisation.
+MOST_RETURNED_BLOCKS, MOST_RETURNED_BYTES = 16, 64 << 20
 # Larger copies go through the driver's own staging, so that pinned memory stays bounded.
 _LARGEST_STAGED = 64 << 20
 _MOST_STAGED_BYTES, _MOST_STAGED_BLOCKS = 128 << 20, 4096
+# Pinning is slow, and unpinning waits for the GPU. So that an input which grows at each step seldom
+# needs either, blocks up to this size come in powers of two.
+_LARGEST_ROUNDED = 1 << 20
 
 
 class Memory:
@@ -62,7 +67,8 @@ class Queue:
         self.pinned = PooledAllocator(pinned, idle_limit=_MOST_STAGED_BYTES)
         self._lock = threading.RLock()
         self._stream = 0
-        self._returned: deque[tuple[Allocator, int, set[int]]] = deque()
+        self._returned: deque[tuple[Allocator, int, int]] = deque()
+        self._is_overdue = False
         # Pinned blocks that queued copies still use.
         self._staged: list[Storage] = []
         self._staged_bytes = 0
@@ -102,8 +108,8 @@ class Queue:
             self.synchronize()
         elif array.nbytes:
             block = self._stage(array.nbytes)
-            _bytes_of(block).view(array.dtype).reshape(array.shape)[...] = array
-            self._copy_staged(block, address, block.address)
+            _bytes_of(block, array.nbytes).view(array.dtype).reshape(array.shape)[...] = array
+            self._copy_staged(block, address, block.address, array.nbytes)
 
     def download(self, array: Array, address: int) -> Callable[[], None]:
         """Starts to fill the dense `array`. Call what this returns after `synchronize`."""
@@ -112,12 +118,14 @@ class Queue:
                 self.gpu.copy(array.ctypes.data, address, array.nbytes, self.stream)
             return lambda: None
         block = self._stage(array.nbytes)
-        self._copy_staged(block, block.address, address)
-        return lambda: np.copyto(array.reshape(-1).view(np.uint8), _bytes_of(block))
+        self._copy_staged(block, block.address, address, array.nbytes)
+        return lambda: np.copyto(array.reshape(-1).view(np.uint8), _bytes_of(block, array.nbytes))
 
     def copy_from(self, other: "Queue", target: int, source: int, nbytes: int) -> None:
         """Copies from this GPU or another, between the source's last write and its next."""
         if nbytes and other is not self:
+            self.gpu.reach(other.gpu)
+            other.gpu.reach(self.gpu)
             self.follow(other.stream, other.gpu)
             self.gpu.copy(target, source, nbytes, self.stream)
             other.follow(self.stream, self.gpu)
@@ -140,26 +148,36 @@ class Queue:
         self._disposals.append((self.gpu, release))
         self._run_disposals()
 
-    def take_back(self, allocator: Allocator, address: int, readers: set[int]) -> None:
+    def take_back(self, allocator: Allocator, address: int, nbytes: int) -> None:
         """For finalisers: notes a block that other libraries' streams may still be reading."""
-        self._returned.append((allocator, address, readers))
+        self._returned.append((allocator, address, nbytes))
+        self._is_overdue |= not allocator.caches
 
-    def reclaim(self) -> None:
-        """Frees the blocks of `take_back`, behind their readers' work."""
+    def hasten(self) -> None:
+        """For finalisers: has the next `reclaim` leave no block waiting."""
+        self._is_overdue = bool(self._returned)
+
+    def reclaim(self, everything: bool = False) -> bool:
+        """Frees the blocks of `take_back` if they are due, and says whether it did."""
         if not self._returned:
-            return
+            return False
         with self.lock:
-            blocks = [self._returned.popleft() for _ in range(len(self._returned))]
-            self._follow_readers(stream for _, _, readers in blocks for stream in readers)
+            blocks = list(self._returned.copy())
+            nbytes = sum(size for *_, size in blocks)
+            is_due = len(blocks) >= MOST_RETURNED_BLOCKS or nbytes >= MOST_RETURNED_BYTES
+            if not (everything or is_due or self._is_overdue):
+                return False
+            try:
+                # A consumer may read on any of its streams, not only on the one that it named.
+                self.gpu.synchronize_all()
+            except DeviceError:  # Another library is capturing. A worse error will come again.
+                return False
+            self._is_overdue = False
+            for _ in blocks:
+                self._returned.popleft()
         for allocator, address, _ in blocks:
             allocator.free(address)
-
-    def _follow_readers(self, streams: Iterable[int]) -> None:
-        # Any stream but the default one may have been destroyed since, so it cannot be named.
-        if set(streams) <= {LEGACY_STREAM}:
-            self.follow(LEGACY_STREAM)
-        else:
-            self.gpu.synchronize_all()
+        return True
 
     @cached_property
     def _capture_stream(self) -> int:
@@ -172,23 +190,26 @@ class Queue:
             except IndexError:
                 return
             if not gpu.libraries.forked:
-                release()
+                with suppress(DeviceError):  # The GPU has failed, and its next use will say so.
+                    release()
 
     def _stage(self, nbytes: int) -> Storage:
         self.gpu.libraries.check_process()
+        if nbytes < _LARGEST_ROUNDED:
+            nbytes = 1 << (nbytes - 1).bit_length()
         too_many = len(self._staged) >= _MOST_STAGED_BLOCKS
         if too_many or self._staged_bytes + nbytes > _MOST_STAGED_BYTES:
             self.synchronize()
         return Storage(self.pinned, nbytes)
 
-    def _copy_staged(self, block: Storage, target: int, source: int) -> None:
+    def _copy_staged(self, block: Storage, target: int, source: int, nbytes: int) -> None:
         with self.lock:
             self._staged.append(block)
             self._staged_bytes += block.nbytes
-            self.gpu.copy(target, source, block.nbytes, self.stream)
+            self.gpu.copy(target, source, nbytes, self.stream)
 
 
-def _bytes_of(block: Storage) -> Array:
+def _bytes_of(block: Storage, nbytes: int) -> Array:
     # One ctypes array type serves every size, since ctypes keeps each type that it makes.
     window = (ctypes.c_char * _LARGEST_STAGED).from_address(block.address)
-    return np.frombuffer(memoryview(window), np.uint8, block.nbytes)
+    return np.frombuffer(memoryview(window), np.uint8, nbytes)

@@ -21,10 +21,15 @@ _MOST_UNREAD_FLAGS = 1024
 
 
 class Graph:
-    """A captured segment. It owns all the memory that it names: `block` and `constants`."""
+    """A captured segment. It owns the memory that it names, but for a stream's buffers.
 
-    def __init__(self, queue: Queue, handle: int, block: Block, constants: object) -> None:
-        self.handle, self.block, self.constants = handle, block, constants
+    `copies` has the address in `block` of each operand that is copied in or out.
+    """
+
+    def __init__(
+        self, queue: Queue, handle: int, block: Block, copies: dict[int, int], constants: object
+    ) -> None:
+        self.handle, self.block, self.copies, self.constants = handle, block, copies, constants
         destroy = partial(queue.gpu.destroy_graph, handle)
         weakref.finalize(self, queue.dispose, destroy).atexit = False
 
@@ -42,18 +47,20 @@ class Session:
         self.graph_budget = int(queue.gpu.capacity * GRAPH_SHARE)
         self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()  # Least recently used first.
         self._flags = _Flags()
+        # A block that waits to be reclaimed would keep all of its allocator's memory.
+        weakref.finalize(self, queue.hasten).atexit = False
 
-    def allocate(self, nbytes: int) -> Block:
+    def allocate(self, nbytes: int, kind: type[Block] = Block) -> Block:
         """Raises OutOfMemoryError only if there is no room even without the graphs."""
         self.queue.gpu.libraries.check_process()
         self.queue.reclaim()
         try:
-            return Block(self.queue, self.allocator, nbytes)
+            return kind(self.queue, self.allocator, nbytes)
         except MemoryError:
-            if not self._graphs:
+            if not self.queue.reclaim(everything=True) and not self._graphs:
                 raise
         self.drop_graphs()
-        return Block(self.queue, self.allocator, nbytes)
+        return kind(self.queue, self.allocator, nbytes)
 
     def graph(self, key: Hashable) -> Graph | None:
         with self.queue.lock:
@@ -67,9 +74,14 @@ class Session:
             graphs[key] = graph
             while (
                 len(graphs) > MOST_GRAPHS
-                or sum(each.block.nbytes for each in graphs.values()) > self.graph_budget
+                or sum(each.block.nbytes for each in list(graphs.values())) > self.graph_budget
             ):
                 graphs.popitem(last=False)
+
+    def forgetter(self, key: Hashable) -> Callable[[], object]:
+        """For finalisers: drops a graph. It takes no lock, and keeps nothing alive."""
+        reference = weakref.ref(self._graphs)
+        return lambda: (graphs := reference()) and graphs.pop(key, None)
 
     def drop_graphs(self) -> None:
         with self.queue.lock:

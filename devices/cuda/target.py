@@ -81,6 +81,14 @@ class CudaTarget(Target):
         finally:
             pool.shutdown(cancel_futures=True)
 
+    def compile_ahead(self, units: Sequence[Unit], cache: DiskCache) -> None:
+        """Compiles several at once. One that fails is left for `machine_code` to report."""
+        texts = [unit.text(wide=False) for unit in units]
+        missing = [text for text in texts if cache.get(self._cache_key(text)) is None]
+        with ThreadPoolExecutor(_COMPILER_THREADS) as pool:
+            builds = [pool.submit(self._build, text, cache) for text in missing]
+        counters["compiles"] += sum(build.exception() is None for build in builds)
+
     def machine_code(self, unit: Unit, wide: bool, cache: DiskCache) -> bytes:
         """`wide` code has 64-bit indexes, and is compiled only when a tensor needs them."""
         text = unit.text(wide)
@@ -89,7 +97,7 @@ class CudaTarget(Target):
             counters["compiles"] += 1
         return cubin
 
-    def _build(self, text: str, cache: DiskCache) -> bytes:
+    def check_compiler(self) -> None:
         version, known = self._libraries.compiler()
         if int(self.arch[3:]) not in known:
             names = ", ".join(f"sm_{arch}" for arch in known if arch >= OLDEST_ARCH)
@@ -97,6 +105,9 @@ class CudaTarget(Target):
                 f"NVRTC {version[0]}.{version[1]} cannot compile for {self.arch}: "
                 f"install a newer one, or choose from {names}"
             )
+
+    def _build(self, text: str, cache: DiskCache) -> bytes:
+        self.check_compiler()
         cubin, _ = self._libraries.compile(text, compiler_options(self.arch))
         cache.put(self._cache_key(text), cubin)
         return cubin

@@ -3,37 +3,43 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from devices.cuda.queue import UNKNOWN_STREAM, Queue
+from devices.cuda.queue import Queue
 from devices.cuda.seam import LEGACY_STREAM
 from devices.kernel.dtypes import BF16, U16, Array, DType
 from devices.tensor import Storage, Tensor
 from memory import Allocator
 
 _DLPACK_CUDA, _DLPACK_BFLOAT = 2, 4
+_DLPACK_NO_WAIT = -1
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 
 
 class Block(Storage):
-    """GPU memory of ours. `readers` are the other streams that it was exported to."""
+    """GPU memory of ours. Once it is `exported`, other libraries' streams may read it."""
 
-    __slots__ = ("queue", "readers")
+    __slots__ = ("exported", "queue")
 
     def __init__(self, queue: Queue, allocator: Allocator, nbytes: int) -> None:
-        self.queue = queue
-        self.readers: set[int] = set()
+        self.queue, self.exported = queue, False
         super().__init__(allocator, nbytes)
 
     def __del__(self) -> None:
-        if self.readers:
-            self.queue.take_back(self.allocator, self.address, self.readers)
+        if self.exported:
+            self.queue.take_back(self.allocator, self.address, self.nbytes)
         else:
             super().__del__()
+
+
+class Buffer(Block):
+    """A stream's, which stays where it is from step to step."""
+
+    __slots__ = ()
 
 
 @dataclass
@@ -42,7 +48,7 @@ class Borrowed:
 
     queue: Queue
     owner: object
-    readers: set[int] = field(default_factory=set)
+    exported: bool = False
 
 
 class CudaTensor(Tensor):
@@ -66,7 +72,7 @@ class CudaTensor(Tensor):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        self.base.readers.add(UNKNOWN_STREAM)
+        self.base.exported = True
         return {
             "version": 3,
             "shape": self.shape,
@@ -104,10 +110,9 @@ class CudaTensor(Tensor):
         header.device_type, header.device_id = self.__dlpack_device__()
         if self.dtype == BF16:
             header.code = _DLPACK_BFLOAT
-        reader = stream or LEGACY_STREAM
-        if reader != UNKNOWN_STREAM:
-            self.base.queue.lead(reader)
-        self.base.readers.add(reader)
+        if stream != _DLPACK_NO_WAIT:
+            self.base.queue.lead(stream or LEGACY_STREAM)
+        self.base.exported = True
         return capsule
 
 
@@ -153,7 +158,7 @@ def adopt(array: Any, queues: Sequence[Queue]) -> Adopted:
 
 def _from_dlpack(array: Any, queue: Queue) -> Adopted:
     # The capsule is kept and never marked as used, so its own destructor releases the array.
-    capsule = array.__dlpack__(stream=queue.stream)
+    capsule = queue.gpu.while_current(lambda: array.__dlpack__(stream=queue.stream))
     header = _header_of(capsule)
     if (header.code, header.bits, header.lanes) == (_DLPACK_BFLOAT, 16, 1):
         dtype = BF16
@@ -174,7 +179,9 @@ def _from_interface(array: Any, queues: Sequence[Queue]) -> Adopted:
     if interface.get("mask") is not None:
         raise ValueError("a masked GPU array cannot be an input")
     address, shape = interface["data"][0], tuple(map(int, interface["shape"]))
-    queue = _queue_of(queues[0].gpu.owner(address) if all(shape) else 0, queues)
+    # Any GPU can say whose the memory is, and one that is in use needs no new context to do so.
+    gpu = next((queue.gpu for queue in queues if queue.gpu.context), queues[0].gpu)
+    queue = _queue_of(gpu.owner(address) if all(shape) else gpu.index, queues)
     dtype = np.dtype(interface["typestr"])
     view = _view(Borrowed(queue, array), address, dtype, shape, interface.get("strides"))
     # Before version 3 there was no such key, and producers used the default stream.

@@ -30,6 +30,9 @@ class Settings:
     weights: Annotated[
         str | None, Option(metavar="FORMAT", help="stored, or int8 or int4 to quantise at load.")
     ] = None
+    tune: Annotated[
+        bool | None, Option("--tune/--no-tune", help="Time a GPU's candidates for each kernel.")
+    ] = None
     place: Annotated[
         Names, Option(metavar="PATTERN=DEVICE", help="Pin inputs, weights or nodes. Repeatable.")
     ] = None
@@ -40,8 +43,8 @@ class Settings:
 
     def combinations(self) -> list[dict[str, Any]]:
         """The keywords for each choice of device, allocator and threads among those listed."""
-        common = {"precision": self.precision, "config": self.config, "constants": self.constants}
-        common["weights"] = self.weights
+        common: dict[str, Any] = {"config": self.config, "constants": self.constants}
+        common |= {"precision": self.precision, "weights": self.weights, "tune": self.tune}
         common["placement"] = ",".join(self.place) if self.place else None
         names = ("device", "allocator", "threads")
         choices = [listed(getattr(self, name)) or [None] for name in names]

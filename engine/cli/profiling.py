@@ -59,6 +59,7 @@ def profile_model(
     }
     whole = sum(operation.seconds for operation in operations)
     headings = (">time", ">share", ">calls", ">GFLOP/s", ">bytes", ">GB/s")
+    has_choices = any(each.winner for each in operations)
     rows = [
         (
             *_figures([each], runs, whole),
@@ -68,12 +69,13 @@ def profile_model(
             each.arithmetic,
             _share(each, ceilings.get(each.device)),
             each.kernel,
+            *[_winner(each)] * has_choices,
             node_list(each.nodes, _MOST_NODES),
         )
         for each in operations[: top or None]
     ]
-    about = ("device", "kind", "weights", "arithmetic", ">ceiling", "kernel", "nodes")
-    show_table((*headings, *about), rows)
+    about = ("device", "kind", "weights", "arithmetic", ">ceiling", "kernel")
+    show_table((*headings, *about, *["winner"] * has_choices, "nodes"), rows)
     if len(rows) < len(operations):
         show(f"and {len(operations) - len(rows)} more; --top 0 prints them all")
     kinds = defaultdict(list)
@@ -106,6 +108,12 @@ def _figures(operations: list[Operation], runs: int, whole: float) -> tuple[str,
         size_text(nbytes / runs) if nbytes else "",
         f"{nbytes / seconds / 1e9:.1f}" if nbytes and seconds else "",
     )
+
+
+def _winner(operation: Operation) -> str:
+    if operation.margin is None:
+        return operation.winner and f"{operation.winner} (not timed)"
+    return f"{operation.winner} ({operation.margin:.2f}x {operation.runner_up})"
 
 
 def _share(operation: Operation, ceiling: Ceiling | None) -> str:

@@ -27,6 +27,7 @@ class Interpreter:
         poll: Poll | None = None,
         hooks: object = None,
         to_host: bool = True,
+        kept: int = 0,
     ) -> list[Any]:
         if hooks is not None:
             raise ConfigError('hooks need executor="vm"')

@@ -83,7 +83,10 @@ class Binding:
         except ValueError as error:
             raise ConfigError(str(error)) from error
         target = compiler.target(name)
-        return device.open(target, allocator, compiler.cache, compiler.config.threads)
+        context = device.open(target, allocator, compiler.cache, compiler.config.threads)
+        if compiler.config.tune:
+            context.start_tuning()
+        return context
 
     def _load(self, code: Code) -> Runner:
         if not all(map(is_registered, code.host_functions())):

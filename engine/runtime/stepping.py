@@ -155,9 +155,12 @@ class Stepper:
     def _run(self, form: _Form, cell: list[State], fed: list[Any], poll: Poll | None) -> list[Any]:
         if cell[0].form is not form:
             self._fit(form, cell, [0] * len(form.lengths))
+        to_host, kept = not any(isinstance(value, Tensor) for value in fed), len(cell[0].ready)
         while True:
             try:
-                results = form.invoke(STEP, fed + cell[0].ready, poll=poll, to_host=False)
+                results = form.invoke(
+                    STEP, fed + cell[0].ready, poll=poll, to_host=to_host, kept=kept
+                )
                 break
             except Respecialise as failure:
                 if failure.site != NO_ROOM:
@@ -165,7 +168,7 @@ class Stepper:
                 needed = [substitute(length, failure.sizes) for length in form.lengths]
             self._fit(form, cell, [n if isinstance(n, int) else 0 for n in needed])
         returned, carried = results[: form.returned], results[form.returned :]
-        if not any(isinstance(value, Tensor) for value in fed):
+        if to_host:
             returned = list(map(self._binding.to_host, returned))
         state = State([], form, carried)
         old = cell[0].ready[: len(form.buffers)]

@@ -76,11 +76,11 @@ def _with_hooks(step: Step, instruction: ins.Instruction, loaded: Loaded) -> Ste
 
     def hooked(frame: Frame) -> None:
         hooks, event = frame[-1].hooks, describe(frame)
-        loaded.residence.finish([], to_host=False)
+        loaded.residence.finish([])
         if hooks.before:
             hooks.before(event)
         step(frame)
-        loaded.residence.finish([], to_host=False)
+        loaded.residence.finish([])
         if hooks.after:
             hooks.after(replace(event, outputs=event.outputs or tuple(results(frame))))
 

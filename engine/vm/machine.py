@@ -45,7 +45,7 @@ class Machine:
             for placed in code.segments
         ]
         # Other threads will use the constants, and their work is not ordered after this one's.
-        residence.finish([], to_host=False)
+        residence.finish([])
         self._loaded = Loaded(code, residence, constants, programs)
         self._routines = {f.name: prepare(f, self._loaded, hooked=False) for f in code.functions}
 
@@ -62,10 +62,12 @@ class Machine:
         poll: Poll | None = None,
         hooks: Hooks | None = None,
         to_host: bool = True,
+        kept: int = 0,
     ) -> list[Any]:
         """Runs a function. The results share memory with nothing, unless they are `outputs`.
 
         `outputs` has a buffer or None for each result. `poll` is called often, and may raise.
+        The last `kept` results stay on their devices, even with `to_host`.
         """
         routines = self._routines if hooks is None else self._hooked_routines
         routine = routines.get(name)
@@ -84,7 +86,7 @@ class Machine:
             else:
                 results = self._run(block, frame, routines, run)
             if self._has_devices or routine.borrowed or outputs is not None:
-                self._hand_over(routine, results, outputs, to_host)
+                self._hand_over(routine, results, outputs, (len(results) - kept) * to_host)
         except BaseException as error:
             # The traceback keeps this call's variables, and must not keep the run's memory.
             frame.clear()
@@ -95,27 +97,27 @@ class Machine:
         return results
 
     def _hand_over(
-        self, routine: Routine, results: list[Any], outputs: Sequence[Any] | None, to_host: bool
+        self, routine: Routine, results: list[Any], outputs: Sequence[Any] | None, fetched: int
     ) -> None:
         residence = self._residence
         if len(results) != len(routine.code.fresh):
             counts = f"{len(routine.code.fresh)} results, got {len(results)}"
             raise RunError(f"{Site(routine.code.name)}: expected {counts}")
 
-        def detach(tensor: Any) -> Any:
-            fetch = to_host and isinstance(tensor, Tensor)
-            return residence.move(tensor, residence.host) if fetch else residence.copy(tensor)
+        def fetch(tensor: Any) -> Any:
+            is_remote = isinstance(tensor, Tensor)
+            return residence.move(tensor, residence.host) if is_remote else residence.copy(tensor)
 
         for n in routine.borrowed:
-            will_be_fetched = to_host and isinstance(results[n], Tensor)
+            will_be_fetched = n < fetched and isinstance(results[n], Tensor)
             if not will_be_fetched or (outputs is not None and any(o is not None for o in outputs)):
-                results[n] = map_tensors(results[n], detach)
+                results[n] = map_tensors(results[n], fetch if n < fetched else residence.copy)
         if outputs is None:
-            residence.finish(results, to_host)
+            residence.finish(results, fetched)
             return
         fill(routine.code, outputs, results, residence)
         rest = [result if buffer is None else None for result, buffer in zip(results, outputs)]
-        residence.finish(rest, to_host)
+        residence.finish(rest, fetched)
         results[:] = [result if buffer is None else buffer for result, buffer in zip(rest, outputs)]
 
     def _run(

@@ -55,9 +55,9 @@ class Residence:
         context.copy_into(duplicate, tensor)
         return duplicate
 
-    def finish(self, results: list[Any], to_host: bool) -> None:
-        """Waits for every device. With `to_host`, fetches each one's results in the same wait."""
-        remote = [n for n, value in enumerate(results) if to_host and isinstance(value, Tensor)]
+    def finish(self, results: list[Any], fetched: int = 0) -> None:
+        """Waits for every device, and brings the first `fetched` results over in the same wait."""
+        remote = [n for n in range(fetched) if isinstance(results[n], Tensor)]
         owners = [self.owner(results[n]) for n in remote]
         for context in self.contexts:
             places = [n for n, owner in zip(remote, owners) if owner is context]

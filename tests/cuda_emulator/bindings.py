@@ -7,18 +7,23 @@ import numpy as np
 
 from devices.cuda.seam import Libraries
 from tests.cuda_emulator import blas, native
-from tests.cuda_emulator.machine import PINNED, Stream, Violation, memory
+from tests.cuda_emulator.machine import (
+    CAPTURE_INVALIDATED,
+    CAPTURE_UNSUPPORTED,
+    PINNED,
+    CudaError,
+    Stream,
+    Violation,
+    memory,
+)
 
-
-class CudaError(RuntimeError):
-    def __init__(self, status):
-        super().__init__(f"emulated CUDA error {status}")
-        self.status = status
+#: How a compiled image ends. A real one ends in a zero too, which CuPy takes for a string's.
+_END = b"\n// end\0"
 
 
 class Runtime:
     CUDARuntimeError = CudaError
-    eventDisableTiming = 2
+    eventDefault, eventDisableTiming = 0, 2
     hostAllocPortable = 1
     memcpyDefault = 4
     memoryTypeDevice, memoryTypeManaged = 2, 3
@@ -31,12 +36,15 @@ class Runtime:
     def getDeviceCount(self):
         return self._machine.devices
 
+    def driverGetVersion(self):
+        return self._machine.driver
+
     def getDeviceProperties(self, device):
         machine = self._machine
         return {
             "name": b"Emulated GPU",
-            "major": machine.arch // 10,
-            "minor": machine.arch % 10,
+            "major": machine.archs[device] // 10,
+            "minor": machine.archs[device] % 10,
             "totalGlobalMem": machine.capacity,
             "multiProcessorCount": 132,
             "sharedMemPerBlockOptin": machine.shared_limit,
@@ -45,7 +53,24 @@ class Runtime:
     def setDevice(self, device):
         if not 0 <= device < self._machine.devices:
             raise CudaError(101)
-        self._machine.thread.device = device
+        self._machine.thread.device = self._machine.thread.chosen = device
+        self._machine.contexts.add(device)
+
+    def getDevice(self):
+        thread = self._machine.thread
+        return thread.chosen if thread.device is None else thread.device
+
+    def deviceCanAccessPeer(self, device, peerDevice):
+        return int(self._machine.linked and device != peerDevice)
+
+    def deviceEnablePeerAccess(self, peerDevice):
+        machine = self._machine
+        if not self.deviceCanAccessPeer(machine.device, peerDevice):
+            raise CudaError(101)
+        if (machine.device, peerDevice) in machine.peers:
+            raise CudaError(704)
+        machine.peers.add((machine.device, peerDevice))
+        machine.contexts.add(peerDevice)
 
     def malloc(self, size):
         machine = self._machine
@@ -80,21 +105,31 @@ class Runtime:
         self._machine.stream(stream).drain()
 
     def deviceSynchronize(self):
+        self._machine.outside_capture("a synchronisation of the device")
         streams = self._machine.streams()
-        if any(stream.captured is not None for stream in streams):
-            raise Violation("a synchronisation of the device during capture")
+        if capturing := [stream for stream in streams if stream.captured is not None]:
+            for stream in capturing:
+                stream.invalidated = True
+            raise CudaError(CAPTURE_UNSUPPORTED)
         self._counts["synchronizations"] += 1
         for stream in streams:
             stream.drain()
 
     def eventCreateWithFlags(self, flags):
-        return self._machine.register(SimpleNamespace(device=self._machine.device))
+        return self._machine.register(SimpleNamespace(device=self._machine.device, flags=flags))
 
     def eventRecord(self, event, stream):
         marker, recorded = self._objects[event], self._machine.stream(stream)
         if marker.device != recorded.device:
             raise Violation("an event was recorded on another device's stream")
         marker.stream, marker.position = recorded, recorded.queued
+        if not marker.flags & self.eventDisableTiming:
+            recorded.submit(lambda: setattr(marker, "time", self._machine.clock))
+
+    def eventElapsedTime(self, start, end):
+        if not all(hasattr(self._objects[event], "time") for event in (start, end)):
+            raise CudaError(600)
+        return self._objects[end].time - self._objects[start].time
 
     def streamWaitEvent(self, stream, event, flags=0):
         marker = self._objects[event]
@@ -110,6 +145,10 @@ class Runtime:
         if to_host and from_host:
             raise Violation("a copy names no device memory")
         self._counts["downloads" if to_host else "uploads" if from_host else "device_copies"] += 1
+        machine.copied += size * (not (to_host or from_host))
+        if not (to_host or from_host) and target.owner != source.owner:
+            pair = target.owner, source.owner
+            self._counts["copies_through_host"] += not {pair, pair[::-1]} <= machine.peers
         if target is None or source is None:
             machine.outside_capture("a copy with pageable memory")
         data = ctypes.string_at(src, size) if source is None else src
@@ -135,6 +174,9 @@ class Runtime:
         capturing = self._machine.stream(stream)
         work, capturing.captured = capturing.captured, None
         self._machine.thread.capturing = False
+        if capturing.invalidated:
+            capturing.invalidated = False
+            raise CudaError(CAPTURE_INVALIDATED)
         return self._machine.register((capturing.device, work))
 
     def graphInstantiate(self, graph):
@@ -178,12 +220,15 @@ class Driver:
         return 0 if device is None else device + 1
 
     def ctxSetCurrent(self, ctx):
-        self._machine.thread.device = ctx - 1
+        self._machine.thread.device = ctx - 1 if ctx else None
 
     def moduleLoadData(self, image):
         self._machine.outside_capture("loading a module")
-        self._machine.sources.append(image.decode())
-        return self._machine.register((self._machine.device, image.decode()))
+        if image.endswith(_END[:-1]):
+            raise Violation("a module's image lacks its last byte")
+        source = image.removesuffix(_END).decode()
+        self._machine.sources.append(source)
+        return self._machine.register((self._machine.device, source))
 
     def moduleGetFunction(self, module, funcname):
         device, source = self._machine.objects[module]
@@ -247,7 +292,7 @@ class Compiler:
         """g++ is left until a function is loaded, since many candidates never are."""
 
     def getCUBIN(self, prog):
-        return self._machine.objects[prog].encode()
+        return (self._machine.objects[prog].encode() + _END)[:-1]
 
     def getProgramLog(self, prog):
         return ""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from devices.kernel.dtypes import BF16, F16, F32, I8, I32
-from tests.cuda_emulator.machine import Violation, memory
+from tests.cuda_emulator.machine import CudaError, Violation, memory
 
 _DTYPES = {0: F32, 2: F16, 3: I8, 10: I32, 14: BF16}
 #: The types of the scales, the operands and the result that each kind of arithmetic takes.
@@ -17,7 +17,7 @@ _COMBINATIONS = {
     74: [(F32, F32, F32)],
     77: [(F32, F32, F32)],
 }
-_NOT_SUPPORTED = 15
+_EXECUTION_FAILED, _NOT_SUPPORTED = 13, 15
 
 
 class Cublas:
@@ -107,7 +107,9 @@ class CublasLt:
             in_fours = (a.ld, b.ld, d.rows, b.rows, *alignments)
             plain = operation.TRANSA and operation.EPILOGUE == self.Epilogue.DEFAULT
             return plain and not any(each % 4 for each in in_fours)
-        return a.dtype == b.dtype and (a.dtype != BF16 or self._machine.arch >= 80)
+        return a.dtype == b.dtype and (
+            a.dtype != BF16 or self._machine.archs[self._machine.device] >= 80
+        )
 
     def matmul_algo_cap_get_attribute(self, algo, attr, buf, size_in_bytes, size_written):
         memory(buf, np.int32, 1)[0] = memory(algo, np.uint64, 1)[0] > 0
@@ -120,8 +122,8 @@ class CublasLt:
         if self._objects[light_handle] != machine.device:
             raise Violation("a cuBLASLt handle was used on another device")
         alpha, beta = (memory(scale, operation.scales, 1)[0] for scale in (alpha, beta))
-        out_of_place, *alignments = memory(algo, np.uint64, 5).tolist()
-        if c != d and not out_of_place:
+        number, *alignments = memory(algo, np.uint64, 5).tolist()
+        if c != d and number == 0:
             raise Violation("this algorithm needs C and D to be the same")
         allocations = [machine.on_device(workspace, workspace_size_in_bytes, "a GEMM")]
         a, b, c, d = (
@@ -146,9 +148,17 @@ class CublasLt:
                 total = alpha * (left @ right) + bias.astype(sums)
                 total = total + beta * c.astype(sums) if beta else total
                 d[...] = np.fmax(total, 0) if epilogue & self.Epilogue.RELU else total
+            is_scalar = a.dtype == F32 and compute == Cublas.ComputeType.COMPUTE_32F
+            kind = "scalar_operations" if is_scalar else "tensor_operations"
+            machine.counts[kind] += 2 * d.size * a.shape[2]
+            moved = a.nbytes + b.nbytes + d.nbytes + c.nbytes * bool(beta)
+            machine.counts["bytes_moved"] += moved + bias.nbytes * bool(bias.ndim)
 
         machine.counts["gemms"] += 1
-        machine.submit(stream, "a GEMM", allocations, work)
+        try:
+            machine.submit(stream, f"a GEMM by algorithm {number}", allocations, work)
+        except CudaError:
+            raise self.cuBLASLtError(_EXECUTION_FAILED) from None
 
     def _matrices(self, address, layout, alignment, allocations):
         batch, stride = layout.BATCH_COUNT, layout.STRIDED_BATCH_OFFSET

@@ -10,12 +10,19 @@ import numpy as np
 
 POISON, GUARD, GUARD_BYTES = 0xFF, 0xA5, 1024  # Poison reads as NaN, or as -1.
 PINNED = "pinned"
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 900, 901
 #: KiB of shared memory that a block may opt in to, by architecture.
 SHARED_LIMITS = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 class Violation(AssertionError):
     """Something that a real GPU would refuse, or get wrong."""
+
+
+class CudaError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"emulated CUDA error {status}")
+        self.status = status
 
 
 class Allocation:
@@ -30,11 +37,12 @@ class Allocation:
         self._guards = self._all[:start], self._all[start + nbytes :]
         for guard in self._guards:
             guard[:] = GUARD
+        self._whole = [guard.tobytes() for guard in self._guards]
 
     def check(self, what):
         if self.freed:
             raise Violation(f"{what} uses memory that was freed")
-        if any(guard.tobytes().strip(bytes([GUARD])) for guard in self._guards):
+        if [guard.tobytes() for guard in self._guards] != self._whole:
             raise Violation(f"{what} wrote outside an allocation of {self.nbytes} bytes")
 
 
@@ -44,8 +52,11 @@ class Stream:
         self.pending = deque()
         self.queued = self.done = 0
         self.captured = None  # While it is capturing, the work so far.
+        self.invalidated = False
 
     def submit(self, work):
+        if self.invalidated:
+            raise CudaError(CAPTURE_INVALIDATED)
         if self.captured is not None:
             self.captured.append(work)
         else:
@@ -59,7 +70,8 @@ class Stream:
 
 
 class _Thread(threading.local):
-    device = None
+    device = None  # That of the current context.
+    chosen = 0  # The device that the runtime takes when no context is current.
     capturing = False
 
 
@@ -68,16 +80,23 @@ class Machine:
 
     The counts are of calls by the host: "launches" and "gemms" (made directly or captured),
     "graph_launches", "captures", "uploads", "downloads", "device_copies", "synchronizations",
-    "allocations", "pinned_allocations" and "frees". `sources` has all the code that was loaded.
+    "allocations", "pinned_allocations" and "frees"; and "copies_through_host", between GPUs with no
+    peer access. `sources` has all the code that was loaded.
     """
 
     def __init__(self, devices, warp_order, capacity, arch):
         self.devices, self.warp_order, self.capacity = devices, warp_order, capacity
-        self.arch, self.shared_limit = arch, SHARED_LIMITS[arch] << 10
+        self.archs, self.shared_limit = [arch] * devices, SHARED_LIMITS[arch] << 10
+        self.contexts = set()  # The devices that have one.
+        self.linked, self.peers = True, set()  # Whether GPUs can reach each other, and which may.
         self.algorithms = 3  # How many cuBLASLt suggests for a product.
         self.metered = False  # Whether kernels loaded from now on add to "bytes_moved", slowly.
+        #: Milliseconds, from the name of some work: a function's, or "a GEMM by algorithm 0".
+        self.duration = lambda what: 1.0
+        self.clock, self.driver = 0.0, 13000
         self.counts = Counter()
         self.sources = []
+        self.copied = 0  # Bytes, from device memory to device memory.
         self.used = Counter()  # Bytes, by owner.
         self.lock = threading.RLock()
         self.thread = _Thread()
@@ -158,6 +177,7 @@ class Machine:
                 if allocation.freed:
                     allocation.check(what)
             work()
+            self.clock += self.duration(what)
             for allocation in allocations:
                 allocation.check(what)
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from devices.device import Ceiling, counters
+from devices.device import Ceiling, Choice, counters
 from devices.kernel.kernels import Kernel, Product
 from devices.tensor import AnyTensor, Tensor
 from engine import _restore
@@ -47,6 +47,11 @@ class Operation:
     #: For a product: the format of its weights, and its arithmetic.
     format: str = ""
     arithmetic: str = ""
+    #: For a kernel with candidates: the one that ran; and if they were timed, the next best, and
+    #: its time over the winner's.
+    winner: str = ""
+    runner_up: str | None = None
+    margin: float | None = None
 
     def share_of(self, ceiling: Ceiling) -> tuple[float, str]:
         """The least time that it could take over the time that it took, and what sets that."""
@@ -165,7 +170,8 @@ class Profiler:
             steps = [(step, calls, self._seconds[step]) for step, calls in self._calls.items()]
         for step, calls, seconds in steps:
             if step.kind != "call":
-                key = (step.kind, step.nodes, step.device, step.kernel_name, _parts_of(step.kernel))
+                parts = (*_parts_of(step.kernel), *(self._choice(step) or Choice("")))
+                key = (step.kind, step.nodes, step.device, step.kernel_name, parts)
                 added = calls, seconds, *(calls * each for each in step.cost)
                 sums[key] = [a + b for a, b in zip(sums.get(key, (0, 0, 0, 0)), added)]
         operations = [Operation(*key, *values, *parts) for (*key, parts), values in sums.items()]
@@ -215,6 +221,11 @@ class Profiler:
             function.name: {p.name: remote[p.device] for p in function.inputs if p.device in remote}
             for function in metadata.functions
         }
+
+    def _choice(self, step: _Step) -> Choice | None:
+        if step.kernel is None:
+            return None
+        return self._model._binding.context(step.device).choice(step.kernel, step.sizes)
 
     def _moved(self, name: str, value: Any, device: str | None) -> Any:
         """The value with its host tensors sent to `device`, or with None the others fetched."""

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from devices import get_device
+from devices.cuda import queue
 from devices.kernel.dtypes import BF16, BOOL, F16, F32, I64
 from devices.registry import adopt
 from tests.devices.harness import by_interface, open_context, random
@@ -64,15 +65,34 @@ def test_we_wait_for_the_producers_stream(emulator):
     assert not context.to_host(adopt(by_interface(tensor, stream=theirs))).any()
 
 
+@pytest.mark.parametrize("named", [True, False])
 @pytest.mark.parametrize("default_stream", [True, False])
-def test_a_consumer_reads_after_our_write_and_before_our_reuse(emulator, default_stream):
+def test_a_consumer_reads_after_our_write_and_before_our_reuse(
+    emulator, monkeypatch, default_stream, named
+):
+    """PyTorch names the stream that is current, and may then read on any other."""
+    monkeypatch.setattr(queue, "MOST_RETURNED_BLOCKS", 1)
     context, gpu = open_context(allocator="pooled"), get_device("cuda:0").gpu
     theirs = 1 if default_stream else gpu.create_stream()
     copy, tensor = context.empty(F32, (8,)), context.receive(random(8))
     address, capsule = tensor.address, tensor.__dlpack__(stream=theirs)
+    if not named:
+        side = gpu.create_stream()
+        gpu.wait(side, gpu.record(theirs))
+        theirs = side
     gpu.copy(copy.address, address, copy.nbytes, theirs)
     del tensor, capsule
     assert context.receive(random(8, seed=1)).address == address
     context.finish()
     gpu.synchronize(theirs)
     np.testing.assert_array_equal(copy.numpy(), random(8))
+
+
+def test_exported_blocks_come_back_together_or_when_memory_is_short(emulator):
+    context = open_context(allocator="pooled", limit=4 << 20)
+    addresses = set()
+    for _ in range(64):
+        addresses.add(context.empty(F32, (8,)).__cuda_array_interface__["data"])
+    assert (len(addresses), emulator.counts["synchronizations"]) == (16, 3)
+    for _ in range(3):
+        assert context.empty(BOOL, (3 << 20,)).__cuda_array_interface__

@@ -208,6 +208,7 @@ def test_a_missing_gpu_names_the_remedy(emulator, monkeypatch):
         get_device("cuda:0")
     monkeypatch.setattr("ctypes.CDLL", lambda name: None)
     monkeypatch.setitem(sys.modules, "cupy_backends.cuda.api.runtime", None)
+    monkeypatch.setitem(sys.modules, "cupy.cuda", None)
     with pytest.raises(DeviceError, match=r"pip install .tensor-engine\[cuda13\]"):
         CudaBackend().devices()
 

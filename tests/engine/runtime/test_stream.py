@@ -108,12 +108,13 @@ def test_the_emulated_gpu_copies_no_cache_even_when_lengths_repeat(spelling):
         for length in (*range(31, 36), 35, 35, 35):
             stream.rewind(length)
             machine.counts.clear()
+            machine.copied = 0
             stream(tokens(1, 1, length))
-            work.append(machine.counts.copy())
-        assert counters - before == {"state_bytes_copied": 32 * POSITION}
-        copying = [n for n, each in enumerate(work) if each["device_copies"]]
-        assert copying == [1]
-        assert len({each["downloads"] for each in work}) == 1
+            work.append((machine.copied, machine.counts["downloads"]))
+        assert (counters - before)["state_bytes_copied"] == 32 * POSITION
+        # A graph's inputs and outputs are copied, and they are smaller than one position.
+        assert [n for n, (copied, _) in enumerate(work) if copied > POSITION] == [1]
+        assert len({downloads for _, downloads in work}) == 1
 
 
 def test_samples_of_different_lengths(device):

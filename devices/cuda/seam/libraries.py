@@ -1,0 +1,110 @@
+"""Loads the bindings, and calls those of their functions that need no particular GPU."""
+
+import ctypes
+import functools
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from devices.device import DeviceError
+
+EXTRAS = 'pip install "tensor-engine[cuda13]" (or [cuda12] for a CUDA 12 driver)'
+
+
+class Refused(DeviceError):
+    """The GPU or cuBLASLt will not do this piece of work. Nothing was queued, and nothing broke."""
+
+
+class Libraries:
+    """The bindings, each imported when first used. Only the compiler works without a driver."""
+
+    _pid: int | None = None  # The process that initialised CUDA.
+
+    @functools.cached_property
+    def runtime(self) -> Any:
+        try:
+            ctypes.CDLL("libcuda.so.1")  # Far cheaper than asking CuPy.
+        except OSError as error:
+            raise DeviceError(
+                "no NVIDIA driver was found (libcuda.so.1): install one, give the container its "
+                'GPUs (docker run --gpus all), or use device="cpu"'
+            ) from error
+        return _from_cupy("cupy_backends.cuda.api.runtime")
+
+    @functools.cached_property
+    def driver(self) -> Any:
+        return _from_cupy("cupy_backends.cuda.api.driver")
+
+    @functools.cached_property
+    def nvrtc(self) -> Any:
+        return _from_cupy("cupy_backends.cuda.libs.nvrtc")
+
+    @functools.cached_property
+    def blas(self) -> Any:
+        return _import("nvmath.bindings.cublasLt", "nvmath-python")
+
+    @functools.cached_property
+    def blas_types(self) -> Any:
+        return _import("nvmath.bindings.cublas", "nvmath-python")
+
+    @property
+    def forked(self) -> bool:
+        return self._pid not in (None, os.getpid())
+
+    def check_process(self) -> None:
+        if self.forked:
+            raise DeviceError(
+                "CUDA cannot be used in a process that was forked after CUDA started: use the "
+                '"spawn" start method, or first load a model in the child'
+            )
+
+    def count_devices(self) -> int:
+        """At least one, or else DeviceError."""
+        self.check_process()
+        runtime = self.runtime
+        remedy = "check nvidia-smi and CUDA_VISIBLE_DEVICES, and that the driver suits CuPy's CUDA"
+        try:
+            count: int = runtime.getDeviceCount()
+        except RuntimeError as error:
+            raise DeviceError(f"no GPU can be used ({error}): {remedy}") from error
+        if count == 0:
+            raise DeviceError(f"no GPU was found: {remedy}")
+        self._pid = os.getpid()
+        return count
+
+    def compiler(self) -> tuple[tuple[int, int], tuple[int, ...]]:
+        """NVRTC's version, and the architectures that it knows."""
+        nvrtc = self.nvrtc
+        try:
+            return nvrtc.getVersion(), nvrtc.getSupportedArchs()
+        except (RuntimeError, OSError) as error:
+            raise DeviceError(f"NVRTC cannot be loaded ({error}): {EXTRAS}") from error
+
+    def compile(self, source: str, options: Sequence[str]) -> tuple[bytes, str]:
+        """The machine code and the compiler's log."""
+        program = self.nvrtc.createProgram(source, "kernel.cu", (), ())
+        try:
+            self.nvrtc.compileProgram(program, tuple(options))
+            # CuPy takes the last byte, a zero, for the end of a string, and drops it.
+            return self.nvrtc.getCUBIN(program) + b"\0", self.nvrtc.getProgramLog(program)
+        except self.nvrtc.NVRTCError as error:
+            log = self.nvrtc.getProgramLog(program)
+            raise DeviceError(f"NVRTC refused a generated kernel: {error}\n{log}") from error
+        finally:
+            self.nvrtc.destroyProgram(program)
+
+
+def _from_cupy(module: str) -> Any:
+    """`cupy.cuda` has the same modules, but takes a second longer to import than their home."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        return getattr(_import("cupy.cuda", "CuPy"), module.rpartition(".")[2])
+
+
+def _import(module: str, package: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise DeviceError(f"CUDA needs {package} ({error}): {EXTRAS}") from error

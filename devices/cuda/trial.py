@@ -1,0 +1,169 @@
+"""Runs a kernel's candidates on seeded data, in memory of their own, to check and to time them."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from devices.cuda.calls import Call, Place, enqueue
+from devices.cuda.codegen import FAULT, SCRATCH
+from devices.cuda.session import Session
+from devices.cuda.tensor import Block, CudaTensor
+from devices.device import DeviceError
+from devices.kernel.dtypes import BOOL, F16, F32, I8, U8, U16, Array, DType
+from devices.kernel.expr import COMPARISONS, Expr, walk
+from devices.kernel.kernels import Kernel, Product, Store, stored_slots
+
+# Seeded data repeats after this many elements: a prime, so that no stride hides a wrong index.
+_PERIOD = 65521
+# An element may be off by this share of itself plus the result's root mean square.
+_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 4e-2
+# Short work is repeated in a graph until it takes this long, so that launching it is not timed.
+_SECONDS_TO_FILL, _MOST_REPEATS, _ROUNDS = 1e-3, 16, 3
+
+
+class Operand(NamedTuple):
+    """A slot's buffer in the run that a trial interrupts."""
+
+    address: int
+    nbytes: int
+    is_constant: bool
+
+
+class Trial:
+    """It writes to none of `operands`, and must be the only user of the stream.
+
+    Weights are read where they lie. So are indexes and masks, whose values decide what work is
+    done. All else is seeded, as a first call's inputs may be too tame to show a fault.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        kernel: Kernel,
+        operands: Sequence[Operand],
+        scratch: int,
+        exact: bool,
+    ) -> None:
+        """Unless it is `exact`, candidates may round their operands."""
+        self._session, self._queue, self._kernel = session, session.queue, kernel
+        self._stored = sorted(set(stored_slots(kernel.body)))
+        rounds = isinstance(kernel.body, Product) and kernel.body.arithmetic.endswith("float16")
+        is_exact = exact and not rounds and U16 not in kernel.buffers
+        self._tolerance = _TOLERANCE if is_exact else _ROUNDED_TOLERANCE
+        self._blocks = {SCRATCH: session.allocate(scratch), FAULT: session.allocate(4)}
+        for slot, (operand, dtype) in enumerate(zip(operands, kernel.buffers)):
+            is_data = dtype.kind == "f" or dtype in (U16, I8, U8)
+            if slot in self._stored or (is_data and not operand.is_constant):
+                self._blocks[slot] = session.allocate(operand.nbytes)
+                self._seed(slot)
+        addresses = {slot: operand.address for slot, operand in enumerate(operands)}
+        addresses |= {slot: block.address for slot, block in self._blocks.items()}
+        #: For `bind`. The one base is zero.
+        self.places: dict[int, Place] = {slot: (0, address) for slot, address in addresses.items()}
+        self._nbytes = [operand.nbytes for operand in operands]
+
+    def results(self, calls: Sequence[Call]) -> list[Array]:
+        """What they store. What they should have stored, but did not, stays as it was seeded."""
+        for slot in (*self._stored, SCRATCH):
+            self._seed(slot)
+        enqueue(self._queue.gpu, calls, [0], self._queue.stream)
+        return [self._fetch(slot) for slot in self._stored]
+
+    def disagreement(self, got: Sequence[Array], wanted: Sequence[Array]) -> str | None:
+        for slot, a, b in zip(self._stored, got, wanted):
+            values = [store.value for store in self._stores() if store.slot == slot]
+            with np.errstate(all="ignore"):
+                a, b = (_as_numbers(each, values) for each in (a, b))
+                same = (a == b) | (np.isnan(a) & np.isnan(b))
+                error, size = np.where(same, 0, np.abs(a - b)), np.where(np.isfinite(b), b, 0)
+                typical = _root_mean_square(size)
+                if _has_steps(values):  # The least difference in a sum can move a result a step.
+                    is_right = _root_mean_square(error) <= _ROUNDED_TOLERANCE * typical
+                else:
+                    is_right = bool(np.all(error <= self._tolerance * (np.abs(size) + typical)))
+            if not is_right:
+                at = int(error.argmax())
+                return f"it gave {a[at]:.6g} for element {at}, and the plain kernel {b[at]:.6g}"
+        return None
+
+    def seconds(self, calls: Sequence[Call], to_beat: float) -> float:
+        """For one run of calls that have run before."""
+        queue, gpu = self._queue, self._queue.gpu
+        once = gpu.time(queue.stream, partial(enqueue, gpu, calls, [0], queue.stream))
+        if once > max(2 * to_beat, _SECONDS_TO_FILL):
+            return once
+        repeats = int(min(max(_SECONDS_TO_FILL / max(once, 1e-9), 1), _MOST_REPEATS))
+        try:
+            graph = queue.capture(partial(enqueue, gpu, list(calls) * repeats, [0]))
+        except DeviceError:
+            return once
+        try:
+            replay = partial(gpu.replay, graph, queue.stream)
+            return min(gpu.time(queue.stream, replay) for _ in range(_ROUNDS)) / repeats
+        finally:
+            gpu.destroy_graph(graph)
+
+    def _stores(self) -> tuple[Store, ...]:
+        return getattr(self._kernel.body, "stores", ())
+
+    def _seed(self, slot: int) -> None:
+        block, queue = self._blocks[slot], self._queue
+        if slot == SCRATCH:
+            pattern: Array = np.full(_PERIOD, 0xFF, U8)  # NaN, to a kernel that reads it unwritten.
+        else:
+            pattern = _seeded(self._kernel.buffers[slot], slot).view(U8)
+        done = min(pattern.nbytes, block.nbytes)
+        queue.upload(block.address, pattern[:done])
+        while done < block.nbytes:
+            more = min(done, block.nbytes - done)
+            queue.copy_from(queue, block.address + done, block.address, more)
+            done += more
+
+    def _fetch(self, slot: int) -> Array:
+        block: Block = self._blocks[slot]
+        dtype = self._kernel.buffers[slot]
+        shape = (self._nbytes[slot] // dtype.itemsize,)
+        return CudaTensor(self._queue.name, block, block.address, dtype, shape).numpy()
+
+
+def _seeded(dtype: DType, seed: int) -> Array:
+    random = np.random.default_rng(seed)
+    if dtype == U16:
+        # Modest numbers of either sign, whether these are the bits of float16 or of bfloat16.
+        signs = random.integers(0, 2, _PERIOD, U16) << 15
+        bits: Array = signs | random.integers(0x3C00, 0x3F80, _PERIOD, U16)
+        return bits
+    if dtype.kind == "f":
+        return random.standard_normal(_PERIOD, F32).astype(dtype)
+    return random.integers(0, 2 if dtype == BOOL else 256, _PERIOD).astype(dtype)
+
+
+def _as_numbers(stored: Array, values: Sequence[Expr]) -> Array:
+    operations = {expr.op for expr in walk(*values)}
+    if stored.dtype == U16 and any(value.op == "to_half" for value in values):
+        return stored.view(F16).astype(F32)
+    if stored.dtype == U16 and "bitcast" in operations:
+        return (stored.astype(np.uint32) << 16).view(F32)
+    return stored.astype(np.promote_types(stored.dtype, F32), copy=False)
+
+
+def _has_steps(values: Sequence[Expr]) -> bool:
+    """Whether a stored value jumps as a float that the kernel produced changes."""
+
+    def jumps(expr: Expr) -> bool:
+        to_integer = expr.op == "cast" and expr.dtype.kind != "f"
+        if not to_integer and expr.op not in ("round", "floor", "ceil", *COMPARISONS):
+            return False
+        # A comparison with itself is a test for NaN, as in rounding to 16 bits.
+        is_float = expr.args[0].dtype.kind == "f" and len(set(expr.args)) == len(expr.args)
+        return is_float and any(
+            e.op in ("result", "fold") and e.dtype.kind == "f" for e in walk(expr)
+        )
+
+    return any(map(jumps, walk(*values)))
+
+
+def _root_mean_square(x: Array) -> float:
+    return float(np.sqrt(np.square(x, dtype=np.float64).sum() / max(x.size, 1)))

@@ -1,0 +1,224 @@
+"""Candidates are checked, timed and remembered. The emulator's clock makes the times exact."""
+
+import json
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import engine
+from devices import DeviceError
+from devices.cuda import codegen, target, tuning
+from devices.cuda.codegen import PLAIN, Code, Unit
+from engine.cli.commands import app
+from engine.tools.profiler import Profiler
+from tests import cuda_emulator
+from tests.cuda_emulator import bindings
+from tests.engine.runtime.decoders import decoder, tokens
+from tests.engine.samples import dense, dense_answer, normal
+
+X = normal(37, 24)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(model=None, **settings):
+        settings = {"device": "cuda:0", "tune": True, "cache_dir": tmp_path} | settings
+        return engine.load(model or dense().SerializeToString(), **settings)
+
+    return load
+
+
+def check(model, x=X):
+    np.testing.assert_allclose(model(x=x)["y"], dense_answer(x), atol=1e-4)
+
+
+def favour(emulator, name):
+    """Makes work whose name has `name` in it ten times as quick as any other product."""
+    emulator.duration = lambda what: 1.0 if name in what or what.startswith("map") else 10.0
+
+
+def product_of(model):
+    profiler = Profiler(model)
+    profiler.run({"x": X})
+    (operation,) = (each for each in profiler.operations if each.winner)
+    return operation
+
+
+def plant(monkeypatch, **changes):
+    """Gives every product more candidates, ahead of the others: its plain one, changed."""
+
+    def generate(*arguments):
+        code = codegen.generate(*arguments)
+        if len(code.routes) == 1:
+            return code
+        plain, units, routes = code.routes[-1], [], []
+        (step,) = plain.steps
+        for name, change in changes.items():
+            function = f"{name}_{step.function}"
+            source = code.unit(step.function).source.replace(step.function, function)
+            source, planted = change(source, replace(step, function=function))
+            units.append(Unit(source, (function,)))
+            routes.append(replace(plain, name=name, steps=(planted,), preferred=name != "broken"))
+        return Code(
+            [*units, *code.units], [*routes, *code.routes], arguments[0].sizes, code.scratch
+        )
+
+    monkeypatch.setattr(target, "generate", generate)
+
+
+def wrong(source, step):
+    """One thread of one block leaves out its share."""
+    head, _, tail = source.rpartition("float produced) {")
+    return f"{head}float produced) {{ if (threadIdx.x == 1) return; {tail}", step
+
+
+def greedy(source, step):
+    return source, replace(step, shared=1 << 20)
+
+
+def right(source, step):
+    return source, step
+
+
+def test_wrong_and_refused_candidates_are_dropped(load, monkeypatch, caplog):
+    plant(monkeypatch, wrong=wrong, greedy=greedy, broken=right)
+
+    def compile_program(self, program, options):
+        if "broken" in self._machine.objects[program]:
+            raise bindings.CudaError(6)
+
+    monkeypatch.setattr(bindings.Compiler, "compileProgram", compile_program)
+    with cuda_emulator.install() as emulator, caplog.at_level(logging.WARNING):
+        favour(emulator, "wrong")
+        with pytest.raises(AssertionError):
+            check(load(tune=False))
+        check(model := load())
+        assert product_of(model).winner not in ("wrong", "greedy", "broken")
+        lines = caplog.messages
+        assert [line.split('"')[1] for line in lines] == ["wrong", "greedy", "broken"]
+        assert "the plain kernel" in lines[0] and "shared memory" in lines[1]
+        assert "NVRTC refused" in lines[2]
+        check(load())  # From the cache, with nothing more to say.
+        assert caplog.messages == lines
+
+
+def test_a_refused_fixed_choice_gives_way_without_tuning(load, monkeypatch, caplog):
+    plant(monkeypatch, greedy=greedy)
+    with cuda_emulator.install(), caplog.at_level(logging.WARNING):
+        check(model := load(tune=False))
+        assert product_of(model).winner != "greedy"
+    assert caplog.text.count('dropped the candidate "greedy"') == 1
+
+
+def test_a_candidate_that_breaks_the_gpu_is_not_tried_again(load, monkeypatch):
+    plant(monkeypatch, fatal=right)
+    with cuda_emulator.install() as emulator, monkeypatch.context() as patch:
+
+        def crash(*arguments):
+            raise bindings.CudaError(700)
+
+        def duration(what):
+            if "fatal" in what:
+                patch.setattr(bindings.Runtime, "streamSynchronize", crash)
+                crash()
+            return 1.0
+
+        emulator.duration = duration
+        with pytest.raises(DeviceError, match="700"):
+            load(allocator="pooled")(x=X)
+        patch.undo()
+    with cuda_emulator.install() as emulator:
+        check(load())
+        assert not any("fatal" in source for source in emulator.sources)
+
+
+@pytest.mark.parametrize(
+    ("quickest", "winner"), [("algorithm 2", "cublaslt #3"), ("right", "right"), ("tile", "right")]
+)
+def test_the_quickest_wins_and_the_fixed_choice_wins_a_tie(load, monkeypatch, quickest, winner):
+    plant(monkeypatch, right=right)
+    with cuda_emulator.install() as emulator:
+        favour(emulator, quickest)
+        check(model := load())
+        ran = []
+        emulator.duration = lambda what: ran.append(what) or 1.0
+        check(model)
+        assert any(quickest in what for what in ran)
+        assert product_of(model).winner == winner
+
+
+def trials(emulator, model, x=X):
+    """Each timing is a capture, and a first call makes no other."""
+    before = emulator.counts["captures"]
+    check(model, x)
+    return emulator.counts["captures"] > before
+
+
+def test_findings_are_kept_by_gpu_driver_and_class_of_size(load):
+    with cuda_emulator.install() as emulator:
+        assert not trials(emulator, load(tune=False))
+        assert trials(emulator, load())
+        model = load()
+        assert [trials(emulator, model, normal(n, 24)) for n in (37, 64, 65)] == [
+            False,
+            False,
+            True,
+        ]
+    with cuda_emulator.install() as emulator:
+        emulator.driver += 10
+        assert trials(emulator, load())
+    with cuda_emulator.install(arch=89) as emulator:
+        assert trials(emulator, load())
+
+
+def test_past_its_budget_a_model_takes_the_fixed_choice(load, monkeypatch):
+    monkeypatch.setattr(tuning, "BUDGET", 1e-9)
+    with cuda_emulator.install() as emulator:
+        for _ in range(2):  # The next load goes on from there.
+            model = load()
+            found = [trials(emulator, model, normal(n, 24)) for n in (37, 70, 140)]
+            assert found.count(True) == 1
+
+
+def test_with_no_room_for_a_trial_the_model_still_runs(load):
+    x = normal(3000, 24)
+    with cuda_emulator.install() as emulator:
+        model = load(allocator="naive", memory_limit=4 * x.nbytes)
+        assert not trials(emulator, model, x)
+
+
+def test_tuning_leaves_a_streams_state_and_memory_alone(gpu, load):
+    plain, tuned = (load(decoder("grouped", 1), tune=tune) for tune in (False, True))
+    streams = plain.stream(), tuned.stream()
+    live = tuned.memory_stats()[gpu].live
+    for count, before in ((3, 0), (1, 3), (1, 4)):
+        wanted, got = (stream(tokens(2, count, before))["logits"] for stream in streams)
+        np.testing.assert_allclose(got, wanted, atol=1e-3)
+    for wanted, got in zip(*(stream.state.values() for stream in streams)):
+        np.testing.assert_allclose(got, wanted, atol=1e-3)
+    del streams
+    assert tuned.memory_stats()[gpu].live == live
+
+
+def test_the_profile_names_the_winner_and_its_margin(tmp_path, monkeypatch):
+    monkeypatch.setenv("ENGINE_CACHE_DIR", str(tmp_path))
+    plant(monkeypatch, right=right)
+    (path := tmp_path / "dense.onnx").write_bytes(dense().SerializeToString())
+
+    def profile(*flags):
+        arguments = ["profile", str(path), "--device", "cuda:0", "--runs", "1", *flags]
+        done = CliRunner().invoke(app, arguments, env={"COLUMNS": "300"})
+        assert done.exit_code == 0, done.output
+        return done.stdout
+
+    with cuda_emulator.install() as emulator:
+        emulator.duration = lambda what: 4.0 if "right" in what else 5.0 if "tile" in what else 9.0
+        assert "right (not timed)" in profile("--no-tune")
+        assert f"right (1.25x {PLAIN})" in profile("--tune")
+        (product,) = (
+            o for o in json.loads(profile("--tune", "--json"))["operations"] if o["winner"]
+        )
+        assert (product["runner_up"], product["margin"]) == (PLAIN, pytest.approx(1.25))
