@@ -104,9 +104,11 @@ class Context:
             self.stream.reset()
         return len(self.tokens)
 
-    def read(self, tokens: Sequence[int]) -> Array:
-        """Appends tokens, and gives the logits for the next."""
+    def read(self, tokens: Sequence[int], room: int = 0) -> Array:
+        """Appends tokens, and gives the logits for the next. `room` is the length to expect."""
         while True:
+            if room:
+                self.stream.reserve(room)
             piece = tokens[: self._decoder.piece(len(self.tokens), len(tokens))]
             mask = np.ones((1, len(self.tokens) + len(piece)), np.int64)
             logits: Array = self._decoder.step(self.stream, np.array([piece]), mask)[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 from devices.kernel.dtypes import Array
 from engine.generation.batches import Batch, Padding
-from engine.generation.decoder import Context, Decoder
+from engine.generation.decoder import PIECE, Context, Decoder
 from engine.generation.requests import Request
 
 
@@ -50,4 +50,6 @@ def together(
 
 def _read_prompt(context: Context, request: Request) -> Array:
     request.start(reused := context.keep_shared(request.prompt))
-    return context.read(request.prompt[reused:])
+    # The cache grows once, while it is short, for the prompt and the start of the reply.
+    room = len(request.prompt) + request.most_steps(PIECE)
+    return context.read(request.prompt[reused:], room)

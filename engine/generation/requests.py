@@ -76,6 +76,11 @@ class Request:
     def is_finished(self) -> bool:
         return self.outcome.stop_reason is not None
 
+    def most_steps(self, limit: int) -> int:
+        """How many new tokens may be fed back, up to `limit`."""
+        bounds = self._options.max_new_tokens, self._room
+        return min([limit, *(bound - 1 for bound in bounds if bound is not None)])
+
     def start(self, reused_tokens: int) -> None:
         self._started_at, self.outcome.reused_tokens = time.perf_counter(), reused_tokens
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from engine.errors import InputError
 from engine.graph.inputs import merged, prepare
 from engine.runtime.carried import Carried
 from engine.runtime.deadline import with_deadline
-from engine.runtime.state import Held, leading, resized, within
+from engine.runtime.state import Held, capacity_for, leading, resized, within
 from engine.runtime.stepping import State, Stepper
 
 
@@ -109,6 +110,16 @@ class Stream:
                 held = self._mover.duplicate(held, carried.growing)
             state.append(held and replace(held, length=min(length, held.length)))
         self._cell[0] = State(state)
+
+    def reserve(self, length: int) -> None:
+        """Makes room for `length` positions at once. Before the first step there is no buffer."""
+        length = _position(length, sys.maxsize, "reserve the length")
+        for n in range(len(self._carried)):  # One at a time, to hold few old buffers beside new.
+            state = self._cell[0].held()
+            held = state[n]
+            if held and held.axis is not None and held.tensor.shape[held.axis] < length:
+                state[n] = self._mover.duplicate(held, held.axis, capacity_for(length))
+                self._cell[0] = State(state)
 
     def select(self, samples: Sequence[int]) -> None:
         """Keeps these samples of the batch, in this order. One may be named twice.

@@ -40,6 +40,13 @@ def test_it_is_lazy_and_reads_a_long_prompt_in_pieces(tiny, steps):
     assert list(generator.tokens([1], max_new_tokens=0)) == [] and len(steps) == 4
 
 
+def test_the_cache_grows_before_a_reply_and_not_within_it(tiny):
+    generation = tiny()[0].tokens(prompt(512), max_new_tokens=4, stop_tokens=())
+    next(generation)
+    before = counters["state_bytes_copied"]
+    assert len(list(generation)) == 3 and counters["state_bytes_copied"] == before
+
+
 @pytest.mark.parametrize("kind", KINDS[:2])
 def test_nothing_compiles_after_the_load(tiny, kind, monkeypatch):
     generator, _ = tiny(kind)

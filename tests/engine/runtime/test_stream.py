@@ -117,6 +117,24 @@ def test_the_emulated_gpu_copies_no_cache_even_when_lengths_repeat(spelling):
         assert len({downloads for _, downloads in work}) == 1
 
 
+def test_reserving_room_saves_the_later_copies(device):
+    stream, loop = load("grouped", device).stream(), by_hand("grouped")
+    stream.reserve(100)
+    step_both(stream, loop, tokens(1, 3, 0))
+    before = counters["state_bytes_copied"]
+    for length in (32, 100, 128, 5):
+        stream.reserve(length)
+    with pytest.raises(engine.InputError, match="cannot reserve the length -1"):
+        stream.reserve(-1)
+    with pytest.raises(engine.OutOfMemoryError):
+        stream.reserve(1 << 60)
+    for count in (40, 85):
+        stream(tokens(1, count, stream.length))
+    assert counters["state_bytes_copied"] - before == 3 * POSITION
+    stream.rewind(3)
+    step_both(stream, loop, tokens(1, 2, 3))
+
+
 def test_samples_of_different_lengths(device):
     model, loop = load("grouped", device), by_hand("grouped", 3)
     stream, lengths = model.stream(), np.array([9, 3, 31])
