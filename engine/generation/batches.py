@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from devices.kernel.dtypes import Array
 from engine.errors import InputError
 from engine.generation.decoder import Context, Decoder
+from engine.generation.sampling import Sampler
 
 #: The side of the cache on which a shorter text has its padding.
 Padding = Literal["left", "right"]
@@ -24,7 +24,8 @@ def padding_of(decoder: Decoder) -> Padding | None:
     ids, stream = decoder.ports["input_ids"], decoder.stream()
     if "attention_mask" not in decoder.ports or (ids.shape and isinstance(ids.shape[0], int)):
         return None
-    Context(decoder, stream).read([0, 0])
+    for length in range(1, 3):
+        decoder.step(stream, np.array([[0]]), np.ones((1, length), np.int64))
     before = stream.state
     decoder.step(stream, np.array([[1]]), np.array([[1, 0, 1]]))
     try:
@@ -61,13 +62,14 @@ class Batch:
         else:
             self._stream.reset()
 
-    def step(self, tokens: Sequence[int]) -> Array:
-        """Appends a token to each sample, and gives the logits for the next."""
+    def step(self, tokens: Sequence[int], samplers: Sequence[Sampler]) -> list[int]:
+        """Appends a token to each sample, and chooses the next."""
         self._align()
         self._lengths = [length + 1 for length in self._lengths]
         at = np.arange(max(self._lengths)) - np.array(self._starts)[:, None]
         mask = (at >= 0) & (at < np.array(self._lengths)[:, None])
-        return self._decoder.step(self._stream, np.array(tokens)[:, None], mask.astype(np.int64))
+        ids = np.array(tokens)[:, None]
+        return self._decoder.step(self._stream, ids, mask.astype(np.int64), samplers)
 
     def _align(self) -> None:
         """After samples came or went, makes the cache as long as the longest, and pads it."""

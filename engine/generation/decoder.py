@@ -6,8 +6,12 @@ from contextlib import contextmanager
 import numpy as np
 
 from devices.kernel.dtypes import Array
+from engine.config import HOST
 from engine.errors import ConfigError, InputError, ModelError, UnsupportedError
 from engine.generation.files import ModelFiles
+from engine.generation.options import Options
+from engine.generation.sampling import Sampler, steering
+from engine.graph import choosing
 from engine.runtime.model import Model
 from engine.runtime.stream import Stream
 
@@ -31,6 +35,7 @@ class Decoder:
             and (past := inputs.get(f"past_{part}", str))
         }
         self._carry = patterns or None
+        self._chooses_in_step = model.device != HOST
         logits = next((port for port in model.outputs if port.name == self._logits), None)
         try:
             if logits is None:
@@ -40,9 +45,10 @@ class Decoder:
             cause = str(error).partition(";")[0]
             raise ModelError(f"{files.model} is not a decoder with a cache: {cause}") from None
         roles = {inputs.need(role, str, role): role for role in _ROLES}
-        if unknown := [port.name for port in stream.inputs if port.name not in roles]:
+        fed = [port for port in stream.inputs if port not in choosing.PORTS]
+        if unknown := [port.name for port in fed if port.name not in roles]:
             raise UnsupportedError(f"{files.model} takes {unknown[0]!r}, which no Generator feeds")
-        self.ports = {roles[port.name]: port for port in stream.inputs}
+        self.ports = {roles[port.name]: port for port in fed}
         if "input_ids" not in self.ports:
             raise UnsupportedError(f"{files.model} takes no input_ids")
         self._result = [port.name for port in stream.outputs].index(self._logits)
@@ -51,7 +57,8 @@ class Decoder:
         self._idle = [Context(self, stream)]
 
     def stream(self) -> Stream:
-        return self._model.stream(self._carry, last={self._logits: 1})
+        chosen = self._logits if self._chooses_in_step else None
+        return self._model._stream(self._carry, {self._logits: 1}, chosen)
 
     def piece(self, cached: int, waiting: int) -> int:
         """How many of the waiting tokens one step may take."""
@@ -59,8 +66,10 @@ class Decoder:
             return 1 if cached else waiting
         return 1 if (self.ports["input_ids"].shape or ())[1:] == (1,) else PIECE
 
-    def step(self, stream: Stream, ids: Array, mask: Array) -> Array:
-        """The logits `[samples, vocabulary]` after `ids`. `mask` covers the cache and `ids`."""
+    def step(
+        self, stream: Stream, ids: Array, mask: Array, samplers: Sequence[Sampler] = ()
+    ) -> list[int]:
+        """Each sampler's token after its row of `ids`. `mask` covers the cache and `ids`."""
         values = {"input_ids": ids, "attention_mask": mask}
         if "position_ids" in self.ports:
             values["position_ids"] = mask.sum(1, keepdims=True) + np.arange(-ids.shape[1], 0)
@@ -69,8 +78,12 @@ class Decoder:
         if "num_logits_to_keep" in self.ports:
             values["num_logits_to_keep"] = np.array(1)
         feed = {p.name: values[role].astype(p.dtype, copy=False) for role, p in self.ports.items()}
-        logits: Array = np.asarray(stream.run(feed)[self._result])[:, -1]
-        return logits
+        if self._chooses_in_step:
+            feed |= steering(samplers or [Sampler(Options(), ())] * len(ids))
+        rows = zip(samplers, np.asarray(stream.run(feed)[self._result]))
+        if self._chooses_in_step:
+            return [sampler.accept(int(token), best) for sampler, (token, best) in rows]
+        return [sampler.choose(logits[-1]) for sampler, logits in rows]
 
     @contextmanager
     def context(self) -> Iterator["Context"]:
@@ -104,14 +117,16 @@ class Context:
             self.stream.reset()
         return len(self.tokens)
 
-    def read(self, tokens: Sequence[int], room: int = 0) -> Array:
-        """Appends tokens, and gives the logits for the next. `room` is the length to expect."""
+    def read(self, tokens: Sequence[int], sampler: Sampler, room: int = 0) -> int:
+        """Appends tokens, and chooses the next. `room` is the length to expect."""
         while True:
             if room:
                 self.stream.reserve(room)
             piece = tokens[: self._decoder.piece(len(self.tokens), len(tokens))]
             mask = np.ones((1, len(self.tokens) + len(piece)), np.int64)
-            logits: Array = self._decoder.step(self.stream, np.array([piece]), mask)[0]
+            tokens = tokens[len(piece) :]
+            samplers = [] if tokens else [sampler]
+            chosen = self._decoder.step(self.stream, np.array([piece]), mask, samplers)
             self.tokens += piece
-            if not (tokens := tokens[len(piece) :]):
-                return logits
+            if not tokens:
+                return chosen[0]

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from devices.kernel.dtypes import Array
 from engine.generation.batches import Batch, Padding
 from engine.generation.decoder import PIECE, Context, Decoder
 from engine.generation.requests import Request
@@ -17,7 +16,7 @@ def alone(decoder: Decoder, request: Request) -> Generator[Any, None, None]:
         items = request.advance(_read_prompt(context, request))
         while not request.is_finished:
             yield from items
-            items = request.advance(context.read([request.last_token]))
+            items = request.advance(context.read([request.last_token], request.sampler))
     # The cache is back by now, even if the caller never asks for what follows the last item.
     yield from items
 
@@ -38,9 +37,10 @@ def together(
                     running.append(number)
             yield from ((number, item) for item in items)
             continue
-        logits = batch.step([requests[number].last_token for number in running])
-        for number, row in zip(running, logits):
-            yield from ((number, item) for item in requests[number].advance(row))
+        active = [requests[number] for number in running]
+        tokens = batch.step([each.last_token for each in active], [each.sampler for each in active])
+        for number, token in zip(running, tokens):
+            yield from ((number, item) for item in requests[number].advance(token))
         for sample in reversed(range(len(running))):
             if requests[running[sample]].is_finished:
                 batch.remove(sample)
@@ -48,8 +48,8 @@ def together(
                 running.pop()
 
 
-def _read_prompt(context: Context, request: Request) -> Array:
+def _read_prompt(context: Context, request: Request) -> int:
     request.start(reused := context.keep_shared(request.prompt))
     # The cache grows once, while it is short, for the prompt and the start of the reply.
     room = len(request.prompt) + request.most_steps(PIECE)
-    return context.read(request.prompt[reused:], room)
+    return context.read(request.prompt[reused:], request.sampler, room)

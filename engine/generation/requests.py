@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from devices.kernel.dtypes import Array
 from engine.generation.options import Options
 from engine.generation.sampling import Sampler
 from engine.generation.text import TextStream
@@ -63,7 +62,7 @@ class Request:
         wants_text: bool,
     ) -> None:
         self.prompt, self.outcome = prompt, Outcome(len(prompt))
-        self._options, self._sampler = options, Sampler(options, prompt)
+        self._options, self.sampler = options, Sampler(options, prompt)
         self._text, self._wants_text = text, wants_text
         # The last token is never fed back, so it needs no position.
         self._room = None if context_length is None else context_length - len(prompt) + 1
@@ -84,9 +83,9 @@ class Request:
     def start(self, reused_tokens: int) -> None:
         self._started_at, self.outcome.reused_tokens = time.perf_counter(), reused_tokens
 
-    def advance(self, logits: Array) -> list[int | str]:
-        """Chooses a token, and gives what the caller gets for it: one item, or none."""
-        token = self.last_token = self._sampler.choose(logits)
+    def advance(self, token: int) -> list[int | str]:
+        """Takes the sampler's next token, and gives what the caller gets: one item, or none."""
+        self.last_token = token
         outcome, text, now = self.outcome, self._text, time.perf_counter()
         if not outcome.new_tokens:
             outcome.prompt_seconds, self._first_token_at = now - self._started_at, now

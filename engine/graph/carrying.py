@@ -22,3 +22,5 @@ class Carrying(NamedTuple):
     pairs: tuple[tuple[str, str], ...]
     #: Outputs of which only the last position is wanted, each with that axis.
     last: tuple[tuple[str, int], ...] = ()
+    #: One of those, which has logits, and from which the step chooses: see `engine.graph.choosing`.
+    chosen: str | None = None

@@ -19,6 +19,7 @@ from engine.graph.types import TensorType
 from engine.graph.value import Value
 from engine.ir.movement import replaced
 from engine.ir.tracer import Tracer, tracer
+from engine.passes.choose_token import choose_token
 from engine.passes.editing import renaming
 from engine.passes.hoist_checks import with_equality
 from engine.passes.last_position import keep_last
@@ -43,11 +44,13 @@ def for_stream(module: Module, carrying: Carrying) -> tuple[Module, frozenset[st
     )
     for name, axis in carrying.last:
         body = keep_last(body, returned.index(name), axis, name)
-    body = share_repeats(remove_dead(body))
+    if carrying.chosen is not None:
+        body = choose_token(body, returned.index(carrying.chosen), carrying.chosen)
+    body, ungauged = share_repeats(remove_dead(body)), len(body.params)
     body = _rewritten(body, Rewriter(_alike_sizes(body, len(carried))), {})
     buffers = frozenset(node.inputs[0].name for node in _appends(body, len(carried)))
     body = _with_buffers(body, len(carried))
-    gauges = [param.name for param in body.params[len(params) :]]
+    gauges = [param.name for param in body.params[ungauged:]]
     step = Function(STEP, body, (*returned, *carried, *gauges), main.pins, main.source_names)
     has_calls = any(isinstance(node.op, Call | MakeClosure) for node in body.walk())
     return Module((step, *(module.functions if has_calls else ()))), buffers

@@ -147,12 +147,18 @@ class Model:
         By default present.* goes to past_key_values.*. `last` gives, for some outputs, an axis
         along which only the last position is computed, which then has size 1: `{"logits": 1}`.
         """
+        return self._stream(carry, last, None)
+
+    def _stream(
+        self, carry: Mapping[str, str] | None, last: Mapping[str, int] | None, chosen: str | None
+    ) -> Stream:
         signature = self.signature()
         if not isinstance(last or {}, Mapping) or not all(
             type(n) is int for n in (last or {}).values()
         ):
             raise ConfigError(f"last: expected a dict from output names to axes, not {last!r}")
-        carrying = Carrying(tuple(pair(signature, carry).items()), tuple((last or {}).items()))
+        pairs = tuple(pair(signature, carry).items())
+        carrying = Carrying(pairs, tuple((last or {}).items()), chosen)
         if carrying not in self._steppers:
             stepper = Stepper(self.executable, self._binding, self._usual, signature, carrying)
             self._steppers.setdefault(carrying, stepper)

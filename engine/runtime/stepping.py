@@ -13,6 +13,7 @@ from devices.kernel.dtypes import U8
 from devices.kernel.symbolic import Dim, Shape, substitute
 from devices.tensor import Tensor
 from engine.errors import ConfigError, InputError
+from engine.graph import choosing
 from engine.graph.carrying import NO_ROOM, STEP, Carrying
 from engine.graph.guards import Respecialise
 from engine.graph.inputs import is_plain, prepare, ready, unknown_name
@@ -80,10 +81,11 @@ class Stepper:
     ) -> None:
         pairs = dict(carrying.pairs)
         self.whole = signature
+        fed = tuple(port for port in signature.inputs if port.name not in pairs.values())
         #: What a step takes and gives.
         self.signature = replace(
             signature,
-            inputs=tuple(port for port in signature.inputs if port.name not in pairs.values()),
+            inputs=fed if carrying.chosen is None else (*fed, *choosing.PORTS),
             outputs=tuple(port for port in signature.outputs if port.name not in pairs),
         )
         for name, _ in carrying.last:

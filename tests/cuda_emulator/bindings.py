@@ -145,6 +145,7 @@ class Runtime:
         if to_host and from_host:
             raise Violation("a copy names no device memory")
         self._counts["downloads" if to_host else "uploads" if from_host else "device_copies"] += 1
+        machine.fetched += size * to_host
         machine.copied += size * (not (to_host or from_host))
         if not (to_host or from_host) and target.owner != source.owner:
             pair = target.owner, source.owner

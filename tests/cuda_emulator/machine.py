@@ -97,6 +97,7 @@ class Machine:
         self.counts = Counter()
         self.sources = []
         self.copied = 0  # Bytes, from device memory to device memory.
+        self.fetched = 0  # Bytes, from device memory to the host.
         self.used = Counter()  # Bytes, by owner.
         self.lock = threading.RLock()
         self.thread = _Thread()
