@@ -18,6 +18,14 @@ from devices.cuda.target import OLDEST_ARCH, compiler_options
 
 _libraries = Libraries()
 needed = pytest.mark.skipif(sys.platform == "darwin", reason="NVRTC has no build for macOS")
+#: Patterns for a call in a kernel, and for the instruction that it must become.
+_INSTRUCTIONS = {
+    r"(tensor_cores|flash)<(F16|BF16|TF32)": "HMMA",
+    r"tensor_cores<Bytes": "IMMA",
+    r"multiply_on_tensor_cores<|flash<": "LDSM",
+    r"copy_chunk\(": "LDGSTS",
+    r"load_words<4>": "LDG.128",
+}
 
 
 @cache
@@ -71,3 +79,17 @@ def instructions(source, arch):
         file.flush()
         listing = subprocess.check_output([tool, "-c", file.name], text=True)
     return Counter(re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+ )?([A-Z][\w.]*)", listing, re.M))
+
+
+def expected_instructions(source, arch):
+    """Those that the source's kernels are written for."""
+    kernels = source[source.index('extern "C" __global__') :]
+    wanted = {name for call, name in _INSTRUCTIONS.items() if re.search(call, kernels)}
+    return wanted if int(arch[3:]) >= 80 else wanted - {"LDGSTS"}
+
+
+def check_instructions(source, arch, wanted):
+    """A name such as "LDG.128" stands for any instruction that has all of its parts."""
+    found = [set(name.split(".")) for name in instructions(source, arch)]
+    missing = [name for name in wanted if not any(set(name.split(".")) <= each for each in found)]
+    assert not missing, f"the code for {arch} lacks {', '.join(missing)}:\n{source[-4000:]}"

@@ -1,5 +1,6 @@
 """Matrix products and convolutions: the candidates for each, and the fixed choice among them."""
 
+import math
 from dataclasses import replace
 
 from devices.cuda.codegen import tensor_tile, vector
@@ -14,7 +15,7 @@ from devices.kernel.dtypes import F32, I8, U8, U16
 from devices.kernel.expr import Expr
 from devices.kernel.kernels import Loops, Product, Store
 from devices.kernel.product import FEWEST_FOR_A_TILE, Arithmetic
-from devices.kernel.symbolic import Dim, estimate, larger, smaller
+from devices.kernel.symbolic import Dim, estimate, larger, smaller, terms
 
 # About as many blocks as a large GPU has multiprocessors.
 _ENOUGH_TILES = 128
@@ -61,16 +62,22 @@ def _kind(module: Module, arithmetic: Arithmetic, a: Operand, b: Operand) -> str
     return kind if kind == "F16" or module.arch >= 80 else None
 
 
+def _at_most(product: Sums, rows: int) -> Dim:
+    """The condition that it has so few rows. No kernel is built just for an empty batch."""
+    own = count(product.rows)
+    return 1 * (own <= rows) * (math.gcd(*terms(own).values()) <= rows)
+
+
 def _offer_vectors(module: Module, product: Sums, kind: str | None) -> None:
-    rows, is_wide = count(product.rows), estimate(product.column.extent) >= 16 * _ENOUGH_TILES
-    one, several = 1 * (rows <= 1), (rows > 1) * (rows <= _MOST_VECTOR_ROWS)
+    is_wide = estimate(product.column.extent) >= 16 * _ENOUGH_TILES
+    one, few = _at_most(product, 1), _at_most(product, _MOST_VECTOR_ROWS)
     # cuBLASLt shares plain weights among more rows than one block of ours does.
     is_plain = product.b.element.op == "load" and product.dtype == F32
     for shape, usable, preferred in (
         (vector.THIN, one, int(not is_wide)),
-        (vector.ON_TENSOR_CORES, (rows <= _MOST_VECTOR_ROWS) * bool(kind), 1 * (rows <= 8)),
+        (vector.ON_TENSOR_CORES, few * bool(kind), _at_most(product, 8)),
         (vector.WIDE, one, int(is_wide and not kind)),
-        (vector.SEVERAL, several * (not kind), 1 * (rows <= 4) if is_plain else 1),
+        (vector.SEVERAL, (1 - one) * few * (not kind), _at_most(product, 4) if is_plain else 1),
     ):
         if usable != 0:
             with module.candidate(shape.name, usable, preferred):
@@ -81,15 +88,15 @@ def _offer_vectors(module: Module, product: Sums, kind: str | None) -> None:
 def _offer_library(module: Module, forms: list[Sums], kind: str | None) -> bool:
     """cuBLASLt takes the first of `forms` that it can.
 
-    It has instructions that our tile lacks, which tell on a large product unless another launch
-    must follow. It also reads weights that are not packed, in either order.
+    It has instructions and shapes that our tile lacks, which tell unless another launch must
+    follow. It also reads weights that are not packed, in either order.
     """
     for product in forms:
         if (usable := library_condition(product, kind)) != 0:
             preferred: Dim = 1
             if kind is not None and product.b.packed:
-                is_large = tensor_tile.SMALL.tiles(product) >= _ENOUGH_TILES
-                preferred = is_large * int(fuses_epilogue(module, product, kind))
+                is_flat = _at_most(product, tensor_tile.FLAT.rows)
+                preferred = (1 - is_flat) * int(fuses_epilogue(module, product, kind))
             with module.candidate("cublaslt", usable, preferred):
                 by_library(module, product, kind)
             return True
@@ -97,13 +104,12 @@ def _offer_library(module: Module, forms: list[Sums], kind: str | None) -> bool:
 
 
 def _offer_tensor_cores(module: Module, product: Sums, kind: str) -> None:
-    rows, columns = count(product.rows), product.column.extent
-    is_flat = 1 * (rows <= tensor_tile.FLAT.rows)
+    is_tall, is_flat = 1 - _at_most(product, 64), _at_most(product, tensor_tile.FLAT.rows)
     for shape, usable in (
-        (tensor_tile.LARGE, (rows > 64) * (columns > 64)),
-        (tensor_tile.TALL, 1 * (rows > 64)),
-        (tensor_tile.FLAT, 1 * (rows <= 32)),
-        (tensor_tile.SMALL, 1 - is_flat),
+        (tensor_tile.LARGE, is_tall * (product.column.extent > 64)),
+        (tensor_tile.TALL, is_tall),
+        (tensor_tile.FLAT, _at_most(product, 32)),
+        (tensor_tile.SMALL, 1),
     ):
         if usable == 0:
             continue

@@ -7,7 +7,8 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import engine
-from devices.cuda.codegen import Code
+from devices.cuda.codegen import Code, KernelCall
+from devices.kernel.kernels import Product
 from tests import cuda_emulator
 from tests.cuda_emulator import real_compiler
 from tests.engine.frontends.onnx.harness import model_of, normal
@@ -175,13 +176,19 @@ def test_windows_of_bytes_are_padded_with_their_zero_point(check, arch, channels
     check(load, x, convolved(x - 7.0, w, 1, 1, 1), "exact", {"mma 64x64"}, arch)
 
 
+BYTES = extremes(1040, 35, dtype="i1")
+
+
+def bytes_product():
+    return loader("g (uint8[M,1040] x) => (y) { y = MatMulInteger(x, w) }", {"w": BYTES})
+
+
 @pytest.mark.parametrize(
     ("m", "names"), [(67, {"mma 64x64 split"}), (1, {"vector 1x4"}), (11, {"mma vector 8x16"})]
 )
 def test_bytes(check, m, names):
-    x, w = extremes(m, 1040, dtype="u1"), extremes(1040, 35, dtype="i1")
-    load = loader("g (uint8[M,1040] x) => (y) { y = MatMulInteger(x, w) }", {"w": w})
-    check(load, x, x.astype(float) @ w, "exact", names)
+    x = extremes(m, 1040, dtype="u1")
+    check(bytes_product(), x, x.astype(float) @ BYTES, "exact", names)
 
 
 def test_batches_of_any_size_on_both_sides(check):
@@ -190,3 +197,55 @@ def test_batches_of_any_size_on_both_sides(check):
     wanted = x.swapaxes(1, 2).astype(float) @ x
     load = loader(text, {}, precision="fp16")
     check(load, x, wanted, "fp16", {"mma 64x64", "cublaslt, written out"})
+
+
+def code_of(load, arch=90):
+    """Of the model's one product."""
+    with cuda_emulator.install(arch=arch):
+        model = load(device="cuda:0")
+        (launch,) = (x for x in samples.launches(model) if isinstance(x.kernel.body, Product))
+        return model.executable.target(model.device).code(launch.kernel)
+
+
+def fixed_choice(code, rows):
+    name, calls = code.candidates((rows,))[0]
+    units = {code.unit(call.function) for call in calls if isinstance(call, KernelCall)}
+    assert units <= set(code.fixed_units)
+    return name
+
+
+def test_the_fixed_choice_follows_the_rows():
+    text = "g (float[M,1024] x) => (y) { a = Abs(x) y = MatMul(a, w) }"
+    bare = loader(text, {"w": normal(1024, 256)}, precision="fp16")
+    fused, bare = code_of(layer(1024, 256, "fp16")[0]), code_of(bare)
+    wanted = {1: "vector 1x4", 8: "mma vector 8x16", 9: "mma 16x64 split", 16: "mma 16x64 split"}
+    for rows, name in wanted.items():
+        assert fixed_choice(fused, rows) == fixed_choice(bare, rows) == name
+    wanted = {17: "mma 64x64 split", 1025: "mma 64x64", 4096: "mma 128x64", 8192: "mma 128x128"}
+    for rows, name in wanted.items():
+        assert (fixed_choice(fused, rows), fixed_choice(bare, rows)) == (name, "cublaslt")
+
+
+def test_an_image_compiles_no_kernel_for_a_few_rows():
+    text = "g (float[N,64,9,7] x) => (y) { p = Conv(x, w) y = Tanh(p) }"
+    code = code_of(loader(text, {"w": normal(70, 64, 1, 1)}, precision="fp16"))
+    names = {route.name for route in code.routes}
+    assert "mma 64x64" in names and names.isdisjoint(FLAT | VECTORS)
+    assert all(unit.functions[0].startswith("mma") for unit in code.fixed_units)
+
+
+@real_compiler.needed
+@pytest.mark.parametrize(
+    ("make", "arch", "rows", "name", "wanted"),
+    [
+        (lambda: layer(520, 70, "fp16")[0], 90, 131, "mma 128x128", {"HMMA", "LDSM", "LDGSTS"}),
+        (lambda: layer(520, 70, "fp16")[0], 75, 131, "mma 128x128", {"HMMA", "LDSM", "LDG.128"}),
+        (bytes_product, 90, 67, "mma 64x64 split", {"IMMA", "LDSM", "LDGSTS"}),
+        (lambda: samples.n_bits(4160, 35).load, 90, 1, "vector 1x16", {"LDG.128"}),
+    ],
+)
+def test_the_machine_code(make, arch, rows, name, wanted):
+    code, arch = code_of(make(), arch), f"sm_{arch}"
+    source = code.unit(dict(code.candidates((rows,)))[name][0].function).text(wide=False)
+    assert real_compiler.expected_instructions(source, arch) == wanted
+    real_compiler.check_instructions(source, arch, wanted)
