@@ -1,0 +1,1 @@
+"""What can be known of the zoo's models on a GPU when there is none."""
