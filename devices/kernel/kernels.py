@@ -142,6 +142,8 @@ class Scatter:
     kind: str
     rows: Dim
     out: int
+    #: Whether no row comes twice, so that the updates may be made in any order.
+    distinct: bool = False
 
 
 Body: TypeAlias = Loops | Product | Attention | Scan | Sort | Scatter

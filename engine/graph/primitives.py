@@ -131,6 +131,8 @@ class Scatter(Compute):
     """
 
     kind: str
+    #: Whether its maker vouches that no row comes twice, and that none is too large.
+    distinct: bool = False
 
 
 @dataclass(frozen=True)

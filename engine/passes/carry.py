@@ -170,5 +170,5 @@ def _write(node: Node, axis: int, buffer: Value) -> Value:
     base = reshaped(buffer, product(outer) * capacity, columns)
     rows = reshaped(ir.tabulate(written, row).cast(I64), product(written))
     updates = reshaped(ir.tabulate((*written, *inner), update), product(written), columns)
-    (scattered,) = tracer().emit(Scatter("set"), [base, rows, updates], [base.type])
+    (scattered,) = tracer().emit(Scatter("set", distinct=True), [base, rows, updates], [base.type])
     return reshaped(scattered, *replaced(shape, axis, capacity))

@@ -55,6 +55,14 @@ def test_scatter_applies_updates_in_order(shape, kind):
     np.testing.assert_array_equal(got, start)
 
 
+def test_scatter_to_distinct_rows():
+    rows, updates, start = np.arange(90)[::-1] - 9, random(90, 3), random(99, 3, seed=1)
+    body = Scatter(ROW, COLUMN, load(0, I64, ROW), load(1, F32, AT), "set", 99, 2, distinct=True)
+    (got,) = run(body, [rows, updates], [start], updates.shape)
+    start[rows[:81]] = updates[:81]
+    np.testing.assert_array_equal(got, start)
+
+
 def ranked(keys, descending):
     ranks = np.unique(keys, return_inverse=True)[1].reshape(keys.shape)  # NaN comes last.
     return np.argsort(-ranks if descending else ranks, kind="stable")

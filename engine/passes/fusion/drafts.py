@@ -137,7 +137,9 @@ def _scatter(item: Item, op: primitives.Scatter) -> Draft:
     _, rows, updates = item.inputs
     update, column = counters_for(updates.shape)
     wanted = _read(rows, (update,))
-    skipped = fault(I64, f"{item.site}: an index is out of range") - 1
+    skipped = -1 if op.distinct else fault(I64, f"{item.site}: an index is out of range") - 1
     row, value = when(wanted < item.shape[0], wanted, skipped), _read(updates, (update, column))
-    body = kernel.Scatter(update, column, row, value, op.kind, item.shape[0], item.number)
+    body = kernel.Scatter(
+        update, column, row, value, op.kind, item.shape[0], item.number, op.distinct
+    )
     return Draft(item, body, [(row, (update,)), (value, (update, column))])

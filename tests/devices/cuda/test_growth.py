@@ -66,6 +66,11 @@ def test_every_kind_of_cache_through_a_doubling_and_a_rewind(any_gpu, spelling):
 def test_a_step_is_one_graph_launch_and_one_wait(emulator, spelling):
     pair = Pair(decoder(spelling, 1), emulator)
     assert pair.decode(6)[3:] == [ONE_GRAPH] * 3
+    ran = []
+    emulator.duration = lambda what: ran.append(what) or 1.0
+    pair.decode(1)
+    # Each cache is written by one kernel.
+    assert [what[:4] for what in ran if what.startswith(("scatter", "sort"))] == ["scat"] * 2
     pair.decode(1, count=5)
     assert pair.decode(1) == [ONE_GRAPH]
 
