@@ -129,4 +129,6 @@ class Context:
             chosen = self._decoder.step(self.stream, np.array([piece]), mask, samplers)
             self.tokens += piece
             if not tokens:
+                if room:  # Before a first step there was no buffer to grow.
+                    self.stream.reserve(room)
                 return chosen[0]

@@ -190,7 +190,7 @@ def test_with_no_room_for_a_trial_the_model_still_runs(load):
         assert not trials(emulator, model, x)
 
 
-def test_tuning_leaves_a_streams_state_and_memory_alone(gpu, load):
+def test_tuning_leaves_a_streams_state_and_memory_alone(gpu, load, caplog):
     plain, tuned = (load(decoder("grouped", 1), tune=tune) for tune in (False, True))
     streams = plain.stream(), tuned.stream()
     live = tuned.memory_stats()[gpu].live
@@ -201,6 +201,7 @@ def test_tuning_leaves_a_streams_state_and_memory_alone(gpu, load):
         np.testing.assert_allclose(got, wanted, atol=1e-3)
     del streams
     assert tuned.memory_stats()[gpu].live == live
+    assert "dropped" not in caplog.text
 
 
 def test_the_profile_names_the_winner_and_its_margin(tmp_path, monkeypatch):

@@ -40,8 +40,9 @@ def test_it_is_lazy_and_reads_a_long_prompt_in_pieces(tiny, steps):
     assert list(generator.tokens([1], max_new_tokens=0)) == [] and len(steps) == 4
 
 
-def test_the_cache_grows_before_a_reply_and_not_within_it(tiny):
-    generation = tiny()[0].tokens(prompt(512), max_new_tokens=4, stop_tokens=())
+@pytest.mark.parametrize("length", [32, 512])
+def test_the_cache_grows_before_a_reply_and_not_within_it(tiny, length):
+    generation = tiny()[0].tokens(prompt(length), max_new_tokens=4, stop_tokens=())
     next(generation)
     before = counters["state_bytes_copied"]
     assert len(list(generation)) == 3 and counters["state_bytes_copied"] == before
