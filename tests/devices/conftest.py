@@ -6,6 +6,7 @@ from devices import DeviceError, get_device
 from devices.cpu.target import CpuTarget
 from tests import cuda_emulator
 from tests.cuda_emulator import real_compiler
+from tests.cuda_emulator.native import NativeKernel
 from tests.devices.harness import CHOSEN, like
 
 
@@ -14,6 +15,14 @@ def emulator():
     with cuda_emulator.install(devices=2) as installed:
         yield installed
     real_compiler.check(installed.sources)
+
+
+@pytest.fixture
+def grids(emulator, monkeypatch):
+    """The blocks of each launch that has run."""
+    seen, run = [], NativeKernel.run
+    monkeypatch.setattr(NativeKernel, "run", lambda *a, **k: seen.append(a[1]) or run(*a, **k))
+    return seen
 
 
 WIDTHS = ["avx2", "avx512", "neon"]

@@ -1,11 +1,14 @@
 """Each of attention's candidates against NumPy, and what they count and compile to."""
 
 import math
+import os
+import re
 
 import ml_dtypes
 import numpy as np
 import pytest
 
+import engine
 from devices.cuda import BACKEND
 from devices.cuda.codegen import Code
 from devices.cuda.codegen.halves import from_bits, to_bits
@@ -17,6 +20,7 @@ from devices.kernel.symbolic import var
 from tests.cuda_emulator import real_compiler
 from tests.devices.harness import S0, S1, S2, SIZES, blank, close, random, run
 from tests.devices.products import dense
+from tests.engine.frontends.onnx.harness import model_of
 
 # Two heads of queries share each head of keys, and arrive as more rows.
 B, M, N = var("b", S0), var("m", 2 * S1), var("n", S2)
@@ -155,6 +159,35 @@ def test_hidden_keys_cost_no_products(attend, emulator):
     assert operations("flash 16", 16, 16, 8, 128, mask) == whole * 5 // 8
 
 
+def operator_of(causal):
+    """Four heads of queries share one of keys."""
+    text = f"""g (float16[1,4,S,32] q, float16[1,1,T,32] k, float16[1,1,T,32] v) => (y) {{
+        y = Attention <is_causal = {causal}> (q, k, v) }}"""
+    return model_of(text, 23)
+
+
+def counts_of_a_run(emulator, proto, tokens, keys):
+    shapes = {"q": (4, tokens), "k": (1, keys), "v": (1, keys)}
+    feed = {n: random(1, *s, 32, dtype=np.float16, seed=ord(n)) for n, s in shapes.items()}
+    model = engine.load(proto, device="cuda:0")
+    emulator.counts.clear()
+    close(model(feed)["y"], engine.load(proto, executor="interpreter")(feed)["y"], 3e-3)
+    return emulator.counts.copy()
+
+
+def test_a_causal_model_skips_the_blocks_above_the_diagonal(emulator):
+    counts = counts_of_a_run(emulator, operator_of(causal=1), 256, 256)
+    assert counts["tensor_operations"] == 4 * (1 + 2 + 3 + 4) * 2 * 64 * 64 * (32 + 32)
+    assert counts["launches"] == 1
+
+
+def test_a_models_one_query_splits_the_keys_and_reads_them_once_for_all_heads(emulator, grids):
+    emulator.metered = True
+    counts = counts_of_a_run(emulator, operator_of(causal=0), 1, 1030)
+    assert grids == [8, 1]
+    assert 1 <= counts["bytes_moved"] / (2 * 1030 * 32 * 2) < 1.2
+
+
 def test_masks_become_the_same_bounds_or_none(emulator):
     x, limit = load(0, F32, N), load(1, I64, M)
     later, far = lift(N > M, BOOL), index(N + 2) >= limit
@@ -209,12 +242,39 @@ def test_float32_stays_off_tensor_cores_unless_the_precision_allows_them():
         assert [each.name for each in found] == names
 
 
+def check_machine_code(code, name, arch):
+    (route,) = (each for each in code.routes if each.name == name)
+    source = code.unit(route.steps[0].function).text(wide=False)
+    real_compiler.check_spills(source, f"sm_{arch}")
+    found = real_compiler.instructions(source, f"sm_{arch}")
+    names = {instruction.split(".")[0] for instruction in found}
+    assert ({"HMMA", "LDSM"} <= names) == name.startswith("flash"), (name, names)
+    assert ("LDGSTS" in names) == (name.startswith("flash") and arch >= 80), (name, names)
+    if name == "few queries":
+        assert any(re.match(r"LDG.*\.(64|128)", instruction) for instruction in found), found
+
+
+def number_of(arch):
+    return int(real_compiler.architectures()[1][3:]) if arch == "newest" else arch
+
+
 @real_compiler.needed
 @pytest.mark.parametrize("arch", [75, 80, "newest"])
 def test_the_machine_code(arch):
-    arch = int(real_compiler.architectures()[1][3:]) if arch == "newest" else arch
+    arch = number_of(arch)
     code = code_of(body_of("F16", 64, 64, "causal"), "F16", "causal", arch)
-    source = code.unit(code.calls((1, 50, 50))[0].function).text(wide=False)
-    real_compiler.check([source])
-    found = {name.split(".")[0] for name in real_compiler.instructions(source, f"sm_{arch}")}
-    assert {"HMMA", "LDSM"} <= found and ("LDGSTS" in found) == (arch >= 80)
+    check_machine_code(code, "flash 64", arch)
+
+
+@real_compiler.needed
+@pytest.mark.skipif(not os.environ.get("ENGINE_TEST_THOROUGH"), reason="it takes minutes")
+@pytest.mark.parametrize("arch", [75, 80, 90, "newest"])
+@pytest.mark.parametrize(
+    ("kind", "head", "mask"),
+    [("F16", 64, "data"), ("F16", 128, "causal"), ("BF16", 256, "causal"), ("TF32", 80, "data")],
+)
+def test_the_machine_code_of_every_candidate(kind, head, mask, arch):
+    arch = number_of(arch)
+    code = code_of(body_of(kind, head, head, mask), kind, mask, arch)
+    for route in code.routes:
+        check_machine_code(code, route.name, arch)

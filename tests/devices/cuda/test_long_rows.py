@@ -10,7 +10,6 @@ from devices.kernel.dtypes import F32, I64
 from devices.kernel.expr import Expr, load, result
 from devices.kernel.kernels import Kernel, Loops, Scan, Sort, Store
 from devices.kernel.symbolic import var
-from tests.cuda_emulator.native import NativeKernel
 from tests.devices.harness import S0, S1, S2, blank, fold, random, run
 
 ROW, COLUMN = var("row", S0), var("column", S1)
@@ -65,14 +64,6 @@ def test_a_guarded_fold_is_not_taken_out_of_its_guard():
     body = Loops((ROW,), (Store(2, ROW, value + fold("min", X, COLUMN)),))
     (got,) = run(body, [data, np.array([1, 0])], [blank(2)], data.shape, faults=("read",))
     np.testing.assert_array_equal(got, np.array([data[0].max(), 5], F32) + data.min(1))
-
-
-@pytest.fixture
-def grids(emulator, monkeypatch):
-    """The blocks of each launch that has run."""
-    seen, run = [], NativeKernel.run
-    monkeypatch.setattr(NativeKernel, "run", lambda *a, **k: seen.append(a[1]) or run(*a, **k))
-    return seen
 
 
 def model_of(op, constants=(), outputs=("y",), **attributes):
