@@ -157,6 +157,10 @@ class Context(ABC):
         """For a kernel that has run at these sizes. None if it has only one way to run."""
         return None
 
+    def timings(self, kernel: Kernel, sizes: tuple[int, ...]) -> dict[str, float]:
+        """The seconds that each candidate took, if they were timed."""
+        return {}
+
     def trim(self) -> None:
         """Gives back all memory that is only cached."""
         self.allocator.trim()
@@ -182,6 +186,14 @@ class Device(ABC):
     def ceiling(self, threads: int | None) -> Ceiling | None:
         """Measures it, which takes a second or two. None if this back end cannot."""
         return None
+
+    def facts(self) -> dict[str, str]:
+        """What a bug report should say of it, beside its description."""
+        return {}
+
+    def checks(self) -> dict[str, Callable[[], None]]:
+        """By name. Each tries some calls into the libraries under it, and raises if they fail."""
+        return {}
 
 
 class Backend(ABC):

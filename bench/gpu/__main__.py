@@ -1,76 +1,108 @@
-"""Checks the seam, then times models and allocators. It needs no network, and prints as it goes."""
+"""Measures the engine against its targets on a GPU, and then checks the rest.
+
+It needs no network, and prints as it goes.
+"""
 
 import argparse
-import os
 import sys
 import tempfile
-import time
-import traceback
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
 
-from bench.gpu import allocators, seam
-from devices import DeviceError, get_device
-from devices.cuda.context import CudaDevice
+from bench.gpu import allocators, decoder, exchange
+from bench.gpu.plan import Plan, title_of
+from bench.gpu.race import Entry
+from bench.gpu.timing import Setting
+from engine.cli import doctor
+from engine.cli.terminal import show_table
+from engine.tools.doctor import Examination, Finding
+from engine.tools.worker import Failure, Worker
 
-# What is left of the time limit for stopping workers and printing.
-_RESERVE_SECONDS = 20
+MODELS = ("minilm", "vit", "resnet50")
+#: torch.compile's time over ours in float16, at the small batch and the large.
+SPEED_UPS = (1.3, 1.0)
+#: The most valuable first. The seam takes seconds, and would explain a failure of any other.
+PARTS = ("seam", "decoder", "fp16", "kernels", "products", "exchange", "allocators", "fp32")
+_DECODER = "a 7B decoder in int4"
+# What is left of the time limit for stopping workers and removing files.
+_RESERVE_SECONDS = 15
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default {', '.join(PARTS)}")
     parser.add_argument(
         "--emulated", action="store_true", help="tiny models on the emulator; times mean nothing"
     )
-    parser.add_argument("--minutes", type=float, default=8, help="the time limit (default: 8)")
+    parser.add_argument("--minutes", type=float, default=9, help="the time limit (default: 9)")
     arguments = parser.parse_args()
-    deadline = time.monotonic() + 60 * arguments.minutes - _RESERVE_SECONDS
-    emulated: bool = arguments.emulated
-    os.environ["HF_HUB_OFFLINE"] = os.environ["PYTHONUNBUFFERED"] = "1"
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    if emulated:
-        from tests import cuda_emulator
-
-        cuda_emulator.install(devices=2)  # type: ignore[no-untyped-call]
+    if arguments.emulated:
         print("EMULATED: this shows that the script runs. No time below says anything of a GPU.")
-    try:
-        device = get_device("cuda:0")
-    except DeviceError as error:
-        print(f"{error}\nWith no GPU, --emulated runs a small version.", file=sys.stderr)
-        return 2
-    assert isinstance(device, CudaDevice)
-    print(device.description)
-    unfinished: list[str] = []
-
-    def attempt(title: str, work: Callable[[], None]) -> None:
-        """A failure is reported and the rest goes on, since time on a GPU is scarce."""
-        if time.monotonic() > deadline:
-            print(f"SKIPPED {title}: out of time")
-            unfinished.append(title)
-            return
-        try:
-            work()
-        except Exception:
-            print(f"FAILED {title}\n{traceback.format_exc()}")
-            unfinished.append(title)
-
-    print("\nThe seam")
-    for check in seam.CHECKS + ([] if emulated else seam.CHECKS_WITH_PEERS):
-        attempt(check.__name__, partial(seam.report, check, device))
-    print("\nAllocators (microseconds to allocate and free a block)")
-    attempt("allocators", partial(allocators.compare, device, emulated))
-
-    from bench.gpu import compiled, models, race
-
-    print("\nModels (median milliseconds a call, with inputs and outputs on the GPU)")
+    plan = Plan(60 * arguments.minutes - _RESERVE_SECONDS, arguments.emulated)
     with tempfile.TemporaryDirectory() as folder:
-        for name in models.NAMES:
-            attempt(name, partial(race.against_eager, name, Path(folder), emulated, deadline))
-    print('\ntorch.compile(mode="reduce-overhead")')
-    attempt("torch.compile", partial(compiled.race, emulated, deadline))
-    print(f"\nNot done: {', '.join(unfinished)}" if unfinished else "\nAll checks passed.")
-    return int(bool(unfinished))
+        setting = Setting(Path(folder), arguments.emulated)
+        try:
+            with plan.worker() as worker:
+                examination = Examination("cuda:0", worker, setting.config.cache_dir)
+        except Failure as error:
+            print(f"{error}\nWith no GPU, --emulated runs a small version.", file=sys.stderr)
+            return 2
+        doctor.show_facts(examination)
+        for part in arguments.parts or PARTS:
+            with worker:  # Each part has a new process, and so all of the GPU's memory.
+                _carry_out(part, plan, worker, examination, setting)
+    _show_targets(plan, setting)
+    print(
+        f"\nNot done: {', '.join(plan.unfinished)}" if plan.unfinished else "\nAll checks passed."
+    )
+    return int(bool(plan.unfinished))
+
+
+def _carry_out(
+    part: str, plan: Plan, worker: Worker, examination: Examination, setting: Setting
+) -> None:
+    examination.deadline = plan.deadline(0.25)
+    findings: Iterable[Finding] = ()
+    match part:
+        case "seam":
+            findings = doctor.show_calls(examination)
+        case "decoder":
+            plan.attempt(_DECODER, worker, 0.4, decoder.share_of_bandwidth, setting)
+        case "fp16":
+            plan.race([Entry(name, "fp16", setting) for name in MODELS])
+        case "kernels":
+            findings = doctor.show_kernels(examination)
+        case "products":
+            findings = doctor.show_measurements(examination)
+        case "exchange" if setting.emulated:
+            print("\nCuPy and PyTorch cannot see an emulated GPU, so no tensors are exchanged.")
+        case "exchange":
+            plan.attempt("exchange with CuPy", worker, 0.1, exchange.with_cupy)
+            plan.attempt("exchange with PyTorch", worker, 0.1, exchange.with_pytorch)
+        case "allocators":
+            title = "allocators (microseconds to allocate and free a block)"
+            plan.attempt(title, worker, 0.1, allocators.compare, setting.emulated)
+        case "fp32":
+            plan.race([Entry(name, "fp32", setting) for name in (*MODELS, "gpt2-step")])
+    plan.unfinished += [finding.name for finding in findings if finding.outcome == "failed"]
+
+
+def _show_targets(plan: Plan, setting: Setting) -> None:
+    targets = [(_DECODER, "share of bandwidth", decoder.TARGET)] + [
+        (title_of(Entry(name, "fp16", setting), batch), "torch.compile over ours", target)
+        for batch, target in zip(setting.batches, SPEED_UPS)
+        for name in MODELS
+    ]
+    rows = []
+    for title, figure, target in targets:
+        got = plan.results.get(title)
+        verdict = "not measured" if got is None else "met" if got >= target else "missed"
+        rows.append((title, figure, "" if got is None else f"{got:.2f}", f"{target:.2f}", verdict))
+    print(f"\nTargets on an H100{' (EMULATED, so meaningless)' * setting.emulated}")
+    show_table(("case", "figure", ">measured", ">target", ""), rows)
 
 
 if __name__ == "__main__":

@@ -7,14 +7,15 @@ from functools import partial
 import numpy as np
 
 from bench.gpu.timing import milliseconds
-from devices import Device
+from devices import get_device
 from devices.tensor import Storage
 from memory import create_allocator
 
 _REQUESTS, _LIVE = 200, 8
 
 
-def compare(device: Device, emulated: bool) -> None:
+def compare(emulated: bool) -> None:
+    device = get_device("cuda:0")
     exponents = np.random.default_rng(0).uniform(8, 14 if emulated else 25, _REQUESTS)
     sizes = [int(2**exponent) for exponent in exponents]
     # Each gives an object that frees its block when dropped, as CuPy's pool does.

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import transformers
 
-NAMES = ("minilm", "resnet50", "vit", "gpt2-step")
 Feed = dict[str, torch.Tensor]
 
 
@@ -24,6 +23,10 @@ class Case(torch.nn.Module):
         self.steps = self.length // 2 if self.decodes else None
         self.model = _build(name, small)
         self.eval().requires_grad_(False)
+        # A compiler could drop biases that are all zero, which no trained model has.
+        for weight in self.parameters():
+            if weight.ndim == 1:
+                weight += 0.02 * torch.randn_like(weight)
 
     def feed(self, batch: int) -> Feed:
         torch.manual_seed(batch)

@@ -1,15 +1,44 @@
-"""How calls are timed, and which ones."""
+"""What every measurement shares: its setting, and how calls are timed."""
 
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
-PRECISIONS = ("fp32", "fp16")
+from devices.cuda import tuning
+from engine.config import Config
+
+T = TypeVar("T")
+
 _WARM_UPS, _MOST_CALLS, _SECONDS = 4, 200, 0.5
+_MOST_LOADS = 3
 
 
-def batches(emulated: bool) -> tuple[int, int]:
-    return (1, 2) if emulated else (1, 32)
+class Setting(NamedTuple):
+    """`folder` is for models and the cache. If `emulated`, models are tiny."""
+
+    folder: Path
+    emulated: bool
+
+    @property
+    def config(self) -> Config:
+        # Tuning would run every candidate on the emulator, which has tests of its own for that.
+        cache = {"cache_dir": self.folder / "cache", "cache_limit": 32 << 30}
+        return Config(device="cuda:0", tune=not self.emulated, **cache)
+
+    @property
+    def batches(self) -> tuple[int, int]:
+        return (1, 2) if self.emulated else (1, 32)
+
+
+def fully_tuned(load_and_call: Callable[[], T]) -> T:
+    """A load goes on tuning where the last one's budget ran out."""
+    for _ in range(_MOST_LOADS):
+        start, result = time.monotonic(), load_and_call()
+        if time.monotonic() - start < tuning.BUDGET:
+            break
+    return result
 
 
 def milliseconds(call: Callable[[], object], calls: int | None = None) -> float:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from devices.cuda.strided import Gatherer
 from devices.cuda.target import CudaTarget
 from devices.cuda.tensor import Block, Buffer, CudaTensor
 from devices.cuda.tuning import Tuner
-from devices.device import Choice, Context, Device, DeviceError, Program, Target
+from devices.device import Ceiling, Choice, Context, Device, DeviceError, Program, Target
 from devices.kernel.dtypes import Array, DType
 from devices.kernel.kernels import Kernel
 from devices.segment import Segment
@@ -53,6 +53,21 @@ class CudaDevice(Device):
         if not isinstance(target, CudaTarget) or target.arch != self.gpu.arch:
             raise DeviceError(f"{self.name} is {self.gpu.arch}, and cannot run {target.key} code")
         return CudaContext(self, target, allocator, cache)
+
+    def ceiling(self, threads: int | None) -> Ceiling:
+        from devices.cuda.ceiling import measure  # A run has no use for it.
+
+        return measure(self.queue)
+
+    def facts(self) -> dict[str, str]:
+        from devices.cuda.checks import facts_of
+
+        return facts_of(self.gpu)
+
+    def checks(self) -> dict[str, Callable[[], None]]:
+        from devices.cuda.checks import checks_of
+
+        return checks_of(self.queue)
 
     def functions(
         self, unit: Unit, wide: bool, target: CudaTarget, cache: DiskCache
@@ -88,6 +103,9 @@ class CudaContext(Context):
 
     def choice(self, kernel: Kernel, sizes: tuple[int, ...]) -> Choice | None:
         return self._tuner.choice(kernel, sizes)
+
+    def timings(self, kernel: Kernel, sizes: tuple[int, ...]) -> dict[str, float]:
+        return self._tuner.timings(kernel, sizes)
 
     def storage(self, nbytes: int) -> Any:
         return self._session.allocate(nbytes)

@@ -45,7 +45,7 @@ class _Findings:
 
 
 class Tuner:
-    """For one context. Its methods are called with the queue's lock held, but for `choice`."""
+    """For one context. Its methods are called with the queue's lock held, but for the reports."""
 
     def __init__(
         self, session: Session, target: CudaTarget, cache: DiskCache, load: Loader
@@ -85,6 +85,10 @@ class Tuner:
         if not others or not seconds.get(winner):
             return Choice(str(winner))
         return Choice(str(winner), str(others[0]), seconds[others[0]] / seconds[winner])
+
+    def timings(self, kernel: Kernel, sizes: tuple[int, ...]) -> dict[str, float]:
+        found = self._findings.get(self._key(kernel, sizes), _Findings())
+        return {str(way): seconds for way, seconds in found.seconds.items()}
 
     def _ranked(self, kernel: Kernel, sizes: tuple[int, ...]) -> list[Way]:
         fixed = [Way(each.name) for each in self._target.code(kernel).candidates(sizes)]

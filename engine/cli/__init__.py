@@ -16,7 +16,7 @@ _TRACEBACK = "--traceback"
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Exits with 0, or 1 for an error, 2 for a misused command, 3 for a failed comparison."""
+    """Exits with 0, or 1 for an error, 2 for a misused command, 3 for a failed check."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     wants_traceback = _TRACEBACK in words
     words = [word for word in words if word != _TRACEBACK]

@@ -251,6 +251,18 @@ def devices(as_json: AsJson = False) -> None:
 
 
 @app.command()
+def doctor(
+    device: Annotated[str | None, Option(metavar="NAME", help="auto, cpu, cuda:0, ...")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check and measure a device, for a bug report."""
+    from engine.cli.doctor import examine
+
+    if not examine(device, as_json):
+        raise Exit(_DIFFERENT)
+
+
+@app.command()
 def cache(
     action: Annotated[CacheAction, Argument(metavar="[show|clear]")] = CacheAction.show,
     config: ConfigFile = None,

@@ -1,0 +1,56 @@
+"""Runs a family's model on a device, and compares its answers with the interpreter's."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+
+from engine.config import Config
+from engine.runtime.model import Model, load
+from engine.runtime.stream import Stream
+from engine.tools.comparison.differences import difference
+from engine.tools.doctor.samples import FAMILIES, seeded
+
+#: The largest difference allowed, over an output's largest element.
+TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}
+# On a GPU the first call tunes, the second captures a graph, and the third replays it.
+_REPEATS = 3
+
+
+def check_family(name: str, config: Config) -> tuple[float, list[str]]:
+    """The largest difference, and why tuning dropped any candidates. Raises if it is too large."""
+    make, precision = FAMILIES[name]
+    sample, worst = make(), 0.0
+    with dropped_candidates() as dropped:
+        models = (
+            load(sample.model, config=config, precision=precision),
+            load(sample.model, config=config, device="cpu", executor="interpreter"),
+        )
+        runners: list[Model | Stream] = [m.stream() if sample.is_stream else m for m in models]
+        ours, reference = runners
+        calls = [shapes for shapes in sample.calls for _ in range(_REPEATS)]
+        for number, shapes in enumerate(sample.calls if sample.is_stream else calls):
+            feed = {
+                port.name: seeded(shapes[port.name], port.dtype, len(shapes) * number + n)
+                for n, port in enumerate(ours.inputs)
+                if port.dtype is not None
+            }
+            for port, got, wanted in zip(ours.outputs, ours.run(feed), reference.run(feed)):
+                worst = max(worst, off := difference(got, wanted))
+                if not off <= TOLERANCES[precision]:
+                    where = f"in call {number + 1}, on {dict(shapes)}"
+                    text = f"the output {port.name!r} is off by {off:.2g} {where}"
+                    raise ArithmeticError("\n".join([text, *dropped()]))
+        return worst, dropped()
+
+
+@contextmanager
+def dropped_candidates() -> Iterator[Callable[[], list[str]]]:
+    """Yields a function that gives the back ends' warnings so far."""
+    log, handler = logging.getLogger("devices"), BufferingHandler(1 << 30)
+    handler.setLevel(logging.WARNING)
+    log.addHandler(handler)
+    try:
+        yield lambda: [record.getMessage() for record in handler.buffer]
+    finally:
+        log.removeHandler(handler)
