@@ -138,8 +138,8 @@ class Launcher:
 
     def _settle(self, prepared: Prepared, work: Work, bases: Sequence[int]) -> list[Call]:
         launch, places = work.launch, prepared.layout.places(work.launch)
-        if work.ways is None and len(work.code.candidates(work.sizes)) == 1:
-            work.ways = [Way(PLAIN)]
+        if work.ways is None and len(candidates := work.code.candidates(work.sizes)) == 1:
+            work.ways = [Way(candidates[0].name)]
         elif work.ways is None:
             temps = self._temp_bytes.at(prepared.sizes)
 
