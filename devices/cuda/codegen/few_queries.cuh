@@ -1,13 +1,12 @@
 // Attention for a few queries, as in decoding, where all the time goes in reading keys and values.
 // They go straight to registers, once for all ROWS queries. Each group of LANES threads takes its
-// own keys, a lane having two packs of each; the groups' parts are merged at the end.
+// own keys, KEYS at a time, a lane having two packs of each. The groups' parts are then merged.
 
-template <int DEPTH, int WIDTH, int ROWS, int LANES, int THREADS,
+template <int DEPTH, int WIDTH, int ROWS, int KEYS, int LANES, int THREADS,
           class Query, class Key, class Value, class Score, class Visible, class Emit>
 INLINE void attend_few(idx first, idx queries, idx split, idx splits, bool aligned,
                        Query query, Key key, Value value, Score score, Visible visible, Emit emit) {
   constexpr int GROUPS = THREADS / LANES, PACKS = 2 * LANES;
-  constexpr int KEYS = ROWS > 2 ? 2 : 4;  // A group's at a time, to keep many loads under way.
   __shared__ Part parts[GROUPS * ROWS * PACKS];
   const int lane = threadIdx.x % LANES, group = threadIdx.x / LANES;
   const Span span =

@@ -35,13 +35,13 @@ def hide(allowed, score):
 
 
 def body_of(kind, depth, width, mask, bias=False):
-    """Slots: queries, keys, values, the mask or each sample's length, a bias, and the result."""
+    """Slots: queries, keys, values, the mask or the lengths, a bias's factors, and the result."""
     d, e = var("d", depth), var("e", width)
     operands = []
     for slot, at in enumerate([(M, d), (N, d), (N, e)]):
         item = load(slot, F32 if kind == "TF32" else U16, dense(B, *at))
         item = item if kind == "TF32" else from_bits(item, kind)
-        operands.append(item + load(4, F32, at[1]) if bias else item)
+        operands.append(item + load(4, F32, at[1]) * load(4, F32, at[1] + 256) if bias else item)
     score = TOTAL / 8
     if mask == "data":
         score += load(3, F32, dense(M, N))
@@ -73,8 +73,8 @@ def attend(monkeypatch):
         arrays = [random(2, *shape, seed=n).astype(TYPES[kind]) for n, shape in enumerate(shapes)]
         if odd_value is not None:
             arrays[2][1, 2, 3] = odd_value
-        shift = random(256) * bias
-        q, k, v = (each.astype(F32) + shift[: each.shape[2]] for each in arrays)
+        factors = random(2, 256) * bias
+        q, k, v = (each.astype(F32) + factors.prod(0)[: each.shape[2]] for each in arrays)
         if isinstance(mask, str):
             given = np.array([keys, keys // 3])
             token = np.arange(2 * tokens)[:, None] % max(tokens, 1)
@@ -84,7 +84,7 @@ def attend(monkeypatch):
         else:
             given, added, mask = mask, mask, "data"
         bits = F32 if kind == "TF32" else U16
-        inputs = [*(each.view(bits) for each in arrays), given, shift]
+        inputs = [*(each.view(bits) for each in arrays), given, factors]
         (got,) = run(
             body_of(kind, depth, width, mask, bias),
             inputs,
