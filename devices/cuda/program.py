@@ -153,7 +153,7 @@ class CudaProgram:
             if n not in lent:
                 offsets[n], nbytes = nbytes, nbytes + aligned(size + 1)
         # Each copy round a replay costs the host nearly as much as a launch.
-        copies = sum(n in offsets for n in (*self._read, *self._written))
+        copies = sum(n in offsets and operand_bytes[n] > 0 for n in (*self._read, *self._written))
         if not (
             session.allocator.caches
             and len(calls) >= max(copies, 2)
