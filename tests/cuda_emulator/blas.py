@@ -151,8 +151,9 @@ class CublasLt:
             is_scalar = a.dtype == F32 and compute == Cublas.ComputeType.COMPUTE_32F
             kind = "scalar_operations" if is_scalar else "tensor_operations"
             machine.counts[kind] += 2 * d.size * a.shape[2]
-            moved = a.nbytes + b.nbytes + d.nbytes + c.nbytes * bool(beta)
-            machine.counts["bytes_moved"] += moved + bias.nbytes * bool(bias.ndim)
+            if machine.metered:
+                moved = a.nbytes + b.nbytes + d.nbytes + c.nbytes * bool(beta)
+                machine.counts["bytes_moved"] += moved + bias.nbytes * bool(bias.ndim)
 
         machine.counts["gemms"] += 1
         try:
