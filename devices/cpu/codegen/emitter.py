@@ -25,8 +25,8 @@ from devices.cpu.codegen.builder import (
 )
 from devices.cpu.codegen.maths import fma
 from devices.cpu.codegen.memory import Pointer
-from devices.kernel.dtypes import BOOL, F32, I32, I64
-from devices.kernel.expr import LOOSE, Expr, children, neutral
+from devices.kernel.dtypes import BOOL, F32, I8, I32, I64, U8, limits
+from devices.kernel.expr import LOOSE, Expr, children, const, neutral
 from devices.kernel.kernels import Store
 from devices.kernel.symbolic import (
     Dim,
@@ -247,6 +247,12 @@ class Emitter:
             return self._regrouped(expr)
         if expr.op == "cast" and (a.op, a.dtype, expr.dtype) == ("round", F32, I32):
             return operations.nearest(self.expr(a.args[0]))
+        clipped = _clipped_to_bytes(expr)
+        if (
+            clipped is not None
+            and (found := operations.saturated(self.expr(clipped), expr.dtype)) is not None
+        ):
+            return found
         if expr.op in ("min", "max") and a.op == "const":
             args = (b, a)
         values = [self.expr(arg) for arg in args]
@@ -386,3 +392,15 @@ class Emitter:
             step = replace(here, states=self.states | {counter: state.get()})
             state.set(step.expr(expr.args[1]))
         return state.get()
+
+
+def _clipped_to_bytes(expr: Expr) -> Expr | None:
+    """The int32 that `expr` clips to the range of its bytes, if that is what it does."""
+    if expr.op != "cast" or expr.dtype not in (U8, I8) or expr.args[0].dtype != I32:
+        return None
+    (inner,) = expr.args
+    for op, bound in zip(("min", "max"), reversed(limits(expr.dtype))):
+        if inner.op != op or inner.args[1] != const(bound, I32):
+            return None
+        inner = inner.args[0]
+    return inner

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from devices.cpu.codegen import costs
-from devices.cpu.codegen.builder import ceil_div, smaller
-from devices.cpu.codegen.emitter import STREAMS
+from devices.cpu.codegen.builder import Value, ceil_div, smaller
+from devices.cpu.codegen.emitter import STREAMS, Emitter
 from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tasks
 from devices.cpu.machine import Machine
 from devices.kernel.expr import walk
@@ -31,7 +31,8 @@ class LoopsGenerator(Generator):
         by_rows = rows < len(body.counters) and any(loop.op == "fold" for loop in loops)
         candidates = body.counters[rows:] if by_rows else body.counters
         lane = self._lane = costs.lane_of_stores(body.stores, candidates, machine.lanes)
-        others = [counter for counter in body.counters if counter != lane]
+        self._woven = None if by_rows else _woven(body, lane)
+        others = [counter for counter in body.counters if counter not in (lane, self._woven)]
         split = rows if by_rows else len(others)
         self._shared, self._inner = others[:split], others[split:]
         self._streams = 1
@@ -49,7 +50,7 @@ class LoopsGenerator(Generator):
         short = isinstance(length, int) and length <= (_LONGEST_WHOLE if self._shared else 1)
         self._piece = 0 if short else self._streams * machine.lanes
         self._band = 0
-        if lane is not None and not loops and not short:
+        if lane is not None and not loops and not short and self._woven is None:
             across = _crosswise(body, lane)
             if across and estimate(lane.extent) * estimate(across[0].extent) > _LARGEST_UNBANDED:
                 self._shared = [counter for counter in others if counter != across[0]]
@@ -77,7 +78,38 @@ class LoopsGenerator(Generator):
                 for outer in row.loops(self._inner):
                     inner = [outer] if lane is None else outer.vectors(lane, *band, self._streams)
                     for here in inner:
-                        here.store(self._body.stores)
+                        self._store(here)
+
+    def _store(self, here: Emitter) -> None:
+        woven, lane, stores = self._woven, self._lane, self._body.stores
+        if woven is None or lane is None or here.mask is not None:
+            for each in here.loops([] if woven is None else [woven]):
+                each.store(stores)
+            return
+        strands = [here.at([woven], [n]) for n in range(estimate(woven.extent))]
+        values = [_interleaved([each.vector(store.value) for each in strands]) for store in stores]
+        first = strands[0].at([lane], [here.lanes.first])
+        for store, value in zip(stores, values):
+            place = first.place(store.slot, store.offset)
+            place.store(value.convert("zext", place.element))
+
+
+def _woven(body: Loops, lane: Sym | None) -> Sym | None:
+    """A short counter whose values lie between the lanes', as the colours of an image do."""
+    if lane is None:
+        return None
+    for counter in body.counters:
+        strides = {(stride_of(s.offset, counter), stride_of(s.offset, lane)) for s in body.stores}
+        if counter.extent in (2, 3, 4) and strides == {(1, counter.extent)}:
+            return counter
+    return None
+
+
+def _interleaved(vectors: list[Value]) -> Value:
+    count, lanes = len(vectors), vectors[0].type.lanes
+    a, b, c, d = (*vectors, *vectors)[:4]
+    low, high = a.shuffle(b, range(2 * lanes)), c.shuffle(d, range(2 * lanes))
+    return low.shuffle(high, [n % count * lanes + n // count for n in range(count * lanes)])
 
 
 def _crosswise(body: Loops, lane: Sym) -> list[Sym]:

@@ -1,7 +1,7 @@
 """The operations of `devices.kernel.expr`, on scalars and vectors alike. None of them can trap."""
 
 from devices.cpu.codegen import maths
-from devices.cpu.codegen.builder import BIT, BYTE, INT, INT32, Type, Value, Variable
+from devices.cpu.codegen.builder import BIT, BYTE, INT, INT16, INT32, Type, Value, Variable
 from devices.kernel.dtypes import BOOL, F32, DType
 
 _ROUNDING = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "rint"}
@@ -50,6 +50,22 @@ def nearest(x: Value) -> Value:
     """float32 rounded to int32, in one instruction. What is out of range gives some int32."""
     to = INT32.by(x.type.lanes)
     return x.fn.pure(to, x.fn.call_text(to, f"llvm.lrint.{to.suffix}.{x.type.suffix}", x), x)
+
+
+def saturated(x: Value, target: DType) -> Value | None:
+    """Four AVX-512 registers of int32 as one of bytes, which LLVM would narrow one at a time."""
+    fn = x.fn
+    if x.type.lanes != 64 or "avx512bw" not in fn.features:
+        return None
+
+    def packed(name: str, type: Type, a: Value, b: Value) -> Value:
+        return fn.pure(type, fn.call_text(type, f"llvm.x86.avx512.{name}.512", a, b), a, b)
+
+    quarters = [x.shuffle(x, range(first, first + 16)) for first in range(0, 64, 16)]
+    halves = (packed("packssdw", INT16.by(32), *quarters[n : n + 2]) for n in (0, 2))
+    name = "packuswb" if target.kind == "u" else "packsswb"
+    words = packed(name, BYTE.by(64), *halves).reinterpret(INT32.by(16))
+    return words.shuffle(words, [n % 4 * 4 + n // 4 for n in range(16)]).reinterpret(BYTE.by(64))
 
 
 def reduce_lanes(kind: str, dtype: DType, x: Value) -> Value:

@@ -12,10 +12,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
+from devices.kernel.dtypes import I8, U8
 from devices.kernel.expr import Expr, Rewriter, children, load, walk
 from devices.kernel.kernels import Counters, Loops, rewrite
 from devices.kernel.symbolic import Sym, estimate, product
-from engine.graph.primitives import Map
+from engine.graph.primitives import Map, Product
 from engine.passes.fusion.drafts import Draft, first_draft, renumbered
 from engine.passes.fusion.layouts import Item, Region
 from engine.passes.indexing import has_loops, instantiate
@@ -47,7 +48,7 @@ def draft_kernels(region: Region) -> list[Draft]:
     """One draft for each item that is stored, in order."""
     reads: dict[int, dict[tuple[Draft, Expr], _Read]] = defaultdict(dict)
     inlined: dict[Draft, _Composer] = {}
-    centred = _centred(region)
+    centred, requantised = _centred(region), _requantised(region)
 
     def record(expr: Expr, outer: _Read, recorded: Sequence[Expr] = ()) -> None:
         for read in _reads_in(expr, outer, recorded):
@@ -60,7 +61,11 @@ def draft_kernels(region: Region) -> list[Draft]:
         found = list(reads.pop(item.number, {}).values())
         if item.op is None or not (found or item.stored):
             continue
-        if item.stored or not _inlines(item, found, inlined, item in centred):
+        if (
+            item.stored
+            or item in requantised
+            or not _inlines(item, found, inlined, item in centred)
+        ):
             item.stored = True
             draft = first_draft(item)
             draft.nodes[item.site.name] = None
@@ -192,3 +197,20 @@ def _centred(region: Region) -> set[Item]:
         elif len(item.inputs) == 1 and centred.get(item.inputs[0], 2) < 2:
             centred[item] = centred[item.inputs[0]] + 1
     return set(centred)
+
+
+def _requantised(region: Region) -> set[Item]:
+    """The bytes that are made of a product's result. They stay with that product, as its epilogue.
+
+    Inlined where two products meet, they would have the first one's sums stored instead.
+    """
+    wide: set[Item] = set()
+    narrow: set[Item] = set()
+    for item in region.items:
+        if isinstance(item.op, Product):
+            wide.add(item)
+        elif isinstance(item.op, Map) and not has_loops(item.op.body):
+            large = [source for source in item.inputs if source.size == item.size]
+            if len(large) == 1 and large[0] in wide:
+                (narrow if item.value.dtype in (U8, I8) else wide).add(item)
+    return narrow

@@ -6,6 +6,7 @@ bytes by signed ones. Its zero points and scales are applied to the sums:
     sum((a - zero) * (b + shift)) = a @ b - zero * sum(b) + shift * (sum(a) - zero * depth)
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -62,12 +63,14 @@ def use_integers(block: Block) -> Block:
         if isinstance(node.op, Map | Reshape) and not follows_one.isdisjoint(node.inputs):
             follows_one.add(node.output)
             if isinstance(node.op, Map):
-                node = replace(node, op=replace(node.op, body=_requantising(node.op.body)))
+                node = replace(
+                    node, op=replace(node.op, body=_requantising(node.op.body, node.inputs))
+                )
         nodes.append(node)
     return replace(block, nodes=tuple(nodes))
 
 
-def _requantising(expr: Expr) -> Expr:
+def _requantising(expr: Expr, inputs: Sequence[Value]) -> Expr:
     """Quantising as it is written takes longer than a short product. So this multiplies where that
     divides, lets a device gather the scales, and clips integers."""
     roundings = [part for part in walk(expr) if part.op == "round"]
@@ -84,8 +87,19 @@ def _requantising(expr: Expr) -> Expr:
     bounded = ir.minimum(scaled if expr.dtype == U8 else ir.maximum(scaled, -1024), 1024)
     whole = ir.round_even(bounded).cast(I32)
     if zero is not None:
-        whole += (zero.args[0] if zero.op == "cast" else zero).cast(I32)
+        zero = zero.args[0] if zero.op == "cast" else zero
+        if zero.op != "load" or not _is(inputs[zero.attr], 0):
+            whole += zero.cast(I32)
     return ir.clip(whole, *bounds).cast(expr.dtype)
+
+
+def _is(zero: Value | int, number: int) -> bool:
+    """After a ReLU the zero point is the least code, and a step of each epilogue can be saved."""
+    return (
+        zero == number
+        if isinstance(zero, int)
+        else zero.known and bool((zero.array() == number).all())
+    )
 
 
 def _rows_of(node: Node, makers: dict[Value, Node]) -> _Rows | None:
@@ -192,7 +206,9 @@ def _product(node: Node, rows: _Rows, weights: _Weights) -> Value:
 
     def at(i: Shape) -> Expr:
         column = i[-1] if op.window else group_of(i) * sizes[-1] + i[-1]
-        exact = total[i] - (zero() * sums[column] if offsets is None else offsets[column])
+        exact = total[i]
+        if not _is(rows.zero, -bias):
+            exact -= zero() * sums[column] if offsets is None else offsets[column]
         if row_sums is not None:
             row_sum = row_sums[(*i[:-1], group_of(i) if op.window else 0)]
             exact += shifts[column] * (row_sum - zero() * depth)

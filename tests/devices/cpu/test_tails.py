@@ -12,11 +12,13 @@ from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.memory import Pointer
 from devices.cpu.codegen.operations import stored_type
 from devices.cpu.machine import ARCHITECTURES
-from devices.kernel.dtypes import F32, I32, I64, NATIVE
+from devices.cpu.target import CpuTarget
+from devices.kernel.dtypes import BOOL, F32, I8, I16, I32, I64, NATIVE, U8, limits
 from devices.kernel.expr import load
-from devices.kernel.kernels import Loops, Store
+from devices.kernel.kernels import Kernel, Loops, Store
 from devices.kernel.symbolic import var
-from tests.devices.harness import S0, blank, fenced, run
+from engine import ir
+from tests.devices.harness import S0, blank, fenced, fold, random, run
 
 DTYPES = sorted(NATIVE, key=str)
 
@@ -69,3 +71,34 @@ def test_avx512_keeps_the_mask_of_every_tail(dtype):
         accesses = re.findall(r".*\(%r[sd]i\).*", listing)
         assert len(accesses) >= 2 * (machine.lanes - 1)
         assert [line for line in accesses if "{%k" not in line] == []
+
+
+@pytest.mark.parametrize("colours", [2, 3, 4, 5])
+@pytest.mark.parametrize("dtype", [BOOL, U8, I16, F32, I64], ids=str)
+def test_planes_are_interleaved_up_to_a_guard_page(any_cpu, dtype, colours):
+    i, c = var("i", S0), var("c", colours)
+    body = Loops((i, c), (Store(1, i * colours + c, load(0, I32, c * S0 + i).cast(dtype)),))
+    for length in (1, any_cpu.lanes - 1, any_cpu.lanes, 3 * any_cpu.lanes + 1, 20_000):
+        x = random(colours, length, dtype=I32) // 8
+        (got,) = run(body, [x], [blank(length, colours, dtype=dtype)], [length])
+        np.testing.assert_array_equal(got, x.T.astype(dtype))
+    listing = CpuTarget(ARCHITECTURES["avx512"]).source(Kernel(body, (I32, dtype), (S0,)))
+    assert (f"store <{16 * colours} x" in listing) == (colours < 5)
+
+
+@pytest.mark.parametrize("dtype", [U8, I8], ids=str)
+@pytest.mark.parametrize("inset", [0, 1])
+def test_clipping_to_bytes(any_cpu, dtype, inset):
+    """The fold makes it take four vectors at once, as an epilogue does."""
+    i, k = var("i", S0), var("k", 2)
+    low, high = limits(dtype)[0] + inset, limits(dtype)[1]
+    value = ir.clip(fold("add", load(0, I32, k * S0 + i), k), low, high).cast(dtype)
+    edges = [
+        sign * (1 << bits) + step for sign in (1, -1) for bits in range(30) for step in (-1, 0)
+    ]
+    x = np.int32([np.resize(edges + list(range(-140, 270)), 611), np.zeros(611)])
+    body = Loops((i,), (Store(1, i, value),))
+    (got,) = run(body, [x], [blank(611, dtype=dtype)], [611])
+    np.testing.assert_array_equal(got, x[0].clip(low, high))
+    listing = CpuTarget(ARCHITECTURES["avx512"]).source(Kernel(body, (I32, dtype), (S0,)))
+    assert ("packssdw" in listing) == (inset == 0)

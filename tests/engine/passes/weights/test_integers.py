@@ -130,3 +130,27 @@ def test_a_quantised_graph_stays_in_bytes(dtype, device):
         if ref.space != "constant" and dtype.itemsize > 1
     ]
     assert set(wide) == {("f",), ("f", "y")}  # One sum for each pixel, since q3 has a zero point.
+
+
+@pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(9), np.int8(-128), np.int8(0)], ids=repr)
+def test_two_branches_meet_as_bytes(zero, device):
+    weights = {"s": f32(0.03), "t": f32(0.21), "z": zero, "u": f32(0.002)}
+    weights |= {"q1": trained(64, 32, 1, 1), "q2": trained(64, 32, 3, 3)}
+    text = f"""g ({zero.dtype}[N,32,H,W] x) => (y) {{
+        a = DequantizeLinear(x, s, z)   w1 = DequantizeLinear(q1, u)   w2 = DequantizeLinear(q2, u)
+        b = Conv(a, w1)   bq = QuantizeLinear(b, t, z)   bd = DequantizeLinear(bq, t, z)
+        c = Conv <pads = [1,1,1,1]> (a, w2)
+        cq = QuantizeLinear(c, t, z)   cd = DequantizeLinear(cq, t, z)
+        e = Add(bd, cd)   y = QuantizeLinear(e, t, z)
+    }}"""
+    x = extreme(2, 32, 9, 7, dtype=zero.dtype)
+    model = engine.load(model_of(text, weights=weights), device=device)
+    distance = abs(model.run({"x": x})[0].astype(int) - oracle(text, weights=weights)({"x": x})[0])
+    assert distance.max() <= 1 and distance.mean() < 0.02
+    widths = {
+        dtype.itemsize
+        for launch in launches(model)
+        for dtype, ref in zip(launch.kernel.buffers, launch.buffers)
+        if ref.space != "constant"
+    }
+    assert widths == {1}
