@@ -1,9 +1,10 @@
 """Attention's two products for a few queries, over keys and values that are read where they lie.
 
-Memory sets the pace. So a few keys at a time serve all the queries, while the next are fetched.
+Memory sets the pace. So a few keys at a time serve all the queries, while the next are fetched:
+a share for each query, since a burst of prefetches stalls the core until it drains.
 """
 
-from devices.cpu.codegen.builder import FLOAT, Int, Value, Variable, smaller
+from devices.cpu.codegen.builder import FLOAT, Int, Value, Variable, ceil_div, smaller
 from devices.cpu.codegen.emitter import Emitter, Lanes
 from devices.cpu.codegen.maths import fma
 from devices.cpu.codegen.memory import Pointer
@@ -29,8 +30,9 @@ def score(
     """What lies past the last key's score is left undefined."""
     fn, lanes, (first, count) = outer.fn, outer.width, keys
     for done in fn.range(0, count, lanes):
-        _fetch(outer, body.key, body.n, first + done + _AHEAD, lanes, body.d)
         for row in fn.range(0, rows):
+            share = ceil_div(lanes, rows)
+            _fetch(outer, body.key, body.n, first + done + _AHEAD + row * share, share, body.d)
             totals = [Variable(fn.constant(FLOAT.by(lanes), 0)) for _ in range(lanes)]
             for here in outer.vectors(body.d, 0, estimate(body.d.extent)):
                 item = (query[0] + row * query[1] + here.lanes.first).load(lanes)
@@ -49,9 +51,10 @@ def mix(
     """Adds the weighted values to each query's sums, which the first key starts."""
     fn, lanes, (first, count), width = outer.fn, outer.width, keys, estimate(body.e.extent)
     for done, length in fn.spans(0, count, _VALUES):
-        _fetch(outer, body.value, body.n, first + done + _AHEAD, _VALUES, body.e)
         begun = fn.integer(first + done) > 0
         for row in fn.range(0, rows):
+            share = ceil_div(_VALUES, rows)
+            _fetch(outer, body.value, body.n, first + done + _AHEAD + row * share, share, body.e)
             for start in range(0, width, _MOST_SUMS * lanes):
                 columns = range(start, min(start + _MOST_SUMS * lanes, width), lanes)
                 places = [to[0] + row * to[1] + column for column in columns]
@@ -70,7 +73,7 @@ def mix(
                     place.store(total.get())
 
 
-def _fetch(outer: Emitter, operand: Expr, key: Sym, first: Int, count: int, along: Sym) -> None:
+def _fetch(outer: Emitter, operand: Expr, key: Sym, first: Int, count: Int, along: Sym) -> None:
     prefetch_block(outer, [operand], (key, first, count), (along, 0, estimate(along.extent)))
 
 
