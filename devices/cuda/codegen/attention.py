@@ -96,9 +96,9 @@ def _few_queries(module: Module, body: Attention) -> None:
     lanes = 1 << ((max(depth, width) - 1) // (2 * PACK)).bit_length()
     kernel = _SplitKernel(module, body, rows, wanted_blocks=512)
     module.include("few_queries")
-    # Many keys at a time keep many loads under way, but dequantising them takes registers too.
+    # Many keys at a time keep many loads under way, but a bias or a scale takes registers too.
     loads = sum(part.op == "load" for part in walk(body.key, body.value))
-    keys = 1 if loads > 4 else 2 if rows > 2 else 4
+    keys = 1 if loads > 4 else 2 if rows > 2 or loads > 2 else 4
     shape = _arguments(depth, width, rows, keys, lanes, 32 * _WARPS)
     kernel.run(f"attend_few<{shape}>", "query, key, value", 32 * _WARPS, resident=3)
 
