@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -12,7 +12,7 @@ from devices.kernel.kernels import Kernel
 from devices.kernel.panels import Panels
 from devices.kernel.product import Arithmetic, Request
 from devices.kernel.symbolic import Dim
-from devices.segment import Segment
+from devices.segment import Segment, Workspace
 from devices.tensor import AnyTensor
 from memory import Allocator, Source
 
@@ -51,6 +51,15 @@ class Choice(NamedTuple):
     margin: float | None = None
 
 
+class Footprint(NamedTuple):
+    """The bytes that a segment asks of its allocator."""
+
+    #: During each run.
+    block: int
+    #: For good and in place of that, once its sizes have come again; 0 if it keeps nothing.
+    graph: int = 0
+
+
 class Target(ABC):
     """Generates code for one kind of hardware, which need not be present."""
 
@@ -66,6 +75,10 @@ class Target(ABC):
     converts_halves = False
     #: The 16-bit floats that it multiplies faster than float32, and keeps tensors in.
     halves: tuple[Arithmetic, ...] = ()
+    #: Whether segments may fetch constants from host memory as they run.
+    fetches = False
+    #: The bytes that the libraries under it take on the device, outside any allocator.
+    library_bytes = 0
 
     def layout(self, request: Request) -> tuple[Panels, Arithmetic]:
         """How to pack a product's constant weights, and which arithmetic it will then use.
@@ -78,6 +91,16 @@ class Target(ABC):
     def scratch(self, kernel: Kernel) -> Dim:
         """The bytes of working memory that a launch needs, in terms of the kernel's sizes."""
         return 0
+
+    def allocated(self, nbytes: int) -> int:
+        """What a tensor of this size takes of the allocator."""
+        return nbytes
+
+    def footprint(
+        self, segment: Segment, sizes: tuple[int, ...], lent: Collection[int]
+    ) -> Footprint:
+        """For the values of its symbols. The operands that are `lent` are a stream's buffers."""
+        return Footprint(Workspace(segment).layout(sizes)[1])
 
     @abstractmethod
     def compile(
@@ -144,11 +167,15 @@ class Context(ABC):
 
     @abstractmethod
     def load(self, segment: Segment, constants: Sequence[AnyTensor]) -> Program:
-        """Compiles what is not cached. `constants` are on this device, by `Ref.index`."""
+        """Compiles what is not cached. `constants` are on this device, but for those it fetches."""
 
     def finish(self, results: Sequence[AnyTensor] = ()) -> list[Array]:
         """Waits for this thread's work, raises its KernelFault if any, and fetches `results`."""
         return [self.to_host(tensor) for tensor in results]
+
+    def expect(self, peak: int, budget: int, graphs: int) -> None:
+        """A hint: its allocator's live bytes will reach `peak`, with `graphs` bytes in graphs."""
+        self.allocator.expect(peak, budget)
 
     def start_tuning(self) -> None:  # noqa: B027
         """Lets it time its kernels' candidates, where it would take a fixed choice."""
@@ -182,6 +209,10 @@ class Device(ABC):
         self, target: Target, allocator: Allocator, cache: DiskCache, threads: int | None
     ) -> Context:
         """`threads` bounds the host threads that one run may use; None means all."""
+
+    def free_bytes(self) -> int | None:
+        """The memory that a model could have now. None if this back end cannot tell."""
+        return None
 
     def ceiling(self, threads: int | None) -> Ceiling | None:
         """Measures it, which takes a second or two. None if this back end cannot."""

@@ -46,6 +46,19 @@ class Jump:
 
 
 @dataclass(frozen=True)
+class Fetch:
+    """A constant in host memory, which each run copies to a temp for the launch at step `reader`.
+
+    The temp is free from step `start` on, so the copy may go on beside the steps between.
+    """
+
+    constant: int
+    temp: int
+    start: int
+    reader: int
+
+
+@dataclass(frozen=True)
 class Segment:
     """`temps` are sizes in bytes, and `plan` places them in one block.
 
@@ -64,6 +77,8 @@ class Segment:
     faults: tuple[str, ...] = ()
     #: Whether some operands are a stream's buffers, which must be used where they lie.
     lent: bool = False
+    #: Only a target with `fetches` is given any.
+    fetches: tuple[Fetch, ...] = ()
 
     @property
     def launches(self) -> list[Launch]:

@@ -70,6 +70,10 @@ class Config:
     devices: tuple[tuple[str, DeviceConfig], ...] = ()
     weights: str = "stored"
     tune: bool = True
+    #: In order; ("auto",) is every other device. None is that if `device` is auto, and else ().
+    overflow: tuple[str, ...] | None = None
+    #: An input's name with its shape, or a size's name with one number.
+    max_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -253,6 +257,30 @@ def _placement(value: object) -> tuple[tuple[str, str], ...]:
     return tuple(rules)
 
 
+def _overflow(value: object) -> tuple[str, ...]:
+    if isinstance(value, str):
+        value = () if value.strip().lower() == "none" else value.split(",")
+    if not isinstance(value, list | tuple):
+        raise ConfigError(f'expected a list of devices, such as ["cuda:1", "cpu"], not {value!r}')
+    names = tuple(dict.fromkeys(map(device_name, value)))
+    if "auto" in names and len(names) > 1:
+        raise ConfigError("'auto' is every other device, and so stands alone")
+    return names
+
+
+def _max_shapes(value: object) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    if isinstance(value, str) and all("=" in rule for rule in value.split(",")):
+        value = [rule.strip().rsplit("=", 1) for rule in value.split(",")]
+    shapes = {}
+    for name, shape in _pairs(value, "input = shape, or size = number"):
+        if isinstance(shape, Mapping):
+            raise ConfigError(f"put quotes around the name that starts with '{name}.'")
+        sizes = shape.lower().split("x") if isinstance(shape, str) else shape
+        listed = sizes if isinstance(sizes, list | tuple) else [sizes]
+        shapes[_text(name)] = tuple(_integer(size, 0, 1 << 40) for size in listed)
+    return tuple(shapes.items())
+
+
 def _devices(value: object) -> tuple[tuple[str, DeviceConfig], ...]:
     tables: dict[str, DeviceConfig] = {}
     for written, table in _pairs(value, 'devices, such as [devices."cuda:0"]'):
@@ -289,4 +317,6 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "cache_limit": _size,
     "placement": _placement,
     "devices": _devices,
+    "overflow": _overflow,
+    "max_shapes": _max_shapes,
 }

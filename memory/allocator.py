@@ -48,6 +48,9 @@ class Allocator(ABC):
     def trim(self) -> None:
         """Give idle memory back to the source."""
 
+    def expect(self, peak: int, budget: int) -> None:  # noqa: B027
+        """A hint: live bytes will reach `peak`, and reserved bytes should stay within `budget`."""
+
 
 class PolicyAllocator(Allocator):
     """Locking, limits, retries and statistics around a policy: `take`, `give` and `evict`.

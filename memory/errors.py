@@ -4,6 +4,9 @@
 class OutOfMemoryError(MemoryError):
     """A request that could not be met. Nothing was taken, and the allocator still works."""
 
+    #: What to change, if whoever made the request knows.
+    advice = ""
+
     def __init__(self, asked: int, live: int, allowed: int | None) -> None:
         super().__init__(asked, live, allowed)
         self.asked = asked
@@ -15,7 +18,7 @@ class OutOfMemoryError(MemoryError):
         return (
             f"out of memory: asked for {_describe(self.asked)}; "
             f"live: {_describe(self.live)}; allowed: {allowed}"
-        )
+        ) + f"\n{self.advice}" * bool(self.advice)
 
 
 class InvalidFreeError(ValueError):
@@ -31,3 +34,10 @@ def _describe(nbytes: int) -> str:
         if 1 << shift <= nbytes < 1 << 64:
             return f"{nbytes} bytes ({nbytes / (1 << shift):.1f} {unit})"
     return f"{nbytes} bytes"
+
+
+def size_text(nbytes: float) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if nbytes >= 1 << shift:
+            return f"{nbytes / (1 << shift):.1f} {unit}"
+    return f"{nbytes:.0f} B"

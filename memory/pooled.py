@@ -1,5 +1,6 @@
 """The pooled allocator: best fit, splitting reserved chunks into pieces and merging them again."""
 
+import math
 from bisect import bisect_left, insort
 
 from memory.allocator import PolicyAllocator
@@ -30,16 +31,33 @@ class PooledAllocator(PolicyAllocator):
         # The pieces that are whole chunks, and so can be released; longest idle first.
         self._idle: dict[int, int] = {}
         self._idle_bytes = 0
+        # The chunks in use that were ever cut, whose free pieces a large request may find useless.
+        self._cut: set[int] = set()
+        # What `expect` leaves: for reserved bytes, and for the chunks that may still be cut.
+        self._budget = self._cuttable = math.inf
+
+    def expect(self, peak: int, budget: int) -> None:
+        """Cuts no more than the peak leaves spare, so that the peak always finds room."""
+        with self._lock:
+            self._budget = budget
+            self._cuttable = budget - peak - sum(self._chunks[address] for address in self._cut)
+        self._settle()
 
     def take(self, size: int) -> int:
         index = bisect_left(self._pieces, (size, 0))
         if index < len(self._pieces):
             found, address = self._pieces[index]
-            if found <= size * _LARGEST_SPLIT or found <= _SMALL_PIECE:
+            cuts_a_chunk = found > size and address in self._idle
+            if (found <= size * _LARGEST_SPLIT or found <= _SMALL_PIECE) and not (
+                cuts_a_chunk and found > self._cuttable
+            ):
                 del self._pieces[index], self._size_at[address], self._size_before[address + found]
                 self._idle_bytes -= self._idle.pop(address, 0)
                 if found > size:
                     self._add(address + size, found - size)
+                if cuts_a_chunk:
+                    self._cut.add(address)
+                    self._cuttable -= found
                 return address
         return self._grow(size)
 
@@ -55,6 +73,9 @@ class PooledAllocator(PolicyAllocator):
         if self._chunks.get(address) == size:
             self._idle[address] = size
             self._idle_bytes += size
+            if address in self._cut:
+                self._cut.remove(address)
+                self._cuttable += size
 
     def evict(self, keep: int) -> None:
         if self._idle_bytes <= keep:
@@ -69,6 +90,7 @@ class PooledAllocator(PolicyAllocator):
         # Missing with chunks idle suggests growing sizes, so leave room for the next request. A
         # retry comes after all idle chunks are released, and asks for no more than it needs.
         spare = -size % (1 << max(size.bit_length() - 1 - _SIZE_BITS, 0)) if self._idle else 0
+        spare *= size + spare <= self._cuttable
         # Only smaller chunks make way, since the new one can do their work. Each miss therefore
         # improves the pool, and repeated work soon stops missing.
         budget = _SLACK * max(self._peak_live, self._live + size)
@@ -76,9 +98,13 @@ class PooledAllocator(PolicyAllocator):
             if idle >= size or self._reserved + size + spare <= budget:
                 break
             self._release_idle(address)
+        if (excess := self._reserved + size + spare - self._budget) > 0:
+            self.evict(max(self._idle_bytes - int(excess), 0))
         address = self.reserve(size + spare)
         if spare:
             self._add(address + size, spare)
+            self._cut.add(address)
+            self._cuttable -= size + spare
         return address
 
     def _release_idle(self, address: int) -> None:

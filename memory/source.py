@@ -31,13 +31,13 @@ class HostSource:
     alignment = 64
 
     def __init__(self) -> None:
-        self._capacity = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        self.capacity = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         self._blocks: dict[int, bytearray | mmap.mmap] = {}
 
     def allocate(self, nbytes: int) -> int:
         # A system that overcommits would grant this, and kill the process when it is touched.
-        if nbytes > self._capacity:
-            raise OutOfMemoryError(nbytes, 0, self._capacity)
+        if nbytes > self.capacity:
+            raise OutOfMemoryError(nbytes, 0, self.capacity)
         block = _map(nbytes) if nbytes >= _SMALLEST_MAPPING else bytearray(nbytes + self.alignment)
         address = ctypes.addressof(ctypes.c_char.from_buffer(block))
         address += -address % self.alignment

@@ -115,6 +115,9 @@ class RecordingAllocator(Allocator):
     def trim(self) -> None:
         self._inner.trim()
 
+    def expect(self, peak: int, budget: int) -> None:
+        self._inner.expect(peak, budget)
+
     def clear(self) -> None:
         """Forget the requests so far, such as those that loaded a model."""
         self._log.clear()

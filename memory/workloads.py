@@ -1,4 +1,4 @@
-"""Built-in workloads: the requests of a small transformer, in five kinds of use."""
+"""Built-in workloads: the requests of a small transformer, in six kinds of use."""
 
 import random
 from collections.abc import Callable, Iterable
@@ -14,6 +14,7 @@ _LAYERS = 6
 _HEADS = 12
 _TOKEN_BYTES = 384 * 4
 _VOCABULARY_BYTES = 30_000 * 4
+_FIRST_CAPACITY = 32
 
 
 class _Script:
@@ -106,11 +107,31 @@ def _decode(steps: int, planned: bool) -> Trace:
     return script.trace(planned)
 
 
+def _stream(steps: int, planned: bool) -> Trace:
+    """The same steps, with a cache that is written in place, and doubles when it is full."""
+    script = _Script()
+    capacity = _FIRST_CAPACITY
+    caches = [script.step(capacity * _TOKEN_BYTES) for _ in range(2 * _LAYERS)]
+    for context in range(1, steps + 1):
+        script.mark()
+        if context > capacity:
+            capacity *= 2
+            caches = [script.step(capacity * _TOKEN_BYTES, old) for old in caches]
+        hidden = script.step(_TOKEN_BYTES)
+        for _ in range(_LAYERS):
+            hidden = script.layer(hidden, 1, context)
+        script.free(script.step(_VOCABULARY_BYTES, hidden))
+    script.mark()
+    script.free(*caches)
+    return script.trace(planned)
+
+
 # With `planned`, a run's intermediates are one request, as they are in a segment.
 WORKLOADS: dict[str, Callable[..., Workload]] = {
     "fixed": lambda planned=False: (_encode([128] * 100, planned),),
     "random": lambda planned=False: (_random_lengths(200, 0, planned),),
     "decode": lambda planned=False: (_decode(256, planned),),
+    "stream": lambda planned=False: (_stream(256, planned),),
     "spike": lambda planned=False: (_encode([64] * 40 + [1024] + [64] * 60, planned),),
     "threads": lambda planned=False: tuple(_random_lengths(25, n, planned) for n in range(8)),
 }

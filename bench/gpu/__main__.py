@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from bench.gpu import allocators, decoder, exchange
+from bench.gpu import allocators, decoder, exchange, overflow
 from bench.gpu.plan import Plan, title_of
 from bench.gpu.race import Entry
 from bench.gpu.timing import Setting
@@ -22,7 +22,16 @@ MODELS = ("minilm", "vit", "resnet50")
 #: torch.compile's time over ours in float16, at the small batch and the large.
 SPEED_UPS = (1.3, 1.0)
 #: The most valuable first. The seam takes seconds, and would explain a failure of any other.
-PARTS = ("seam", "decoder", "fp16", "kernels", "products", "exchange", "allocators", "fp32")
+PARTS: tuple[str, ...] = (
+    "seam",
+    "decoder",
+    "fp16",
+    "kernels",
+    "products",
+    "exchange",
+    "allocators",
+)
+PARTS += ("overflow", "fp32")
 _DECODER = "a 7B decoder in int4"
 # What is left of the time limit for stopping workers and removing files.
 _RESERVE_SECONDS = 15
@@ -85,6 +94,8 @@ def _carry_out(
         case "allocators":
             title = "allocators (microseconds to allocate and free a block)"
             plan.attempt(title, worker, 0.1, allocators.compare, setting.emulated)
+        case "overflow":
+            plan.attempt("models that do not fit", worker, 0.2, overflow.compare, setting)
         case "fp32":
             plan.race([Entry(name, "fp32", setting) for name in (*MODELS, "gpt2-step")])
     plan.unfinished += [finding.name for finding in findings if finding.outcome == "failed"]

@@ -1,4 +1,4 @@
-"""Times both allocators, and CuPy's pool, on one seeded sequence of requests."""
+"""Times both allocators, and CUDA's and CuPy's pools, on one seeded sequence of requests."""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import numpy as np
 
 from bench.gpu.timing import milliseconds
 from devices import get_device
+from devices.cuda.ordered_pool import StreamOrderedPool
 from devices.tensor import Storage
 from memory import create_allocator
 
@@ -23,6 +24,7 @@ def compare(emulated: bool) -> None:
         name: partial(Storage, create_allocator(name, device.memory))
         for name in ("naive", "pooled")
     }
+    sources["CUDA's pool"] = partial(Storage, StreamOrderedPool(device.memory))
     if not emulated:
         import cupy
 

@@ -11,7 +11,7 @@ from devices.cache import DiskCache
 from devices.cpu.machine import ARCHITECTURES, host
 from devices.cpu.program import Program
 from devices.cpu.runtime.layout import MOST_THREADS
-from devices.cpu.target import CpuTarget
+from devices.cpu.target import SMALLEST_POOLED, CpuTarget
 from devices.device import Backend, Ceiling, Context, Device, DeviceError, Target
 from devices.kernel.dtypes import Array, DType
 from devices.segment import Segment
@@ -20,8 +20,6 @@ from devices.system.mappings import discard
 from devices.tensor import AnyTensor, Storage
 from memory import Allocator, HostSource
 
-#: Smaller tensors are plain NumPy arrays: a pool's bookkeeping would outlast a small model's run.
-SMALLEST_POOLED = 16 << 10
 _SMALLEST_SPARSE = 128 << 10
 
 
@@ -99,7 +97,7 @@ class CpuDevice(Device):
     name = "cpu"
 
     def __init__(self) -> None:
-        self.memory = HostSource()
+        self.memory = self._source = HostSource()
         self.description = f"{host().cpu}, {usable_cores()} cores, {32 * host().lanes}-bit vectors"
 
     def target(self, precision: str) -> Target:
@@ -112,6 +110,10 @@ class CpuDevice(Device):
             raise DeviceError(f"this processor ({host().cpu}) cannot run code for {target.key}")
         threads = min(threads or MOST_THREADS, usable_cores(), MOST_THREADS)
         return CpuContext(self, target, allocator, cache, threads)
+
+    def free_bytes(self) -> int:
+        """All of it, since the system makes way by dropping its caches."""
+        return self._source.capacity
 
     def ceiling(self, threads: int | None) -> Ceiling:
         from devices.cpu.ceiling import measure  # A run has no use for it.

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -12,15 +12,20 @@ from devices.cpu.codegen import generator_for, library_source
 from devices.cpu.codegen.generator import Generator
 from devices.cpu.codegen.layouts import layout_for
 from devices.cpu.machine import Machine, host
-from devices.device import Progress, Target, counters
+from devices.cpu.runtime.layout import SMALL_WORKSPACE
+from devices.device import Footprint, Progress, Target, counters
 from devices.kernel.kernels import Kernel
 from devices.kernel.panels import Panels
 from devices.kernel.product import Arithmetic, Request
 from devices.kernel.symbolic import Dim, digest_of
+from devices.segment import Segment
 from devices.system.locks import COMPILE_LOCK
+from memory import HostSource
 
 #: Code is a kernel, or the name of a routine or of a library of tiles.
 Code = Kernel | str
+#: Smaller tensors are plain NumPy arrays: a pool's bookkeeping would outlast a small model's run.
+SMALLEST_POOLED = 16 << 10
 
 _loaded: WeakValueDictionary[tuple[Machine, Code], jit.Library] = WeakValueDictionary()
 
@@ -42,6 +47,15 @@ class CpuTarget(Target):
 
     def scratch(self, kernel: Kernel) -> Dim:
         return self.generator(kernel).workspace
+
+    def allocated(self, nbytes: int) -> int:
+        return nbytes + -nbytes % HostSource.alignment if nbytes >= SMALLEST_POOLED else 0
+
+    def footprint(
+        self, segment: Segment, sizes: tuple[int, ...], lent: Collection[int]
+    ) -> Footprint:
+        block = super().footprint(segment, sizes, lent).block
+        return Footprint(self.allocated(block) if block > SMALL_WORKSPACE else 0)
 
     def source(self, kernel: Kernel) -> str:
         return self.generator(kernel).source()

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -24,7 +25,8 @@ from devices.device import Ceiling, Choice, Context, Device, DeviceError, Progra
 from devices.kernel.dtypes import Array, DType
 from devices.kernel.kernels import Kernel
 from devices.segment import Segment
-from devices.tensor import AnyTensor
+from devices.system.mappings import drop_pages
+from devices.tensor import AnyTensor, Tensor
 from memory import Allocator
 
 
@@ -53,6 +55,9 @@ class CudaDevice(Device):
         if not isinstance(target, CudaTarget) or target.arch != self.gpu.arch:
             raise DeviceError(f"{self.name} is {self.gpu.arch}, and cannot run {target.key} code")
         return CudaContext(self, target, allocator, cache)
+
+    def free_bytes(self) -> int:
+        return self.gpu.free_bytes()
 
     def ceiling(self, threads: int | None) -> Ceiling:
         from devices.cuda.ceiling import measure  # A run has no use for it.
@@ -97,6 +102,12 @@ class CudaContext(Context):
             partial(target.compile_ahead, cache=cache),
         )
         self._tuner = Tuner(self._session, target, cache, self._load)
+        self._pinned: WeakValueDictionary[tuple[int, int], Tensor] = WeakValueDictionary()
+
+    def expect(self, peak: int, budget: int, graphs: int) -> None:
+        super().expect(peak, budget, graphs)
+        session = self._session
+        session.graph_budget = max(graphs, min(session.graph_budget, graphs + budget - peak))
 
     def start_tuning(self) -> None:
         self._tuner.is_on = True
@@ -151,8 +162,20 @@ class CudaContext(Context):
         kernels = [launch.kernel for launch in segment.launches]
         self._target.compile(kernels, self._cache)
         codes = list(map(self._target.code, kernels))
+        fetched = {fetch.constant for fetch in segment.fetches}
+        constants = [self._pin(x) if n in fetched else x for n, x in enumerate(constants)]
         launcher = Launcher(self._queue, segment, constants, codes, self._load, self._tuner)
         return CudaProgram(self._session, segment, constants, launcher)
+
+    def _pin(self, constant: AnyTensor) -> Tensor:
+        """Variants map the same bytes for equal weights, and share one copy."""
+        array = np.asarray(constant)
+        if (pinned := self._pinned.get(key := (array.ctypes.data, array.nbytes))) is None:
+            block = self._queue.pin(array)
+            pinned = Tensor("cpu", (block, array), block.address, array.dtype, array.shape)
+            self._pinned[key] = pinned
+            drop_pages([array])
+        return pinned
 
     def finish(self, results: Sequence[AnyTensor] = ()) -> list[Array]:
         arrays = [np.empty(tensor.shape, tensor.dtype) for tensor in results]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
+from devices.cuda.blocks import aligned
 from devices.cuda.calls import Call, Loader, Way, bind, placed
 from devices.cuda.codegen.code import (
     Code,
@@ -20,7 +21,7 @@ from devices.cuda.codegen.code import (
     Step,
     Unit,
 )
-from devices.cuda.launches import Prepared, Work, aligned
+from devices.cuda.launches import Prepared, Work
 from devices.kernel.evaluate import Formula
 from devices.kernel.symbolic import Dim, Sym, substitute, symbols_of
 from devices.segment import Segment

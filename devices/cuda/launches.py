@@ -5,20 +5,16 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from devices.cuda.blocks import aligned, workspace_bytes
 from devices.cuda.calls import Call, Loader, Place, Way, bind, enqueue
 from devices.cuda.codegen import FAULT, PLAIN, SCRATCH, Code
+from devices.cuda.fetching import Fetcher
 from devices.cuda.queue import Queue
 from devices.cuda.seam import Refused
 from devices.cuda.trial import Operand
 from devices.cuda.tuning import Tuner
 from devices.kernel.evaluate import Formula
 from devices.segment import Launch, Ref, Segment, Workspace
-
-ALIGNMENT = 256
-
-
-def aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -35,8 +31,7 @@ class Layout:
 
     @property
     def workspace(self) -> int:
-        is_used = self.flag or self.segment.temps or self.segment.faults
-        return self.flag + ALIGNMENT if is_used else 0
+        return workspace_bytes(self.segment, self.flag)
 
     @property
     def workspace_base(self) -> int:
@@ -105,6 +100,7 @@ class Launcher:
         self._formula = Formula([*segment.operand_bytes, *launch_sizes], segment.symbols)
         self._temp_bytes = Formula(segment.temps, segment.symbols)
         self._workspace = Workspace(segment)
+        self._fetched = {fetch.temp for fetch in segment.fetches}
 
     def prepare(self, sizes: tuple[int, ...]) -> Prepared:
         offsets, temp_bytes = self._workspace.layout(sizes)
@@ -122,19 +118,24 @@ class Launcher:
 
     def run(self, prepared: Prepared, bases: Sequence[int]) -> None:
         """The caller holds the queue's lock."""
-        gpu, stream = self._queue.gpu, self._queue.stream
-        for work in prepared.works:
-            while True:
-                calls = self._settle(prepared, work, bases) if work.calls is None else work.calls
-                try:
-                    enqueue(gpu, calls, bases, stream)
-                    break
-                except Refused as error:
-                    # A kernel with candidates stores to nothing that it reads, so it can restart.
-                    if not work.ways or work.ways[0].route == PLAIN:
-                        raise
-                    self._tuner.refused(work.launch.kernel, work.sizes, work.ways[0], error)
-                    work.ways, work.calls = work.ways[1:], None
+        layout = prepared.layout
+        temps = bases[layout.workspace_base], layout.offsets
+        with Fetcher(self._queue, self._segment.fetches, self._constants, *temps) as fetcher:
+            for step, work in enumerate(prepared.works):
+                fetcher.before(step)
+                self._launch(prepared, work, bases)
+
+    def _launch(self, prepared: Prepared, work: Work, bases: Sequence[int]) -> None:
+        while True:
+            calls = self._settle(prepared, work, bases) if work.calls is None else work.calls
+            try:
+                return enqueue(self._queue.gpu, calls, bases, self._queue.stream)
+            except Refused as error:
+                # A kernel with candidates stores to nothing that it reads, so it can restart.
+                if not work.ways or work.ways[0].route == PLAIN:
+                    raise
+                self._tuner.refused(work.launch.kernel, work.sizes, work.ways[0], error)
+                work.ways, work.calls = work.ways[1:], None
 
     def _settle(self, prepared: Prepared, work: Work, bases: Sequence[int]) -> list[Call]:
         launch, places = work.launch, prepared.layout.places(work.launch)
@@ -148,7 +149,8 @@ class Launcher:
                 if ref.space == "constant":
                     return Operand(address, self._constants[ref.index].nbytes, True)
                 sizes = prepared.operand_bytes if ref.space == "operand" else temps
-                return Operand(address, sizes[ref.index], False)
+                is_weight = ref.space == "temp" and ref.index in self._fetched
+                return Operand(address, sizes[ref.index], is_weight)
 
             operands = [operand(slot, ref) for slot, ref in enumerate(launch.buffers)]
             scratch = 0 if launch.scratch is None else temps[launch.scratch.index]

@@ -9,20 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from devices.cuda.blocks import graph_block, operands_read
 from devices.cuda.calls import Call, enqueue
 from devices.cuda.growth import History, Schedule, Unsteady
-from devices.cuda.launches import Launcher, Layout, Prepared, aligned
+from devices.cuda.launches import Launcher, Layout, Prepared
 from devices.cuda.session import Graph, Session
 from devices.cuda.tensor import Block, Buffer
 from devices.device import DeviceError, Poll
-from devices.kernel.kernels import Scatter, stored_slots
 from devices.kernel.shape_cache import ShapeCache
 from devices.segment import Segment
 from devices.tensor import AnyTensor
 
-# A graph has fixed addresses, so operands are copied in and out. Copying this many bytes takes
-# about as long as the launch from Python that the graph saves.
-_BYTES_WORTH_A_LAUNCH = 8 << 20
 # The captures that may fail for one set of buffers.
 _ATTEMPTS = 3
 
@@ -47,7 +44,7 @@ class CudaProgram:
     ) -> None:
         self._session, self._queue, self._segment = session, session.queue, segment
         self._constants, self._launcher = tuple(constants), launcher
-        self._read = _operands_read(segment)
+        self._read = operands_read(segment)
         self._written = range(segment.inputs, segment.inputs + segment.outputs)
         self._prepared = ShapeCache[tuple[int, ...], Prepared]()
         self._courses: weakref.WeakKeyDictionary[Buffer, _Course] = weakref.WeakKeyDictionary()
@@ -147,20 +144,10 @@ class CudaProgram:
     ) -> Graph | None:
         """None if it is not worth it, or fails. The operands in `lent` are used where they lie."""
         session, queue, lent = self._session, self._queue, lent or {}
-        # The graph keeps its copy of each other operand behind its workspace.
-        offsets, nbytes = {}, layout.workspace
-        for n, size in enumerate(operand_bytes):
-            if n not in lent:
-                offsets[n], nbytes = nbytes, nbytes + aligned(size + 1)
-        # Each copy round a replay costs the host nearly as much as a launch.
-        copies = sum(n in offsets and operand_bytes[n] > 0 for n in (*self._read, *self._written))
-        if not (
-            session.allocator.caches
-            and len(calls) >= max(copies, 2)
-            and sum(operand_bytes[n] for n in offsets) <= len(calls) * _BYTES_WORTH_A_LAUNCH
-            and nbytes <= session.graph_budget
-        ):
+        found = graph_block(self._segment, len(calls), layout.workspace, operand_bytes, lent)
+        if found is None or not session.allocator.caches or found[1] > session.graph_budget:
             return None
+        offsets, nbytes = found
         try:
             block = Block(queue, session.allocator, nbytes)
             own = {n: block.address + offset for n, offset in offsets.items()}
@@ -190,17 +177,3 @@ class CudaProgram:
                 if n in copies:
                     queue.copy_from(queue, tensors[n].address, copies[n], tensors[n].nbytes)
             self._watch(graph.block.address + layout.flag)
-
-
-def _operands_read(segment: Segment) -> list[int]:
-    """The operands whose contents matter when the call starts."""
-    read: dict[int, bool] = {}
-    for launch in segment.launches:
-        body = launch.kernel.body
-        stored = [] if isinstance(body, Scatter) else stored_slots(body)
-        for slot, ref in sorted(enumerate(launch.buffers), key=lambda item: item[0] in stored):
-            if ref.space == "operand":
-                read.setdefault(ref.index, slot not in stored)
-    # An output that no kernel touches is copied back, so it must be copied in as well.
-    count = segment.inputs + segment.outputs
-    return [n for n in range(count) if read.get(n, n >= segment.inputs)]

@@ -18,7 +18,7 @@ from devices.cuda.seam import Gpu
 from devices.device import DeviceError
 from devices.kernel.dtypes import Array
 from devices.tensor import Storage
-from memory import Allocator, OutOfMemoryError, PooledAllocator
+from memory import Allocator, HostSource, NaiveAllocator, OutOfMemoryError, PooledAllocator
 
 #: Exported blocks wait, until they are this many or this large, to share one synchronisation.
 MOST_RETURNED_BLOCKS, MOST_RETURNED_BYTES = 16, 64 << 20
@@ -36,20 +36,25 @@ class Memory:
     alignment = 256
 
     def __init__(
-        self, queue: "Queue", allocate: Callable[[int], int], free: Callable[[int], None]
+        self,
+        queue: "Queue",
+        allocate: Callable[[int], int],
+        free: Callable[[int], None],
+        capacity: int,
     ) -> None:
-        self._queue, self._allocate, self._free = queue, allocate, free
+        self.queue, self._allocate, self._free = queue, allocate, free
+        self._capacity = capacity
 
     def allocate(self, nbytes: int) -> int:
-        if nbytes > self._queue.gpu.capacity:
-            raise OutOfMemoryError(nbytes, 0, self._queue.gpu.capacity)
+        if nbytes > self._capacity:
+            raise OutOfMemoryError(nbytes, 0, self._capacity)
         return self._allocate(nbytes)
 
     def free(self, address: int, nbytes: int) -> None:
-        self._queue.dispose(partial(self._free_when_idle, address))
+        self.queue.dispose(partial(self._free_when_idle, address))
 
     def _free_when_idle(self, address: int) -> None:
-        self._queue.gpu.synchronize(self._queue.stream)
+        self.queue.gpu.synchronize(self.queue.stream)
         self._free(address)
 
 
@@ -62,9 +67,10 @@ class Queue:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.name = gpu, f"cuda:{gpu.index}"
-        self.memory = Memory(self, gpu.allocate, gpu.free)
-        pinned = Memory(self, gpu.allocate_pinned, gpu.free_pinned)
+        self.memory = Memory(self, gpu.allocate, gpu.free, gpu.capacity)
+        pinned = Memory(self, gpu.allocate_pinned, gpu.free_pinned, HostSource().capacity)
         self.pinned = PooledAllocator(pinned, idle_limit=_MOST_STAGED_BYTES)
+        self._pinned_for_good = NaiveAllocator(pinned)
         self._lock = threading.RLock()
         self._stream = 0
         self._returned: deque[tuple[Allocator, int, int]] = deque()
@@ -85,6 +91,17 @@ class Queue:
             with self.lock:
                 self._stream = self._stream or self.gpu.create_stream()
         return self._stream
+
+    @cached_property
+    def second_stream(self) -> int:
+        """For copies that go on beside the work. Whoever uses it has `stream` wait for them."""
+        return self.gpu.create_stream()
+
+    def pin(self, array: Array) -> Storage:
+        """A copy of a dense array in pinned memory, which the GPU can read by itself."""
+        block = Storage(self._pinned_for_good, array.nbytes)
+        ctypes.memmove(block.address, array.ctypes.data, array.nbytes)
+        return block
 
     def synchronize(self) -> None:
         with self.lock:

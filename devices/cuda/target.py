@@ -1,23 +1,29 @@
 """Compiles generated CUDA C for one architecture with NVRTC, through the disk cache."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from devices.cache import DiskCache, source_digest
+from devices.cuda.blocks import aligned, graph_block, workspace_bytes
 from devices.cuda.codegen import Code, Unit, generate
-from devices.cuda.seam import Libraries
-from devices.device import DeviceError, Progress, Target, counters
+from devices.cuda.seam import BLAS_WORKSPACE, Libraries
+from devices.device import DeviceError, Footprint, Progress, Target, counters
+from devices.kernel.evaluate import Formula
 from devices.kernel.formats import Plain
 from devices.kernel.kernels import Kernel
 from devices.kernel.panels import Panels
 from devices.kernel.product import Arithmetic, Request
 from devices.kernel.symbolic import Dim
+from devices.segment import Segment
 
 #: Turing. Kernels rely on threads of a warp being scheduled one by one.
 OLDEST_ARCH = 75
 _COMPILER_THREADS = 8
+#: The most that one launch adds to the table of sizes in a stream's graph.
+_TABLE_BYTES = 256
 _PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 
 
@@ -28,7 +34,8 @@ def compiler_options(arch: str) -> tuple[str, ...]:
 
 
 class CudaTarget(Target):
-    converts_halves = True
+    converts_halves = fetches = True
+    library_bytes = BLAS_WORKSPACE
 
     def __init__(self, libraries: Libraries, arch: str, precision: str) -> None:
         if not re.fullmatch(r"sm_[1-9][0-9]{1,2}", arch):
@@ -57,6 +64,28 @@ class CudaTarget(Target):
 
     def scratch(self, kernel: Kernel) -> Dim:
         return self.code(kernel).scratch
+
+    def allocated(self, nbytes: int) -> int:
+        return aligned(nbytes or 1)
+
+    def footprint(
+        self, segment: Segment, sizes: tuple[int, ...], lent: Collection[int]
+    ) -> Footprint:
+        block = workspace_bytes(segment, aligned(super().footprint(segment, sizes, lent).block))
+        alike = Counter((launch.kernel, launch.sizes) for launch in segment.launches)
+        dims = [*segment.operand_bytes, *(dim for _, given in alike for dim in given)]
+        value = dict(zip(dims, Formula(dims, segment.symbols).at(sizes))).__getitem__
+        try:
+            calls = sum(
+                count * len(self.code(kernel).calls(tuple(map(value, given))))
+                for (kernel, given), count in alike.items()
+            )
+        except (DeviceError, MemoryError):  # No grid can hold these sizes, and a run will say so.
+            calls = 0
+        table = _TABLE_BYTES * len(alike) if lent else 0
+        operands = list(map(value, segment.operand_bytes))
+        graph = graph_block(segment, calls, block + table, operands, lent)
+        return Footprint(block, graph[1] if graph else 0)
 
     def source(self, kernel: Kernel) -> str:
         return "\n".join(unit.text(wide=False) for unit in self.code(kernel).fixed_units)

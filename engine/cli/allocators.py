@@ -9,15 +9,21 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from devices import Device, get_device
+from devices.kernel.dtypes import Array
 from engine.cli import plot
 from engine.cli.files import check_destination
 from engine.cli.loading import feeding, load, opened
 from engine.cli.options import Inputs, Settings, listed
-from engine.cli.terminal import note, progress, show_json, show_table, size_text, time_text
+from engine.cli.terminal import note, progress, show, show_json, show_table, size_text, time_text
 from engine.config import resolve
 from engine.errors import ConfigError
+from engine.runtime.carried import pair
 from engine.runtime.executable import Executable
+from engine.runtime.model import Model
+from engine.tools.made_up import make_up
 from memory import (
     WORKLOADS,
     Allocator,
@@ -33,8 +39,11 @@ from memory.workloads import Workload
 
 #: The row for the pool when intermediates share a planned block. The others get each by itself.
 _PLANNED = "planned"
-_CUPY_POOL = "memory.cupy_pool:CupyPool"
+_GPU_BASELINES = "memory.cupy_pool:CupyPool", "devices.cuda.ordered_pool:StreamOrderedPool"
 _RECORDER = "engine.cli:recorder"
+_LEGEND = """
+Raw calls reach the device, and are slow; a hit needs none; ratio is peak reserved over peak live.
+Keep the default, pooled (as a model runs it: planned); pick naive only to hold no idle byte."""
 
 
 def compare_allocators(
@@ -44,6 +53,7 @@ def compare_allocators(
     plot_file: Path | None,
     trace_file: Path | None,
     runs: int,
+    tokens: int | None,
     as_json: bool,
 ) -> None:
     keywords = replace(settings, allocator=None).keywords()
@@ -53,8 +63,10 @@ def compare_allocators(
     names = _allocators(device, [config.for_device(device.name).allocator, *chosen])
     is_workload = subject is None or (subject in WORKLOADS and not os.path.exists(subject))
     model = None if subject is None or is_workload or _is_trace(subject) else subject
-    if model is None and (trace_file or given.inputs or given.shape):
-        raise ConfigError("--record, --inputs and --shape need a model")
+    if model is None and (trace_file or given.inputs or given.shape or tokens):
+        raise ConfigError("--record, --inputs, --shape and --tokens need a model")
+    if tokens and (given.inputs or given.shape):
+        raise ConfigError("--tokens makes its own inputs, so it takes no --inputs or --shape")
     if plot_file is not None:
         plot.check_possible(plot_file)
     if trace_file is not None:
@@ -62,10 +74,18 @@ def compare_allocators(
 
     results: dict[str, list[Measurement]] = {}
     latencies: dict[str, float] = {}
-    if model is not None:
+    if model is not None and tokens:
+        executable = opened(model, keywords)
+        for name, has_stream in (("plain calls", False), ("stream", True)):
+            steps = partial(_generate, tokens=tokens, has_stream=has_stream)
+            work = cache(partial(_record, executable, steps, device))
+            results[name] = _measure(work, names, device)
+        if trace_file is not None:
+            work(False)[0].save(trace_file.expanduser())
+    elif model is not None:
         executable = opened(model, keywords)
         with feeding(executable, given) as feed:
-            work = cache(partial(_record, executable, feed, runs, device))
+            work = cache(partial(_record, executable, partial(_repeat, feed, runs), device))
             results[model] = _measure(work, names, device)
             if trace_file is not None:
                 work(False)[0].save(trace_file.expanduser())
@@ -83,10 +103,10 @@ def compare_allocators(
 
 def _allocators(device: Device, asked: Sequence[str]) -> list[str]:
     names = [n for n in dict.fromkeys(["naive", "exact", "pooled", *asked]) if n != _PLANNED]
-    if not device.target("fp32").is_host and _CUPY_POOL not in names:
+    for baseline in () if device.target("fp32").is_host else _GPU_BASELINES:
         try:
-            create_allocator(_CUPY_POOL, device.memory)
-            names.append(_CUPY_POOL)
+            create_allocator(baseline, device.memory)
+            names += [baseline] * (baseline not in names)
         except ValueError as error:
             note(f"warning: {error}")
     for name in names:
@@ -115,10 +135,46 @@ def _measure(
         return [*compare(unplanned, names, device.memory), replace(pooled, allocator=_PLANNED)]
 
 
+def _repeat(feed: dict[str, Any], runs: int, model: Model, start: Callable[[], None]) -> None:
+    model.run(feed)
+    start()
+    for _ in range(runs):
+        model.run(feed)
+
+
+def _generate(model: Model, start: Callable[[], None], tokens: int, has_stream: bool) -> None:
+    """One token a step from an empty cache, which without a stream the caller feeds back."""
+    pairs = pair(model.signature(), None)
+    stream = model.stream() if has_stream else None
+    first = make_up(model.inputs, (), {})
+    cache = {name: first.pop(name) for name in pairs.values()}
+    start()
+    for length in range(1, tokens + 1):
+        feed = {name: _at_step(name, x, length) for name, x in first.items()}
+        if stream is not None:
+            stream.run(feed)
+            continue
+        results = model.run(feed | cache, to_host=False)
+        cache = {pairs[p.name]: x for p, x in zip(model.outputs, results) if p.name in pairs}
+
+
+def _at_step(name: str, first: Array, length: int) -> Array:
+    if "use_cache" in name:
+        return np.full_like(first, length > 1)
+    if first.ndim < 2:
+        return first
+    if "mask" in name:
+        return np.ones((len(first), length), first.dtype)
+    return np.full_like(first[:, :1], length - 1) if "position" in name else first[:, :1]
+
+
 def _record(
-    executable: Executable, feed: dict[str, Any], runs: int, device: Device, planned: bool
+    executable: Executable,
+    use: Callable[[Model, Callable[[], None]], None],
+    device: Device,
+    planned: bool,
 ) -> Workload:
-    """What `runs` calls ask of one device's allocator, without what loading asked."""
+    """What `use` asks of one device's allocator, from when it calls its second argument."""
     recorder = RecordingAllocator(PooledAllocator(device.memory))
 
     def factory(source: Source, **limits: int | None) -> Allocator:
@@ -126,10 +182,7 @@ def _record(
 
     register_allocator(_RECORDER, factory)
     model = load(executable, allocator=_RECORDER, plan_memory=planned)
-    model.run(feed)
-    recorder.clear()
-    for _ in range(runs):
-        model.run(feed)
+    use(model, recorder.clear)
     del model
     recorder.trim()
     return (recorder.trace(),)
@@ -175,3 +228,4 @@ def _report(
         for work, each in measured
     ]
     show_table(headings, rows)
+    show(_LEGEND)

@@ -145,7 +145,7 @@ def inspect(
     arch: Arch = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show placement, transfers, the fused graph or code."""
+    """Show placement, memory, transfers, the fused graph or code."""
     if form in (Format.c, Format.bytecode) and (as_json or kernel is not None):
         raise BadParameter(f"--format {form} goes with neither --json nor --kernel")
     from engine.cli.inspection import inspect_model
@@ -181,7 +181,7 @@ def bench_allocators(
         str | None,
         Argument(
             metavar="[MODEL|TRACE|WORKLOAD]",
-            help="By default, all the workloads: fixed, random, decode, spike and threads.",
+            help="By default, all the workloads: fixed, random, decode, stream, spike and threads.",
         ),
     ] = None,
     plot: Annotated[
@@ -191,6 +191,10 @@ def bench_allocators(
         Path | None, Option(metavar="FILE", help="Save the model's requests as a trace.")
     ] = None,
     runs: Annotated[int, Option(min=1, help="Calls of the model to record and time.")] = 10,
+    tokens: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Record a decoder's N steps, with and without a stream."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare allocators on a model, a trace or a workload.
@@ -199,7 +203,7 @@ def bench_allocators(
     """
     from engine.cli.allocators import compare_allocators
 
-    compare_allocators(subject, given, settings, plot, record, runs, as_json)
+    compare_allocators(subject, given, settings, plot, record, runs, tokens, as_json)
 
 
 @app.command()

@@ -7,11 +7,12 @@ import engine
 from engine.cli.options import Settings
 from engine.cli.terminal import counted, escaped, progress, show, show_json, show_table, size_text
 from engine.errors import UnsupportedError
-from engine.tools.inspection import kernel_sources, report_of
+from engine.tools.inspection import kernel_sources, memory_of, report_of
 from engine.tools.node_names import node_list
 from engine.vm.disassemble import disassemble
 from engine.vm.header import as_header
 from engine.vm.metadata import as_text
+from engine.vm.needs import KINDS
 
 _NO_CODE = "this model's ranks or axes depend on its inputs, so it has code only after a call"
 
@@ -33,7 +34,7 @@ def inspect_model(
         return show("\n\n".join(source["source"] for source in sources))
     if form == "c":
         return print(as_header(executable.metadata))
-    report = report_of(code) if code else {}
+    report = report_of(code) | memory_of(executable, code) if code else {}
     if form == "json":
         return show_json(asdict(executable.metadata) | report)
     show(as_text(executable.metadata))
@@ -55,11 +56,16 @@ def _show_report(report: dict[str, Any]) -> None:
             for each in report["placement"]
         ],
     )
+    _show_memory(report)
     show(f"\n{counted(len(report['transfers']), 'transfer')} within a run")
     if report["transfers"]:
         keys = ("name", "type", "bytes", "from", "to", "reason")
         rows = [["?" if t[key] is None else t[key] for key in keys] for t in report["transfers"]]
         show_table(keys, rows)
+    if report["sent"]:
+        show(f"\n{counted(len(report['sent']), 'weight')} sent from the host in each run")
+        rows = [[each["name"], size_text(each["bytes"]), each["to"]] for each in report["sent"]]
+        show_table(("name", ">size", "to"), rows)
     for number, segment in enumerate(report["segments"]):
         show(f"\nfused graph, segment {number} on {segment['device']}")
         for position, step in enumerate(segment["steps"]):
@@ -71,3 +77,23 @@ def _show_report(report: dict[str, Any]) -> None:
             show(f"{position:5}  {', '.join(step['writes'])} = {call}")
             if step["nodes"]:
                 show(f"{'':9}{escaped(node_list(step['nodes']))}")
+
+
+def _show_memory(report: dict[str, Any]) -> None:
+    show(f"\nmemory, for {escaped(report['planned_for'])}")
+    rows = []
+    for each in report["memory"]:
+        budget = each["budget"]
+        sizes = (size_text(each[kind]) for kind in (*KINDS, "peak"))
+        verdict = "does not fit" if budget is not None and each["peak"] > budget else ""
+        rows.append((each["device"], *sizes, "?" if budget is None else size_text(budget), verdict))
+    show_table(("device", *(f">{kind}" for kind in (*KINDS, "peak", "budget")), ""), rows)
+    if report["overflowed"]:
+        show("\noverflowed")
+        show_table(
+            ("weights on", "run on", ">size", "nodes"),
+            [
+                (o["weights_on"], o["run_on"], size_text(o["bytes"]), node_list(o["nodes"], 3))
+                for o in report["overflowed"]
+            ],
+        )

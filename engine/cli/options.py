@@ -36,6 +36,15 @@ class Settings:
     place: Annotated[
         Names, Option(metavar="PATTERN=DEVICE", help="Pin inputs, weights or nodes. Repeatable.")
     ] = None
+    memory_limit: Annotated[
+        str | None, Option(metavar="SIZE", help="The budget of each device, such as 8GiB.")
+    ] = None
+    overflow: Annotated[
+        Names, Option(metavar="NAME", help="Devices for what does not fit, in order; or none.")
+    ] = None
+    max_shape: Annotated[
+        Names, Option(metavar="NAME=8x512", help="The largest input, or size, to plan memory for.")
+    ] = None
     config: ConfigFile = None
     constants: Annotated[
         Path | None, Option(metavar="FILE", help="The file of late-bound constants.")
@@ -45,7 +54,9 @@ class Settings:
         """The keywords for each choice of device, allocator and threads among those listed."""
         common: dict[str, Any] = {"config": self.config, "constants": self.constants}
         common |= {"precision": self.precision, "weights": self.weights, "tune": self.tune}
-        common["placement"] = ",".join(self.place) if self.place else None
+        lists = {"placement": self.place, "overflow": self.overflow, "max_shapes": self.max_shape}
+        common |= {key: ",".join(given) if given else None for key, given in lists.items()}
+        common["memory_limit"] = self.memory_limit
         names = ("device", "allocator", "threads")
         choices = [listed(getattr(self, name)) or [None] for name in names]
         return [common | dict(zip(names, chosen)) for chosen in product(*choices)]

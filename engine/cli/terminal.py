@@ -48,10 +48,9 @@ def escaped(text: str) -> str:
 
 
 def size_text(nbytes: float) -> str:
-    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if nbytes >= 1 << shift:
-            return f"{nbytes / (1 << shift):.1f} {unit}"
-    return f"{nbytes:.0f} B"
+    from memory import errors
+
+    return errors.size_text(nbytes)
 
 
 def time_text(seconds: float) -> str:

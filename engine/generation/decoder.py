@@ -12,13 +12,42 @@ from engine.generation.files import ModelFiles
 from engine.generation.options import Options
 from engine.generation.sampling import Sampler, steering
 from engine.graph import choosing
+from engine.graph.carrying import Carrying
+from engine.runtime.carried import pair
+from engine.runtime.executable import Executable
+from engine.runtime.largest import PIECE, Purpose
 from engine.runtime.model import Model
 from engine.runtime.stream import Stream
 
-#: The most tokens in one step, so that the memory for a prompt does not grow with its length.
-PIECE = 256
 #: What an input is for, by its usual name. genai_config.json may give it another.
 _ROLES = ("input_ids", "attention_mask", "position_ids", "use_cache_branch", "num_logits_to_keep")
+
+
+def _names_in(files: ModelFiles) -> tuple[dict[str, str] | None, str]:
+    """What a stream carries, unless that is the usual, and the output that has the logits."""
+    layout = files.genai.section("decoder")
+    inputs, outputs = layout.section("inputs"), layout.section("outputs")
+    patterns = {
+        present.replace("%d", "*"): past.replace("%d", "*")
+        for part in ("key_names", "value_names", "names")
+        if (present := outputs.get(f"present_{part}", str))
+        and (past := inputs.get(f"past_{part}", str))
+    }
+    return patterns or None, outputs.need("logits", str, "logits")
+
+
+def purpose_of(executable: Executable, files: ModelFiles, context: int | None) -> Purpose | None:
+    """The steps that a Decoder will take. None if it will refuse the model."""
+    carry, logits = _names_in(files)
+    main = next((f for f in executable.description.functions if f.name == "main"), None)
+    if main is None or all(port.name != logits for port in main.outputs):
+        return None
+    try:
+        pairs = tuple(pair(main, carry).items())
+    except ConfigError:
+        return None
+    chosen = None if executable.config.device == HOST else logits
+    return Purpose(Carrying(pairs, ((logits, 1),), chosen), context)
 
 
 class Decoder:
@@ -26,15 +55,8 @@ class Decoder:
 
     def __init__(self, model: Model, files: ModelFiles) -> None:
         layout = files.genai.section("decoder")
-        inputs, outputs = layout.section("inputs"), layout.section("outputs")
-        self._model, self._logits = model, outputs.need("logits", str, "logits")
-        patterns = {
-            present.replace("%d", "*"): past.replace("%d", "*")
-            for part in ("key_names", "value_names", "names")
-            if (present := outputs.get(f"present_{part}", str))
-            and (past := inputs.get(f"past_{part}", str))
-        }
-        self._carry = patterns or None
+        inputs = layout.section("inputs")
+        self._model, (self._carry, self._logits) = model, _names_in(files)
         self._chooses_in_step = model.device != HOST
         logits = next((port for port in model.outputs if port.name == self._logits), None)
         try:

@@ -10,7 +10,7 @@ from devices.device import Progress
 from engine.errors import ConfigError, InputError
 from engine.generation.batches import Padding, padding_of
 from engine.generation.chat import ChatTemplate, Message
-from engine.generation.decoder import Decoder
+from engine.generation.decoder import Decoder, purpose_of
 from engine.generation.files import ModelFiles
 from engine.generation.loops import alone, together
 from engine.generation.options import Options, Overrides, defaults_of
@@ -47,6 +47,7 @@ class Generator:
         executable = open_executable(files.model, config, constants, None, progress, settings)
         if progress is not None:
             progress(0, 0)  # Downloading is over.
+        executable.compiler.fit.purpose = purpose_of(executable, files, self.context_length)
         self.model = Model(executable)
         self._decoder = Decoder(self.model, files)
 

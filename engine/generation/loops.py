@@ -5,8 +5,9 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from engine.generation.batches import Batch, Padding
-from engine.generation.decoder import PIECE, Context, Decoder
+from engine.generation.decoder import Context, Decoder
 from engine.generation.requests import Request
+from engine.runtime.largest import PIECE
 
 
 def alone(decoder: Decoder, request: Request) -> Generator[Any, None, None]:

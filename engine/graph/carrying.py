@@ -13,6 +13,8 @@ from typing import NamedTuple
 from engine.graph.site import Site
 
 STEP = "main (step)"
+#: A gauge's name starts so.
+GAUGE = "capacity of "
 #: The site of the guard that fails if the buffers have no room for a step.
 NO_ROOM = Site("capacity", "stream")
 

@@ -6,6 +6,7 @@ from devices.device import Target
 from devices.registry import get_backend, get_device
 from engine.config import HOST, Config
 from engine.graph.nodes import Module
+from engine.graph.partition import Partition
 from engine.lowering.lower import lower
 from engine.passes.pipeline import fuse, simplify
 from engine.passes.place import place
@@ -21,12 +22,13 @@ def compile_module(
     arch: str | None = None,
     split: bool = False,
     lent: Collection[str] = (),
+    partition: Partition | None = None,
 ) -> Code:
     """With `arch`, the devices need not be present. With `split`, each kernel runs by itself.
 
     The first function may write in place to the parameters that are `lent`, and give them back.
     """
-    placed, placement = place(module, config)
+    placed, placement = place(module, config, partition)
     targets = targets_for(placement.devices, config.precision, arch)
     return lower(
         fuse(simplify(placed, config.weights), targets),

@@ -35,7 +35,7 @@ def lower(
     pools = Pools(placement.devices, placement.host)
     calls = Calls(module, placement)
     functions = tuple(
-        _Lowering(function, pools, targets, split, calls).run(
+        _Lowering(function, pools, targets, split, calls, placement.sent).run(
             placement.params[function.name], lent if function is module.functions[0] else ()
         )
         for function in module.functions
@@ -52,7 +52,9 @@ class _Lowering:
         targets: Sequence[Target],
         split: bool,
         calls: Calls,
+        sent: Collection[str],
     ) -> None:
+        self.sent = sent
         self.function, self.pools, self.targets, self.split = function, pools, targets, split
         #: Whether the current code may run many times in one call, so that copies add up.
         self.repeats, self.calls = calls.exist, calls
@@ -169,6 +171,7 @@ class _Lowering:
             escaping.__contains__,
             self.targets[device],
             lambda value: reuse_inputs or value in self.lent,
+            self.sent,
         )
         readers = {value: node.site for node in reversed(nodes) for value in node.uses()}
 
@@ -202,6 +205,7 @@ class _Lowering:
             operands = (*lowered.inputs, *(start for start, _ in lowered.outputs))
             segment = replace(lowered.segment, lent=not self.lent.isdisjoint(operands))
             constants = tuple(self.pools.constant(value, device) for value in lowered.constants)
+            constants += tuple(self.pools.constant(v, self.pools.host) for v in lowered.fetched)
             out.emit(ins.RunSegment((), inputs + outputs, out.sizes, len(self.pools.segments)))
             self.pools.segments.append(PlacedSegment(segment, device, constants))
         for register, (start, values) in zip(outputs, lowered.outputs):

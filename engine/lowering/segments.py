@@ -8,8 +8,8 @@ once is then dropped by making them one buffer.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -17,11 +17,12 @@ import numpy as np
 from devices import segment as native
 from devices.device import Target
 from devices.kernel.expr import load
-from devices.kernel.kernels import Kernel, Loops, Store
+from devices.kernel.kernels import Kernel, Loops, Product, Store
 from devices.kernel.symbolic import Dim, estimate, product, substitute, symbol, symbols_of, var
 from devices.segment import Ref, Segment
 from engine.graph.control import If, Loop
 from engine.graph.nodes import Block, Node
+from engine.graph.partition import SMALLEST_SENT
 from engine.graph.primitives import Launch
 from engine.graph.types import TensorType
 from engine.graph.value import Value
@@ -36,6 +37,8 @@ class Buffer:
     type: TensorType
     source: Value | None = None
     merged_into: Buffer | None = None
+    #: For a temp, the constant in host memory that is copied to it.
+    fetched: Value | None = None
 
     @property
     def root(self) -> Buffer:
@@ -64,10 +67,12 @@ class Lowered:
 
     Each of `outputs` has the value whose contents it must start with, if any, and the values that
     it is afterwards. `views` pairs each value that only reshapes an older one with that one.
+    The segment's constants are `constants`, on its device, and then `fetched`, on the host.
     """
 
     segment: Segment | None
     constants: list[Value]
+    fetched: list[Value]
     inputs: list[Value]
     outputs: list[tuple[Value | None, list[Value]]]
     views: list[tuple[Value, Value]]
@@ -82,9 +87,13 @@ def lower_run(
     escapes: Callable[[Value], bool],
     target: Target,
     reusable: Callable[[Value], bool],
+    sent: Collection[str] = (),
 ) -> Lowered:
-    """An input that is `reusable` may be updated in place, once the VM has made it its own."""
-    flat = _Flattener()
+    """An input that is `reusable` may be updated in place, once the VM has made it its own.
+
+    The products of the nodes in `sent` fetch their weights from the host.
+    """
+    flat = _Flattener(sent if target.fetches else ())
     flat.add(nodes)
     escaping = [(v, flat.buffers[v]) for node in nodes for v in node.outputs if escapes(v)]
     views = [(value, buffer.source) for value, buffer in escaping if buffer.source is not None]
@@ -104,6 +113,7 @@ def lower_run(
     return Lowered(
         segment if steps else None,
         list(constants.values()),
+        [buffer.fetched for buffer in temps if buffer.fetched is not None],
         list(inputs.values()),
         [(buffer.source, values) for buffer, values in outputs.items()],
         views,
@@ -111,7 +121,8 @@ def lower_run(
 
 
 class _Flattener:
-    def __init__(self) -> None:
+    def __init__(self, sent: Collection[str]) -> None:
+        self._sent = sent
         self.steps: list[_Step] = []
         self.buffers: dict[Value, Buffer] = {}
         self._depth = 0
@@ -124,6 +135,8 @@ class _Flattener:
                 if node.op.updates:
                     self._copy(inputs[-1:], outputs[:1])
                     inputs[-1] = outputs[0]
+                if self._sent and self._is_sent(node, node.op):
+                    inputs = list(map(_fetched, inputs))
                 self.steps.append(_Step(inputs, outputs, node.op))
             elif isinstance(node.op, If):
                 outputs = self._branch(node, inputs[0])
@@ -132,6 +145,10 @@ class _Flattener:
             else:
                 outputs = inputs
             self.buffers.update(zip(node.outputs, outputs, strict=True))
+
+    def _is_sent(self, node: Node, op: Launch) -> bool:
+        names = node.site.name, *node.site.name.split(" + ")  # Merged products join their names.
+        return isinstance(op.kernel.body, Product) and any(name in self._sent for name in names)
 
     def _buffer(self, value: Value) -> Buffer:
         if value not in self.buffers:
@@ -175,6 +192,13 @@ class _Flattener:
         self._jump().target = head
         leave.target = len(self.steps)
         return state[1:]
+
+
+def _fetched(buffer: Buffer) -> Buffer:
+    weights = buffer.source
+    if weights is None or not weights.known or estimate(nbytes_of(buffer.type)) < SMALLEST_SENT:
+        return buffer
+    return Buffer(buffer.type, fetched=weights)
 
 
 def _liveness(steps: list[_Step], results: Sequence[Buffer]) -> Liveness[Buffer]:
@@ -270,6 +294,9 @@ def _assemble(
     refs |= {buffer: Ref("temp", n) for n, buffer in enumerate(temps)}
     temp_bytes = [nbytes_of(buffer.type) for buffer in temps]
     lifetimes = _lifetimes(steps, temps, temp_bytes)
+    fetches = _fetches(temps, lifetimes, len(constants))
+    for fetch in fetches:
+        lifetimes[fetch.temp] = replace(lifetimes[fetch.temp], first=fetch.start)
     faults: list[str] = []
     assembled: list[native.Launch | native.Jump] = []
     for position, step in enumerate(steps):
@@ -299,6 +326,20 @@ def _assemble(
         tuple(temp_bytes),
         plan(lifetimes),
         tuple(faults),
+        fetches=fetches,
+    )
+
+
+def _fetches(
+    temps: list[Buffer], lifetimes: list[Lifetime], first: int
+) -> tuple[native.Fetch, ...]:
+    """Each starts with the last launch that fetched, so two launches' weights are held at most."""
+    readers = {n: lifetimes[n].last for n, buffer in enumerate(temps) if buffer.fetched is not None}
+    steps = sorted(set(readers.values()))
+    starts = dict(zip(steps, [0, *steps]))
+    return tuple(
+        native.Fetch(constant, temp, starts[reader], reader)
+        for constant, (temp, reader) in enumerate(readers.items(), first)
     )
 
 

@@ -11,7 +11,7 @@ from devices.kernel.expr import Expr, Rewriter
 from devices.kernel.kernels import rewrite, symbols_in
 from devices.kernel.symbolic import Dim, Shape, Sym, flatten, product, substitute, symbol
 from engine import ir
-from engine.graph.carrying import NO_ROOM, STEP, Carrying
+from engine.graph.carrying import GAUGE, NO_ROOM, STEP, Carrying
 from engine.graph.control import Call, MakeClosure
 from engine.graph.nodes import Block, Function, Module, Node
 from engine.graph.primitives import Append, Check, Reshape, Scatter
@@ -122,7 +122,7 @@ def _with_buffers(body: Block, count: int) -> Block:
             old, new = past.shape[axis], substitute(node.output.shape[axis], equalities)
             with state.at(node.site):
                 if (old, new) not in capacities:
-                    name = f"capacity of {past.name}"
+                    name = GAUGE + past.name
                     while name in names:
                         name += "'"
                     room = capacities[old, new] = symbol(name)

@@ -22,7 +22,7 @@ from engine.runtime.executable import Executable
 from engine.runtime.variants import Variant
 from engine.vm.code import Code, Constant
 from engine.vm.machine import Machine
-from memory import create_allocator
+from memory import OutOfMemoryError, create_allocator
 
 #: `Machine.invoke`, or the interpreter's equivalent.
 Invoke = Callable[..., list[Any]]
@@ -65,6 +65,10 @@ class Binding:
                 )
             return self._runners[variant]
 
+    def advise(self, error: OutOfMemoryError) -> None:
+        """Has the error name the settings that would make room."""
+        error.advice = error.advice or self._executable.compiler.fit.advice()
+
     def to_host(self, value: Any) -> Any:
         if isinstance(value, list):
             return list(map(self.to_host, value))
@@ -91,23 +95,24 @@ class Binding:
     def _load(self, code: Code) -> Runner:
         if not all(map(is_registered, code.host_functions())):
             _register_host_functions()
+        fit = self._executable.compiler.fit
+        if not self._runners:
+            fit.check(code)
         contexts = [self.context(name) for name in code.devices]
+        for name, context in zip(code.devices, contexts):
+            fit.tell(name, context)
         constants = [self._constant(code, constant) for constant in code.constants]
         machine = Machine(code, contexts, self._executable.config.max_call_depth, constants)
         drop_pages(constant.array for constant in code.constants if constant.device != code.host)
-        return Runner(
-            machine.invoke,
-            {f.name: dict(zip(f.param_names, f.param_types)) for f in code.functions},
-            {f.name: list(zip(f.result_names, f.result_types)) for f in code.functions},
-            {f.name: [code.devices[n] for n in f.param_devices] for f in code.functions},
-        )
+        homes = {f.name: [code.devices[n] for n in f.param_devices] for f in code.functions}
+        return Runner(machine.invoke, *types_of(code), homes)
 
     def _constant(self, code: Code, constant: Constant) -> AnyTensor:
         """Variants map the same bytes for equal weights, which a device then holds only once."""
         array, name = constant.array, code.devices[constant.device]
         if constant.device == code.host or on_host_only(array.dtype):
             return array
-        key = name, array.ctypes.data, array.dtype, array.shape
+        key = name, constant.identity
         if (tensor := self._constants.get(key)) is None:
             tensor = self._constants[key] = self.context(name).receive(array)
         return tensor
@@ -116,15 +121,26 @@ class Binding:
         from engine.interpreter.executor import Interpreter
 
         _register_host_functions()
-        return Runner(
-            Interpreter(module, self.to_host).invoke,
-            {f.name: {p.name: p.type for p in f.body.params} for f in module.functions},
-            {
-                f.name: [(name, value.type) for name, value in zip(f.result_names, f.body.results)]
-                for f in module.functions
-            },
-            {f.name: [HOST] * len(f.body.params) for f in module.functions},
+        homes = {f.name: [HOST] * len(f.body.params) for f in module.functions}
+        return Runner(Interpreter(module, self.to_host).invoke, *types_of(module), homes)
+
+
+def types_of(
+    program: Code | Module,
+) -> tuple[dict[str, dict[str, Type]], dict[str, list[tuple[str, Type]]]]:
+    """Those of each function's parameters, and of its results."""
+    if isinstance(program, Code):
+        return (
+            {f.name: dict(zip(f.param_names, f.param_types)) for f in program.functions},
+            {f.name: list(zip(f.result_names, f.result_types)) for f in program.functions},
         )
+    return (
+        {f.name: {p.name: p.type for p in f.body.params} for f in program.functions},
+        {
+            f.name: [(name, value.type) for name, value in zip(f.result_names, f.body.results)]
+            for f in program.functions
+        },
+    )
 
 
 def _register_host_functions() -> None:

@@ -18,6 +18,8 @@ from engine.frontends.saved import SavedSource
 from engine.frontends.sources import Source, detach_constants, release, repinned
 from engine.graph.guards import NeedsInputs, Samples
 from engine.graph.nodes import Module
+from engine.graph.partition import Partition
+from engine.runtime.fitting import Fit
 from engine.runtime.variants import Family, Variant
 from engine.storage.caches import CarriedCache
 from engine.storage.programs import ProgramCache, with_constants
@@ -42,6 +44,7 @@ class Compiler:
         self.source, self.config, self.arch, self.moves = source, config, arch, dict(moves)
         self.options: dict[str, Any] = {name: getattr(config, name) for name in OPTIONS}
         self._progress = progress
+        self.fit = Fit(source.description, config, arch, partial(_target, config, arch))
         carried = source.machine_code() if isinstance(source, SavedSource) else {}
         self.cache = CarriedCache(config.cache_dir, config.cache_limit, carried)
         if config.precision != "fp32" and self.target(config.device).precision != config.precision:
@@ -62,10 +65,12 @@ class Compiler:
 
     def target(self, device: str) -> Target:
         """The code generator for a device; `arch` applies to those of the main device's kind."""
-        kind = device.partition(":")[0]
-        if self.arch is None or kind != self.config.device.partition(":")[0]:
-            return get_device(device).target(self.config.precision)
-        return get_backend(kind).target(self.arch, self.config.precision)
+        return _target(self.config, self.arch, device)
+
+    def name_of(self, family: Family) -> str:
+        """What its variants are stored under."""
+        partition = self.fit.partition
+        return f"{family} {partition.digest}" if partition else str(family)
 
     @contextmanager
     def reading(self) -> Iterator[Source]:
@@ -78,39 +83,82 @@ class Compiler:
 
     def stored(self, family: Family) -> list[Variant]:
         """Those in the program cache or in the saved file, newest first."""
-        reads: list[Callable[[], Code | None]] = []
-        if self._is_cached(family):
-            names = self.programs.listed(str(family)) or ()
-            reads += [partial(self.programs.load, name) for name in names]
-        if isinstance(self.source, SavedSource):
-            sections = self.source.listed(self.key, str(family))
-            reads += [partial(self.source.load, section) for section in sections]
-        return list(map(Variant, reads))
+        try:
+            self._settle(family, Samples())
+        except NeedsInputs:
+            return []
+        return [self.fit.built.pop(family)] if family in self.fit.built else self._stored(family)
 
     def build_blind(self, family: Family) -> Variant | None:
         """A variant for no call in particular, or None if tracing needs a call's inputs."""
-        if self._is_cached(family) and self.programs.listed(str(family)) == []:
+        if self._needs_inputs(family):
             return None
         try:
             return self.build(family, Samples())
         except NeedsInputs:
             if self._is_cached(family):
-                self.programs.enlist(str(family))
+                self.programs.enlist(self.name_of(family))
             return None
 
     def build(self, family: Family, samples: Samples) -> Variant:
         with self.reading():
+            self._settle(family, samples)
+            if family in self.fit.built:
+                return self.fit.built.pop(family)
             program: Code | Module
             if family.interpreted:
                 program, _ = self._trace(family, samples)
                 detach_constants(program)
             else:
-                program = self._compile(family, samples)
+                code = self._lower(family, *self._trace(family, samples), self.fit.partition)
+                program = code = self._kept(family, code)
+                self.compile_kernels(code, self.cache)
         return Variant(lambda: program)
 
     def compile_kernels(self, code: Code, cache: DiskCache) -> None:
         for index, device in enumerate(code.devices):
             self.target(device).compile(code.kernels(index), cache, self._progress)
+
+    def _stored(self, family: Family) -> list[Variant]:
+        reads: list[Callable[[], Code | None]] = []
+        if self._is_cached(family):
+            names = self.programs.listed(self.name_of(family)) or ()
+            reads += [partial(self.programs.load, name) for name in names]
+        if isinstance(self.source, SavedSource):
+            sections = self.source.listed(self.key, self.name_of(family))
+            reads += [partial(self.source.load, section) for section in sections]
+        return list(map(Variant, reads))
+
+    def _needs_inputs(self, family: Family) -> bool:
+        return self._is_cached(family) and self.programs.listed(self.name_of(family)) == []
+
+    def _settle(self, family: Family, samples: Samples) -> None:
+        """Decides, once for all variants, what goes to which device."""
+        if self.fit.is_settled:
+            return
+        with COMPILE_LOCK:
+            fit, subject = self.fit, self.fit.subject(family, samples)
+            codes = (variant.program for variant in reversed(self._stored(subject)))
+            whole = next((code for code in codes if isinstance(code, Code)), None)
+            if fit.is_settled or (whole is not None and fit.accept(whole)):
+                return
+            disk = DiskCache(self.cache.directory, self.cache.limit)
+            key = f"partition {self.source.identity} {self.key} {subject} {fit.key()}"
+            is_cached = self._is_cached(subject)
+            if is_cached and fit.recall(disk.get(key)):
+                return
+            if samples.inputs is None and self._needs_inputs(subject):
+                raise NeedsInputs("the model is divided at its first call")
+            with self.reading():
+                module, lent = self._trace(subject, samples)
+                code = fit.search(module, partial(self._lower, subject, module, lent), whole)
+                del module
+                if code is not whole:
+                    code = self._kept(subject, code)
+                    self.compile_kernels(code, self.cache)
+                    fit.built[subject] = Variant(lambda: code)
+            if is_cached and fit.partition is not None:
+                disk.put(key, fit.record())
 
     def _trace(self, family: Family, samples: Samples) -> tuple[Module, frozenset[str]]:
         """The module, and the parameters that it may write to."""
@@ -121,26 +169,34 @@ class Compiler:
 
         return for_stream(module, family.carrying)
 
-    def _compile(self, family: Family, samples: Samples) -> Code:
+    def _lower(
+        self, family: Family, module: Module, lent: frozenset[str], partition: Partition | None
+    ) -> Code:
         from engine.lowering.compiler import compile_module
 
-        module, lent = self._trace(family, samples)
-        code = compile_module(module, self.config, arch=self.arch, split=family.split, lent=lent)
-        del module
+        return compile_module(
+            module, self.config, arch=self.arch, split=family.split, lent=lent, partition=partition
+        )
+
+    def _kept(self, family: Family, code: Code) -> Code:
         self.source.close()
         if sum(constant.array.nbytes for constant in code.constants) > _COLLECT_BYTES:
             gc.collect()  # The graph has cycles, which hold the original weights.
         if self._is_cached(family):
-            code = self.programs.store(str(family), code)
-        else:
-            code = with_constants(code, detached)
-        self.compile_kernels(code, self.cache)
-        return code
+            return self.programs.store(self.name_of(family), code)
+        return with_constants(code, detached)
 
     def _is_cached(self, family: Family) -> bool:
         # Nothing can tell whether a user's operator still means what it did.
         is_stable = USER_DOMAINS.isdisjoint(self.source.description.domains)
         return is_stable and self.source.identity is not None and not family.interpreted
+
+
+def _target(config: Config, arch: str | None, device: str) -> Target:
+    kind = device.partition(":")[0]
+    if arch is None or kind != config.device.partition(":")[0]:
+        return get_device(device).target(config.precision)
+    return get_backend(kind).target(arch, config.precision)
 
 
 @cache

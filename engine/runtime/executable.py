@@ -34,9 +34,12 @@ class Executable:
     ) -> None:
         """`moves` renames the devices that a module pins its parameters to."""
         if config.executor == "interpreter":
-            config = replace(config, device=HOST, placement=())
+            config = replace(config, device=HOST, placement=(), overflow=None)
         elif arch is None or config.device == "auto":
-            config = replace(config, device=get_device(config.device).name)
+            name, overflow = get_device(config.device).name, config.overflow
+            if config.device == "auto" and overflow is None and name != HOST:
+                overflow = ("auto",)
+            config = replace(config, device=name, overflow=overflow)
         self.source, self.config, self.arch = source, config, arch
         self.description = source.description
         self.compiler = Compiler(source, config, arch, progress, moves or {})
@@ -76,8 +79,12 @@ class Executable:
 
     def share_with(self, other: Executable) -> None:
         """Keeps one store of variants with another of the same source, if they compile alike."""
-        if self.compiler.key == other.compiler.key:
-            self.variants, self.compiler.programs = other.variants, other.compiler.programs
+        ours, theirs = self.compiler, other.compiler
+        if ours.key == theirs.key:
+            ours.programs = theirs.programs
+            if ours.fit.settings == theirs.fit.settings:
+                self.variants = other.variants
+                ours.fit = theirs.fit if ours.fit.settings else ours.fit
 
     def __reduce__(self) -> tuple[Any, ...]:
         data = plain.of_source(self.source), plain.of_config(self.config)

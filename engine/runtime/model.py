@@ -23,7 +23,7 @@ from engine.runtime.stepping import Stepper
 from engine.runtime.stream import Stream
 from engine.runtime.variants import Family, Variant, family_of
 from engine.vm.hooks import Hooks
-from memory import Stats
+from memory import OutOfMemoryError, Stats
 
 
 class Model:
@@ -94,6 +94,9 @@ class Model:
                 return hot("main", arguments, poll=poll)
             except (Respecialise, InputError):
                 pass
+            except OutOfMemoryError as error:
+                self._binding.advise(error)
+                raise
         return self.invoke("main", feed, poll=poll, to_host=to_host)
 
     def invoke(
@@ -137,7 +140,11 @@ class Model:
             return {name: self._binding.to_host(value) for name, value in prepared.items()}
 
         build = self.executable.compiler.build
-        return self.executable.variants.run(family, attempt, build, samples)
+        try:
+            return self.executable.variants.run(family, attempt, build, samples)
+        except OutOfMemoryError as error:
+            self._binding.advise(error)
+            raise
 
     def stream(
         self, carry: Mapping[str, str] | None = None, *, last: Mapping[str, int] | None = None
@@ -189,7 +196,8 @@ class Model:
         if not self._usual.interpreted:
             self._binding.context(self.device)
         variant = self.executable.usual(self._usual)
-        return self._binding.runner(variant) if variant else None
+        is_for_streams = self.executable.compiler.fit.purpose is not None
+        return self._binding.runner(variant) if variant and not is_for_streams else None
 
 
 def load(

@@ -30,7 +30,7 @@ def save(
         # A reader takes the last of a family for its oldest.
         kept = [(f, v) for f, known in list(variants.known.items()) for v in known if v != usual]
         codes = [
-            (str(family), variant.program)
+            (compiler.name_of(family), variant.program)
             for family, variant in (*kept, (Family(), usual))
             if variant and not family.split and isinstance(variant.program, Code)
         ]

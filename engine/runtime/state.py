@@ -10,6 +10,7 @@ from devices.device import Context, counters
 from devices.kernel.dtypes import STRING, Array, DType, on_host_only
 from devices.tensor import AnyTensor, Tensor
 from engine.config import HOST
+from memory import OutOfMemoryError
 
 _LEAST_CAPACITY = 32
 
@@ -56,18 +57,24 @@ def capacity_for(length: int) -> int:
 class Mover:
     """Makes and copies held tensors. `context` gives that of a device, by its name."""
 
-    def __init__(self, context: Callable[[str], Context]) -> None:
-        self._context = context
+    def __init__(
+        self, context: Callable[[str], Context], advise: Callable[[OutOfMemoryError], None]
+    ) -> None:
+        self._context, self._advise = context, advise
 
     def blank(
         self, device: str, dtype: DType, shape: tuple[int, ...], axis: int | None, capacity: int = 0
     ) -> Held:
         """Contents that are not defined: with an `axis`, a buffer of at least `capacity`."""
         context = self._context(HOST if on_host_only(dtype) else device)
-        if axis is None:
-            return Held(context.empty(dtype, shape))
-        room = resized(shape, axis, capacity or capacity_for(shape[axis]))
-        return Held(context.sparse(dtype, room), axis, shape[axis])
+        try:
+            if axis is None:
+                return Held(context.empty(dtype, shape))
+            room = resized(shape, axis, capacity or capacity_for(shape[axis]))
+            return Held(context.sparse(dtype, room), axis, shape[axis])
+        except OutOfMemoryError as error:
+            self._advise(error)
+            raise
 
     def duplicate(
         self, held: Held, axis: int | None, capacity: int = 0, device: str | None = None

@@ -20,7 +20,7 @@ from engine.graph.inputs import is_plain, prepare, ready, unknown_name
 from engine.graph.ports import Signature
 from engine.graph.site import Site
 from engine.graph.types import TensorType, Type
-from engine.runtime.binding import Binding, Runner
+from engine.runtime.binding import Binding, Runner, types_of
 from engine.runtime.carried import describe
 from engine.runtime.executable import Executable
 from engine.runtime.state import Held, Mover, capacity_for
@@ -92,10 +92,12 @@ class Stepper:
             if all(port.name != name for port in self.signature.outputs):
                 raise ConfigError(f"last: {unknown_name('output', name, self.signature.outputs)}")
         plain = executable.usual(usual)
-        runner = binding.runner(plain) if plain else None
-        types = (runner.params["main"], dict(runner.results["main"])) if runner else ({}, {})
+        found = types_of(plain.program) if plain and plain.program else None
+        types = (found[0]["main"], dict(found[1]["main"])) if found else ({}, {})
         self.carried = describe(signature, pairs, *types)
-        self.mover, self.device = Mover(binding.context), executable.config.device
+        self.mover, self.advise = Mover(binding.context, binding.advise), binding.advise
+        #: The device that each carried tensor starts on.
+        self.homes = [executable.config.device] * len(self.carried)
         self._executable, self._binding = executable, binding
         self._names = [carried.input for carried in self.carried]
         self._family = usual._replace(carrying=carrying)
@@ -144,12 +146,14 @@ class Stepper:
     def _form(self, variant: Variant) -> _Form:
         if (form := self._forms.get(variant)) is None:
             form = self._forms[variant] = _Form(self._binding.runner(variant), self._names)
+            self.homes = form.homes[: len(self.carried)]
         return form
 
     def _completed(self, state: list[Held | None], feed: Mapping[str, Any]) -> list[Held | None]:
         for n, carried in enumerate(self.carried):
             if state[n] is None:
-                held = self.mover.blank(self.device, carried.dtype, carried.first_shape(feed), None)
+                shape = carried.first_shape(feed)
+                held = self.mover.blank(self.homes[n], carried.dtype, shape, None)
                 self.mover.zero(held, held.box)
                 state[n] = held
         return state

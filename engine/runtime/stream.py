@@ -16,6 +16,7 @@ from engine.runtime.carried import Carried
 from engine.runtime.deadline import with_deadline
 from engine.runtime.state import Held, capacity_for, leading, resized, within
 from engine.runtime.stepping import State, Stepper
+from memory import OutOfMemoryError
 
 
 class Stream:
@@ -46,6 +47,9 @@ class Stream:
             poll = with_deadline(timeout, poll)
         try:
             return self._stepper.step(self._cell, feed, poll)
+        except OutOfMemoryError as error:
+            self._stepper.advise(error)
+            raise
         except InputError:
             for name in (
                 c.input for c in self._carried if isinstance(feed, Mapping) and c.input in feed
@@ -77,15 +81,14 @@ class Stream:
             replace(whole, inputs=ports, overridable=()), {} if state is None else state
         )
 
-        def own(carried: Carried) -> Held:
+        def own(carried: Carried, home: str) -> Held:
             source = Held(given[carried.input])
-            held = self._mover.blank(
-                self._stepper.device, carried.dtype, source.shape, carried.growing
-            )
+            held = self._mover.blank(home, carried.dtype, source.shape, carried.growing)
             self._mover.copy(held, source.box, source, source.box)
             return held
 
-        self._cell[0] = State([own(c) if c.input in given else None for c in self._carried])
+        homes = zip(self._carried, self._stepper.homes)
+        self._cell[0] = State([own(c, home) if c.input in given else None for c, home in homes])
 
     def copy(self) -> Stream:
         """A stream that goes on from here by itself."""

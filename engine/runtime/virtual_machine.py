@@ -155,6 +155,7 @@ def _bind(executable: Executable, devices: Sequence[str], allocators: Sequence[s
         device=physical[0],
         placement=tuple((pattern, moves.get(old, old)) for pattern, old in config.placement),
         devices=tuple(tables.items()),
+        overflow=config.overflow and tuple(moves.get(old, old) for old in config.overflow),
     )
     if moves:
         return Model(Executable(executable.source, config, moves=moves))

@@ -13,6 +13,7 @@ from engine.lowering.segments import nbytes_of
 from engine.runtime.executable import Executable
 from engine.tools.node_names import separated
 from engine.vm.code import Code, PlacedSegment, Transfer
+from engine.vm.needs import KINDS
 
 _NAME_LENGTH = 9
 
@@ -54,6 +55,47 @@ def report_of(code: Code) -> dict[str, Any]:
     }
 
 
+def memory_of(executable: Executable, code: Code) -> dict[str, Any]:
+    """Each device's bytes by kind, and the nodes whose weights are not on the main device."""
+    fit = executable.compiler.fit
+    moved: dict[tuple[str, str], dict[str, Any]] = {}
+    for placed in code.segments if fit.partition else ():
+        fetched = {(fetch.reader, fetch.temp): fetch.constant for fetch in placed.segment.fetches}
+        for step, launch in enumerate(placed.segment.steps):
+            for ref in launch.buffers if isinstance(launch, Launch) else ():
+                own = ref.index if ref.space == "constant" and placed.device else None
+                number = fetched.get((step, ref.index)) if ref.space == "temp" else own
+                if number is not None and isinstance(launch, Launch):
+                    constant = code.constants[placed.constants[number]]
+                    key = code.devices[constant.device], code.devices[placed.device]
+                    found = moved.setdefault(key, {"bytes": {}, "nodes": {}})
+                    found["bytes"][constant.identity] = constant.array.nbytes
+                    found["nodes"] |= dict.fromkeys(separated(launch.nodes))
+    return {
+        "planned_for": fit.sizes_text(),
+        "memory": [
+            {"device": name}
+            | {kind: getattr(need, kind) for kind in KINDS}
+            | {"peak": need.peak, "budget": fit.budget(name)}
+            for name, need in fit.needs(code).items()
+        ],
+        "overflowed": [
+            {
+                "weights_on": home,
+                "run_on": device,
+                "bytes": sum(found["bytes"].values()),
+                "nodes": list(found["nodes"]),
+            }
+            for (home, device), found in moved.items()
+        ],
+        "sent": [
+            {"name": constant.name, "bytes": constant.array.nbytes, "to": code.devices[s.device]}
+            for s in code.segments
+            for constant in (code.constants[s.constants[f.constant]] for f in s.segment.fetches)
+        ],
+    }
+
+
 def _residents(code: Code, device: int) -> dict[str, Any]:
     constants = [constant for constant in code.constants if constant.device == device]
     segments = [placed.segment for placed in code.segments if placed.device == device]
@@ -87,10 +129,14 @@ def _transfer(code: Code, transfer: Transfer) -> dict[str, Any]:
 
 
 def _steps(code: Code, placed: PlacedSegment) -> Iterator[dict[str, Any]]:
+    fetched = {fetch.temp: fetch.constant for fetch in placed.segment.fetches}
+
     def name(ref: Ref) -> str:
         if ref.space == "constant":
             number = placed.constants[ref.index]
             return repr(label) if (label := code.constants[number].name) else f"constant{number}"
+        if ref.space == "temp" and ref.index in fetched:
+            return f"sent {name(Ref('constant', fetched[ref.index]))}"
         if ref.space == "temp":
             return f"t{ref.index}"
         outputs_from = placed.segment.inputs

@@ -1,5 +1,6 @@
 """A compiled module: plain records that say nothing of the machine that will run them."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from devices.kernel.dtypes import Array
@@ -8,6 +9,9 @@ from devices.segment import Segment
 from engine.graph.types import Type
 from engine.host_functions import PRIMITIVE
 from engine.vm.instructions import CallHost, Instruction, Interpret
+
+#: A constant up to this size lies in each variant's own record, and not in a shared mapping.
+_LARGEST_COMPARED = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,13 @@ class Constant:
     array: Array
     device: int
     name: str
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for those that a device holds only once."""
+        array = self.array
+        is_small = array.nbytes <= _LARGEST_COMPARED
+        return array.tobytes() if is_small else array.ctypes.data, array.dtype, array.shape
 
 
 @dataclass(frozen=True, eq=False)

@@ -51,7 +51,9 @@ def _segment_faults(code: Code, placed: PlacedSegment) -> Iterator[str]:
     segment = placed.segment
     if not all(0 <= n < len(code.constants) for n in placed.constants):
         yield "uses a constant that does not exist"
-    if any(code.constants[n].device != placed.device for n in placed.constants):
+    fetched = {fetch.constant for fetch in placed.segment.fetches}
+    homes = [code.host if n in fetched else placed.device for n in range(len(placed.constants))]
+    if [code.constants[n].device for n in placed.constants] != homes:
         yield "uses a constant of another device"
     operands = segment.inputs + segment.outputs
     if len(segment.operand_bytes) != operands or len(segment.plan.slots) != len(segment.temps):

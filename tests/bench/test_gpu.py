@@ -56,3 +56,8 @@ def test_neither_a_crash_nor_a_hang_stops_the_rest_but_the_time_limit_does(capsy
     assert (plan.results, plan.unfinished) == ({"sum": 3}, ["hang", "crash"])
     assert (spent.results, spent.unfinished) == ({}, ["late"])
     assert "FAILED crash\nthe process died" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not os.environ.get("ENGINE_TEST_THOROUGH"), reason="it takes a minute")
+def test_models_that_overflow(run):
+    assert run("overflow") == [True] * 7

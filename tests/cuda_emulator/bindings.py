@@ -1,6 +1,7 @@
 """Stand-ins for CuPy's runtime, driver and NVRTC bindings, with the same names and arguments."""
 
 import ctypes
+from collections import namedtuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,6 +30,9 @@ class Runtime:
     memoryTypeDevice, memoryTypeManaged = 2, 3
     streamCaptureModeThreadLocal = 1
     streamNonBlocking = 1
+    cudaMemAllocationTypePinned, cudaMemHandleTypeNone, cudaMemLocationTypeDevice = 1, 0, 1
+    cudaMemPoolAttrReleaseThreshold, cudaMemPoolAttrReservedMemCurrent = 4, 5
+    MemPoolProps = namedtuple("MemPoolProps", "allocType handleType locationType devId")
 
     def __init__(self, machine):
         self._machine, self._counts, self._objects = machine, machine.counts, machine.objects
@@ -72,6 +76,10 @@ class Runtime:
         machine.peers.add((machine.device, peerDevice))
         machine.contexts.add(peerDevice)
 
+    def memGetInfo(self):
+        machine = self._machine
+        return machine.capacity - machine.used[machine.device], machine.capacity
+
     def malloc(self, size):
         machine = self._machine
         if machine.used[machine.device] + size > machine.capacity:
@@ -82,6 +90,46 @@ class Runtime:
     def free(self, ptr):
         self._counts["frees"] += 1
         self._machine.free(self._machine.device, ptr)
+
+    def memPoolCreate(self, props):
+        """It reuses a block for a request of the same power of two, which is not CUDA's policy."""
+        assert props == (1, 0, 1, self._machine.device)
+        return self._machine.register(SimpleNamespace(sizes={}, idle=[], keeps=False))
+
+    def memPoolDestroy(self, pool):
+        self.memPoolTrimTo(pool, 0)
+        del self._objects[pool]
+
+    def memPoolSetAttribute(self, pool, attr, value):
+        assert attr == self.cudaMemPoolAttrReleaseThreshold
+        self._objects[pool].keeps = value > 0
+
+    def memPoolGetAttribute(self, pool, attr):
+        assert attr == self.cudaMemPoolAttrReservedMemCurrent
+        return sum(self._objects[pool].sizes.values())
+
+    def memPoolTrimTo(self, pool, size):
+        owner = self._objects[pool]
+        while owner.idle:
+            del owner.sizes[address := owner.idle.pop()]
+            self.free(address)
+
+    def mallocFromPoolAsync(self, size, pool, stream):
+        owner, size = self._objects[pool], 1 << (size - 1).bit_length()
+        self._machine.stream(stream)
+        if address := next((each for each in owner.idle if owner.sizes[each] == size), None):
+            owner.idle.remove(address)
+        else:
+            owner.sizes[address := self.malloc(size)] = size
+        self._objects["pool of", address] = pool
+        return address
+
+    def freeAsync(self, ptr, stream):
+        self._machine.stream(stream)
+        owner = self._objects[pool := self._objects.pop(("pool of", ptr))]
+        owner.idle.append(ptr)
+        if not owner.keeps:
+            self.memPoolTrimTo(pool, 0)
 
     def hostAlloc(self, size, flags):
         self._counts["pinned_allocations"] += 1

@@ -182,3 +182,26 @@ def test_a_plug_in_by_name(monkeypatch, source):
 def test_a_bad_allocator_name(bad, message, source):
     with pytest.raises(ValueError, match=message):
         create_allocator(bad, source)
+
+
+@pytest.mark.parametrize("expects", [False, True])
+def test_a_pool_that_expects_its_peak_always_finds_room_for_it(source, expects):
+    """Without the hint, some small block that lives on is cut from the chunk of a large one."""
+    pool, draw, live, failures = PooledAllocator(source, limit=11 * MIB), random.Random(0), {}, 0
+    if expects:
+        pool.expect(10 * MIB, 11 * MIB)
+    for _ in range(2000):
+        size = 256 << draw.randint(0, 15)
+        while live and (sum(live.values()) + size > 10 * MIB or draw.random() < 0.3):
+            pool.free(address := draw.choice(list(live)))
+            del live[address]
+        try:
+            live[pool.allocate(size)] = size
+        except OutOfMemoryError:
+            failures += 1
+    assert (failures == 0) == expects and pool.stats().hits > 500
+
+
+def test_a_stream_goes_back_to_the_device_a_few_dozen_times(source):
+    (pooled,) = compare(WORKLOADS["stream"](planned=True), ["pooled"], source, repeats=1)
+    assert pooled.raw_calls < 100

@@ -98,12 +98,48 @@ class Gpu:
         self._peers.add(other.index)
 
     @_on_device
+    def free_bytes(self) -> int:
+        return int(self.runtime.memGetInfo()[0])
+
+    @_on_device
     def allocate(self, nbytes: int) -> int:
         return int(self.runtime.malloc(nbytes))
 
     @_on_device
     def free(self, address: int) -> None:
         self.runtime.free(address)
+
+    @_on_device
+    def create_pool(self) -> int:
+        """One of CUDA's stream-ordered pools, which keeps what is freed until it is trimmed."""
+        runtime = self.runtime
+        kind = runtime.cudaMemAllocationTypePinned, runtime.cudaMemHandleTypeNone
+        properties = runtime.MemPoolProps(*kind, runtime.cudaMemLocationTypeDevice, self.index)
+        pool = int(runtime.memPoolCreate(properties))
+        runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, (1 << 64) - 1)
+        return pool
+
+    @_on_device
+    def destroy_pool(self, pool: int) -> None:
+        self.runtime.memPoolDestroy(pool)
+
+    @_on_device
+    def allocate_in_order(self, pool: int, nbytes: int, stream: int) -> int:
+        return int(self.runtime.mallocFromPoolAsync(nbytes, pool, stream))
+
+    @_on_device
+    def free_in_order(self, address: int, stream: int) -> None:
+        self.runtime.freeAsync(address, stream)
+
+    @_on_device
+    def pool_bytes(self, pool: int) -> int:
+        """What it holds from the device."""
+        attribute = self.runtime.cudaMemPoolAttrReservedMemCurrent
+        return int(self.runtime.memPoolGetAttribute(pool, attribute))
+
+    @_on_device
+    def trim_pool(self, pool: int) -> None:
+        self.runtime.memPoolTrimTo(pool, 0)
 
     @_on_device
     def allocate_pinned(self, nbytes: int) -> int:

@@ -5,21 +5,25 @@
 3. All else starts on the main device, and `cuts` moves it wherever that saves copies: any of it to
    a device that a pin names, and otherwise only small tensors, to the host.
 
+For a model that does not fit, a partition takes the place of step 3; see `engine.passes.overflow`.
+
 Lowering then inserts the copies, and records the size of each and the reason for it.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from devices.kernel.dtypes import on_host_only
 from devices.kernel.symbolic import product
 from engine.config import HOST, Config, device_name
 from engine.graph.nodes import Block, Module, Node
+from engine.graph.partition import Partition
 from engine.graph.types import TensorType
 from engine.graph.value import Value
 from engine.passes.editing import each_block, each_function
 from engine.passes.place.cuts import Link, worth_moving
+from engine.passes.place.parts import divided
 from engine.passes.place.pins import Pins, origins_of
 from engine.passes.place.traffic import COPY, Flow, Traffic
 from engine.passes.prune import remove_dead
@@ -38,23 +42,56 @@ class Placement:
     devices: tuple[str, ...]
     host: int
     params: Mapping[str, tuple[int, ...]]
+    #: The nodes whose products fetch their weights from the host.
+    sent: Collection[str] = ()
 
 
-def place(module: Module, config: Config) -> tuple[Module, Placement]:
-    pins = Pins(config.placement)
-    pins.check(module)
-    module = each_function(remove_dead)(module)
-    pinned = {
-        member: config.device if name == "auto" else name for member, name in _pinned(module, pins)
-    }
-    devices = tuple(dict.fromkeys([config.device, HOST, *pinned.values()]))
+def place(
+    module: Module, config: Config, partition: Partition | None = None
+) -> tuple[Module, Placement]:
+    module, pinned = pinned_in(module, config)
+    parted = partition.homes.values() if partition else ()
+    devices = tuple(dict.fromkeys([config.device, HOST, *pinned.values(), *parted]))
     host = devices.index(HOST)
     homes: Mapping[Hashable, int] = defaultdict(int)
     if len(devices) > 1:
-        homes = _choose(module, {m: devices.index(name) for m, name in pinned.items()}, host)
+        numbered = {member: devices.index(name) for member, name in pinned.items()}
+        flows = Traffic(module).flows
+        if partition is None:
+            homes = _choose(module, flows, numbered, host)
+        else:
+            fixed = fixed_in(module, flows, numbered, host)
+            module, homes = divided(module, partition, devices, fixed)
         module = each_block(lambda block: _with_devices(block, homes))(module)
     params = {f.name: tuple(homes[param] for param in f.body.params) for f in module.functions}
-    return module, Placement(devices, host, params)
+    return module, Placement(devices, host, params, partition.sent if partition else ())
+
+
+def pinned_in(module: Module, config: Config) -> tuple[Module, dict[Hashable, str]]:
+    """The module with no dead node, and the device of each node and parameter that has a pin."""
+    pins = Pins(config.placement)
+    pins.check(module)
+    module = each_function(remove_dead)(module)
+    return module, {
+        member: config.device if name == "auto" else name for member, name in _pinned(module, pins)
+    }
+
+
+def fixed_in(
+    module: Module, flows: list[Flow], pinned: Mapping[Hashable, int], host: int
+) -> dict[Hashable, int]:
+    """What is pinned, and what belongs on the host."""
+    tensors, fixed = _tensors(module), dict(pinned)
+    fixed |= {member: host for member, values in tensors.items() if not all(map(_travels, values))}
+    small = {m for m, values in tensors.items() if m not in fixed and all(map(_is_small, values))}
+    return fixed | dict.fromkeys(_host_arithmetic(flows, small, fixed, host), host)
+
+
+def _tensors(module: Module) -> dict[Hashable, tuple[Value, ...]]:
+    bodies = [function.body for function in module.functions]
+    tensors: dict[Hashable, tuple[Value, ...]] = {p: (p,) for body in bodies for p in body.params}
+    nodes = (node for body in bodies for node in body.walk() if node.op.computes)
+    return tensors | {node: (*node.inputs, *node.outputs) for node in nodes}
 
 
 def _pinned(module: Module, pins: Pins) -> Iterator[tuple[Hashable, str]]:
@@ -84,17 +121,14 @@ def _weights(values: Iterable[Value]) -> list[Value]:
     return [value for value in values if value.known and value.size != 1]
 
 
-def _choose(module: Module, pinned: Mapping[Hashable, int], host: int) -> dict[Hashable, int]:
+def _choose(
+    module: Module, flows: list[Flow], pinned: Mapping[Hashable, int], host: int
+) -> dict[Hashable, int]:
     bodies = [function.body for function in module.functions]
     params = [param for body in bodies for param in body.params]
     nodes = [node for body in bodies for node in body.walk() if node.op.computes]
-    tensors: dict[Hashable, tuple[Value, ...]] = {param: (param,) for param in params}
-    tensors |= {node: (*node.inputs, *node.outputs) for node in nodes}
-    fixed = dict(pinned)
-    fixed |= {member: host for member, values in tensors.items() if not all(map(_travels, values))}
+    tensors, fixed = _tensors(module), fixed_in(module, flows, pinned, host)
     small = {m for m, values in tensors.items() if m not in fixed and all(map(_is_small, values))}
-    flows = Traffic(module).flows
-    fixed |= dict.fromkeys(_host_arithmetic(flows, small, fixed, host), host)
 
     links = [_link(flow, host) for flow in flows]
     results = {value for body in bodies for value in body.results}

@@ -17,6 +17,11 @@ COPY = 1 << 60
 _TRIPS, _DEEPEST = 16, 8
 
 
+def trips_at(depth: int) -> int:
+    """How often a call is taken to run what lies in this many loops."""
+    return int(_TRIPS ** min(depth, _DEEPEST))
+
+
 @dataclass(eq=False)
 class Flow:
     """Values that are one tensor, such as a loop's initial, carried and final value.
@@ -25,6 +30,9 @@ class Flow:
     """
 
     cost: int = 0
+    #: The costliest of its values, and how often a call makes that.
+    value: Value | None = None
+    trips: int = 1
     makers: list[Hashable] = field(default_factory=list)
     readers: list[Hashable] = field(default_factory=list)
     made_on_host: bool = False
@@ -88,8 +96,9 @@ class Traffic:
         flow = self._flow(value)
         if isinstance(value.type, TensorType) and not on_host_only(value.dtype):
             nbytes = estimate(product(value.tensor.shape)) * value.dtype.itemsize
-            cost = (COPY + min(max(nbytes, 0), COPY >> 16)) * _TRIPS ** min(depth, _DEEPEST)
-            flow.cost = max(flow.cost, cost)
+            cost = (COPY + min(max(nbytes, 0), COPY >> 16)) * trips_at(depth)
+            if cost > flow.cost:
+                flow.cost, flow.value, flow.trips = cost, value, trips_at(depth)
         return flow
 
     def _flow(self, value: Value) -> Flow:

@@ -27,12 +27,17 @@ def quantise_weights(block: Block, format: Codes, made: dict[Value, Value]) -> B
     return replace(block, nodes=tuple(_quantised(node, format, made) for node in block.nodes))
 
 
+def is_large(weights: Value) -> bool:
+    *_, k, n = fixed_shape(weights)
+    return min(k, n) >= _SHORTEST_SIDE and k * n >= _FEWEST_ELEMENTS
+
+
 def _quantised(node: Node, format: Codes, made: dict[Value, Value]) -> Node:
     if not is_matrix_product(node) or not node.inputs[1].known or node.output.dtype != F32:
         return node
     rows, weights = node.inputs
     shape = fixed_shape(weights)
-    if min(shape[-2:]) < _SHORTEST_SIDE or shape[-2] * shape[-1] < _FEWEST_ELEMENTS:
+    if not is_large(weights):
         return node
     if weights not in made:
         encoding = encoding_of(node)

@@ -3,7 +3,8 @@
 import onnx
 
 from engine.tools.node_names import node_list
-from tests.engine.samples import counter
+from tests import cuda_emulator
+from tests.engine.samples import counter, normal
 
 
 def test_the_fused_graph_speaks_in_the_models_names(cli):
@@ -62,3 +63,26 @@ def test_merged_nodes_are_found_by_their_own_names(cli):
     assert sources[0] == sources[1]
     assert node_list(["/a/b/q + /a/b/k", "/a/bc"]) == "/a/{b/q, b/k, bc}"
     assert node_list(["/a/x", "/b", "c"], most=2) == "/a/x, /b and 1 more"
+
+
+def test_the_plan_for_a_model_that_overflows_needs_no_gpu(cli, write_model):
+    weights = {"table": normal(4000, 128)} | {f"w{n}": normal(128, 128, seed=n) for n in range(32)}
+    body = " ".join(f"x{n + 1} = MatMul(x{n}, w{n})" for n in range(32))
+    write_model(f"g (int64[N] ids) => (x32) {{ x0 = Gather(table, ids) {body} }}", weights)
+    command = "inspect model.onnx --device cuda --arch sm_90 --max-shape N=200 --threads 1"
+    with cuda_emulator.install(devices=0):
+        whole = cli(f"{command} --memory-limit 1MiB").out
+        report = cli.json(f"{command} --memory-limit 1MiB --overflow cpu")
+        text = cli(f"{command} --memory-limit 1MiB --overflow cpu").out
+        refusal = cli.error(f"{command} --memory-limit 1MiB --overflow cuda:1")
+    assert "does not fit" in whole and "does not fit" not in text
+    assert "there is 1.0 MiB on cuda:0, 1.0 MiB on cuda:1" in refusal
+    gpu, host = report["memory"]
+    kinds = ("weights", "cache", "tensors", "block", "graphs")
+    assert sum(gpu[kind] for kind in kinds) == gpu["peak"] <= gpu["budget"] == 1 << 20
+    assert gpu["weights"] + host["weights"] == sum(each.nbytes for each in weights.values())
+    table, sent = report["overflowed"]
+    assert (table["run_on"], table["bytes"], table["nodes"]) == ("cpu", 4000 * 512, ["x0"])
+    assert sent["run_on"] == "cuda:0" and sent["bytes"] == len(report["sent"]) << 16
+    assert [(each["name"], each["to"]) for each in report["transfers"]] == [("x0", "cuda:0")]
+    assert "memory, for ids 200" in text and "weights sent from the host in each run" in text

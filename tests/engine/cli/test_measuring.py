@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from memory import NaiveAllocator, Trace
+from tests import cuda_emulator
+from tests.engine.runtime.decoders import decoder
 
 ROWS = ["naive", "exact", "pooled", "planned"]
 
@@ -53,7 +55,18 @@ def test_with_no_argument_every_workload_runs(cli, monkeypatch):
     for name in WORKLOADS:
         monkeypatch.setitem(WORKLOADS, name, lambda planned: (Trace((100, -1)),))
     lines = cli("bench allocators").out.splitlines()
-    assert [line.split()[:2] for line in lines[1:]] == [[w, a] for w in WORKLOADS for a in ROWS]
+    assert [line.split()[:2] for line in lines[1:-3]] == [[w, a] for w in WORKLOADS for a in ROWS]
+    assert "ratio is peak reserved over peak live" in lines[-2] and "pooled" in lines[-1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_generation_is_recorded_with_and_without_a_stream(cli):
+    Path("decoder.onnx").write_bytes(decoder("grouped", 1))
+    with cuda_emulator.install():
+        rows = cli.json("bench allocators decoder.onnx --tokens 24 --device cuda")
+    raw = {(row["workload"], row["allocator"].split(":")[-1]): row["raw_calls"] for row in rows}
+    assert 2 * raw["stream", "planned"] < raw["plain calls", "planned"]
+    assert 0 < raw["stream", "StreamOrderedPool"] < raw["stream", "naive"]
 
 
 @pytest.mark.filterwarnings("ignore")

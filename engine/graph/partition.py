@@ -1,0 +1,63 @@
+"""How a model that does not fit is divided among devices, and the sizes that are planned for."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from devices.kernel.symbolic import Dim, Sym, digest_of, product, substitute, symbols_of
+from engine.graph.carrying import GAUGE
+from engine.graph.types import TensorType, Type
+
+#: A constant with fewer bytes stays on its device, as fetching it would cost more than it frees.
+SMALLEST_SENT = 16 << 10
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """It goes by the names of nodes, so that every variant keeps a weight in the same place."""
+
+    homes: Mapping[str, str]
+    #: The nodes whose weights stay in host memory, and are sent to their device in each run.
+    sent: frozenset[str] = frozenset()
+
+    @cached_property
+    def digest(self) -> str:
+        return f"{digest_of(sorted(self.homes.items()), sorted(self.sent)):x}"
+
+
+@dataclass(frozen=True)
+class Call:
+    """The shape of each input. For a decoder, also the ports of its cache, and its lengths."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    cache: frozenset[str] = frozenset()
+    past: int = 0
+    capacity: int = 0
+
+    def sizes(self, params: Iterable[tuple[str, Type]]) -> "Sizes":
+        """For the function that has these parameters."""
+        known: dict[Sym, int] = {}
+        for name, declared in sorted(params, key=lambda param: not param[0].startswith(GAUGE)):
+            is_gauge = name.startswith(GAUGE) and name not in self.shapes
+            shape = (0, self.capacity, self.past) if is_gauge else self.shapes.get(name, ())
+            for dim, size in zip(declared.shape if isinstance(declared, TensorType) else (), shape):
+                if isinstance(dim, Sym) and dim.op == "symbol":
+                    known.setdefault(dim, size)
+        return Sizes(known)
+
+
+class Sizes:
+    """Gives sizes their values. A symbol that no input settles, as data does, counts as 1."""
+
+    def __init__(self, known: Mapping[Sym, int]) -> None:
+        def value(dim: Dim) -> int:
+            found = substitute(dim, {symbol: known.get(symbol, 1) for symbol in symbols_of(dim)})
+            assert isinstance(found, int)
+            return max(found, 0)
+
+        self.of: Callable[[Dim], int] = cache(value)
+
+    def nbytes(self, declared: Type) -> int:
+        if not isinstance(declared, TensorType):
+            return 0
+        return self.of(product(map(self.of, declared.shape))) * declared.dtype.itemsize

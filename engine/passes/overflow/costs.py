@@ -1,0 +1,98 @@
+"""What a node does and holds, and how long typical hardware takes over it.
+
+The speeds are assumed and not measured, so a plan is the same with or without the hardware.
+"""
+
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from devices.kernel.dtypes import F32, is_float
+from devices.kernel.formats import Plain
+from engine.config import Config
+from engine.graph.nodes import Node
+from engine.graph.partition import Sizes
+from engine.graph.primitives import Decode, Map, Product, Reshape
+from engine.graph.value import Value
+from engine.passes.indexing import has_loops, is_matrix_product
+from engine.passes.weights.encoding import depth_axes
+from engine.passes.weights.quantising import FORMATS, is_large
+
+
+class Speed(NamedTuple):
+    operations: float
+    bytes: float
+
+    def seconds(self, operations: float, nbytes: float) -> float:
+        return max(operations / self.operations, nbytes / self.bytes)
+
+
+#: A second's worth. The host's operations are those of one core.
+GPU, CORE = Speed(20e12, 600e9), Speed(60e9, 40e9)
+LINK_BYTES, COPY_SECONDS = 16e9, 15e-6
+
+
+class Held(NamedTuple):
+    """A constant's memory. Nodes that hold an equal one share it."""
+
+    source: Hashable
+    nbytes: int
+
+
+def copy_seconds(nbytes: int) -> float:
+    return COPY_SECONDS + nbytes / LINK_BYTES
+
+
+def constants_of(node: Node, sizes: Sizes, config: Config) -> Iterator[tuple[Held, bool]]:
+    """In the formats that they will have, each with whether it is a product's weights."""
+    for position, value in enumerate(node.inputs):
+        if not value.known:
+            continue
+        is_weights = position == 1 and isinstance(node.op, Product)
+        parts, is_plain = _parts(value)
+        elements = sizes.nbytes(value.type) // value.dtype.itemsize
+        for part in parts:
+            nbytes = sizes.nbytes(part.type)
+            if is_weights and is_plain and is_float(part.dtype):
+                format = FORMATS.get(config.weights)
+                if format and is_matrix_product(node) and is_large(value):
+                    scales = elements // (format.block or elements) * F32.itemsize
+                    nbytes = elements * format.bits // 8 + scales
+                elif config.precision in ("fp16", "bf16"):
+                    nbytes = min(nbytes, 2 * elements)
+            yield Held(_origin(part), nbytes), is_weights
+
+
+def work_of(node: Node, sizes: Sizes, constant_bytes: int) -> tuple[int, int]:
+    """The operations and the bytes moved. Most maps are fused, so only their results count."""
+    op, written = node.op, sizes.nbytes(node.output.type)
+    elements = written // node.output.dtype.itemsize
+    read = sum(sizes.nbytes(value.type) for value in node.inputs if not value.known)
+    if isinstance(op, Product):
+        depth = math.prod(map(sizes.of, node.inputs[1].tensor.shape[-1 - depth_axes(op) : -1]))
+        return 2 * elements * depth, constant_bytes + read + written
+    if isinstance(op, Reshape):
+        return 0, 0
+    if isinstance(op, Map) and not has_loops(op.body):
+        return elements, min(constant_bytes, written) + written  # A gather reads a few rows.
+    return elements, constant_bytes + read + written
+
+
+def _parts(constant: Value) -> tuple[list[Value], bool]:
+    """The arrays that stand for a constant, and whether they are plain numbers."""
+    parts, pending, seen, is_plain = [], [constant], {constant}, True
+    while pending:
+        value = pending.pop()
+        if value.formatted and (recipe := value.recipe) is not None:
+            is_plain &= not isinstance(recipe.op, Decode) or isinstance(recipe.op.format, Plain)
+            pending += [each for each in dict.fromkeys(recipe.inputs) if each not in seen]
+            seen.update(recipe.inputs)
+        else:
+            parts.append(value)
+    return parts, is_plain and len(parts) == 1
+
+
+def _origin(value: Value) -> Value:
+    while value.recipe is not None and len(value.recipe.inputs) == 1:
+        (value,) = value.recipe.inputs
+    return value
