@@ -82,8 +82,9 @@ class Fit:
         if samples.inputs is None:
             return Family(carrying=self.purpose.carrying if self.purpose else None)
         for port in self._signature.inputs:
-            if port.shape is None and hasattr(given := samples.inputs.get(port.name), "shape"):
-                self._given.setdefault(port.name, given.shape)
+            shape = getattr(samples.inputs.get(port.name), "shape", None)
+            if port.shape is None and shape is not None:
+                self._given.setdefault(port.name, shape)
         return family._replace(split=False)
 
     def accept(self, whole: Code) -> bool:

@@ -73,7 +73,7 @@ def planned_calls(signature: Signature, given: Shapes, purpose: Purpose | None) 
         sizes = zip(port.shape or (), given.get(port.name, ()))
         named |= {label: size for label, size in sizes if isinstance(label, str)}
     stated = {
-        (port.name, axis): given[port.name][axis] if port.name in given else named[label]
+        (port.name, axis): given[port.name][axis] if port.name in given else named[str(label)]
         for port in ports
         for axis, label in enumerate(port.shape or ())
         if (port.name, axis) in roles
