@@ -37,6 +37,7 @@ def facts_of(gpu: Gpu) -> dict[str, str]:
 def checks_of(queue: Queue) -> dict[str, Callable[[], None]]:
     checks = [
         allocate_and_free,
+        allocate_in_stream_order,
         run_out_of_memory,
         copy_and_zero,
         *[copy_between_gpus] * (queue.gpu.libraries.count_devices() > 1),
@@ -64,8 +65,22 @@ def allocate_and_free(queue: Queue) -> None:
     owners = [gpu.owner(at) for at in (address, pinned, _NUMBERS.ctypes.data)]
     gpu.free(address)
     gpu.free_pinned(pinned)
+    free = gpu.free_bytes()
+    _expect(0 < free <= gpu.capacity, f"{free} of {gpu.capacity} bytes are free")
     _expect(address % queue.memory.alignment == 0, f"a block starts at {address:#x}")
     _expect(owners == [gpu.index, None, None], f"device, pinned and host memory are on {owners}")
+
+
+def allocate_in_stream_order(queue: Queue) -> None:
+    gpu = queue.gpu
+    pool = gpu.create_pool()
+    gpu.free_in_order(gpu.allocate_in_order(pool, 1000, queue.stream), queue.stream)
+    queue.synchronize()
+    kept = gpu.pool_bytes(pool)
+    gpu.trim_pool(pool)
+    left = gpu.pool_bytes(pool)
+    gpu.destroy_pool(pool)
+    _expect(kept >= 1000 and not left, f"a pool kept {kept} bytes, and {left} after a trim")
 
 
 def run_out_of_memory(queue: Queue) -> None:

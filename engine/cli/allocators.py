@@ -190,7 +190,8 @@ def _record(
 
 def _latency(executable: Executable, feed: dict[str, Any], runs: int, allocator: str) -> float:
     planned = allocator == _PLANNED
-    model = load(executable, allocator="pooled" if planned else allocator, plan_memory=planned)
+    own = {executable.config.device: {"allocator": "pooled" if planned else allocator}}
+    model = load(executable, devices=own, plan_memory=planned)
     return statistics.median(timeit.repeat(partial(model.run, feed), number=1, repeat=runs + 2)[2:])
 
 
