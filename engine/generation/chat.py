@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any, NoReturn
 
 from engine.errors import InputError, ModelError
-from engine.generation.files import ModelFiles
+from engine.frontends.folders import ModelFiles
 from engine.generation.text import NEEDS_EXTRA, Tokenizer
 
 Message = Mapping[str, Any]

@@ -8,7 +8,7 @@ import numpy as np
 from devices.kernel.dtypes import Array
 from engine.config import HOST
 from engine.errors import ConfigError, InputError, ModelError, UnsupportedError
-from engine.generation.files import ModelFiles
+from engine.frontends.folders import ModelFiles
 from engine.generation.options import Options
 from engine.generation.sampling import Sampler, steering
 from engine.graph import choosing

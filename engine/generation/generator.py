@@ -8,10 +8,10 @@ from typing import Any, Unpack
 
 from devices.device import Progress
 from engine.errors import ConfigError, InputError
+from engine.frontends.folders import ModelFiles
 from engine.generation.batches import Padding, padding_of
 from engine.generation.chat import ChatTemplate, Message
 from engine.generation.decoder import Decoder, purpose_of
-from engine.generation.files import ModelFiles
 from engine.generation.loops import alone, together
 from engine.generation.options import Options, Overrides, defaults_of
 from engine.generation.requests import Generation, Request

@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any, TypedDict
 
 from engine.errors import ConfigError, ModelError
-from engine.generation.files import GENAI, ModelFiles
+from engine.frontends.folders import GENAI, ModelFiles
 
 
 class Overrides(TypedDict, total=False):

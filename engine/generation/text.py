@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from engine.errors import InputError, ModelError
-from engine.generation.files import ModelFiles
+from engine.frontends.folders import ModelFiles
 
 NEEDS_EXTRA = "text needs an extra: pip install 'tensor-engine[generate]'"
 _FILE = "tokenizer.json"

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import engine
+from engine.frontends.folders import ModelFiles
 from engine.generation.chat import ChatTemplate
-from engine.generation.files import ModelFiles
 from engine.generation.text import TextStream, Tokenizer
 from tests.language_models import END, START, TEMPLATE, write_json, write_reciter
 

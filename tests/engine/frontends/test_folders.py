@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import engine
-from engine.generation.files import ModelFiles
+from engine.frontends.folders import ModelFiles
 from tests.engine.samples import dense
 from tests.language_models import write_checkpoint, write_json, write_reciter
 
