@@ -24,8 +24,9 @@ if TYPE_CHECKING:
     from engine.frontends.builder import Builder
     from engine.frontends.onnx.registry import operator
     from engine.generation.generator import Generator
+    from engine.loading import load
     from engine.runtime.executable import Executable
-    from engine.runtime.model import Model, load
+    from engine.runtime.model import Model
     from engine.runtime.opening import compile
     from engine.runtime.stream import Stream
     from engine.runtime.virtual_machine import VirtualMachine
@@ -75,7 +76,7 @@ _HOMES = {name: "engine.errors" for name in __all__ if name.endswith("Error")} |
     "Stream": "engine.runtime.stream",
     "VirtualMachine": "engine.runtime.virtual_machine",
     "compile": "engine.runtime.opening",
-    "load": "engine.runtime.model",
+    "load": "engine.loading",
     "operator": "engine.frontends.onnx.registry",
     "register_allocator": "memory",
     "register_kind": "engine.values",

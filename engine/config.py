@@ -57,7 +57,7 @@ class Config:
 
     device: str = "auto"
     allocator: str = "pooled"
-    threads: int | None = None  # None is every usable core.
+    threads: int | None = None  # None is one for each physical core.
     precision: str = "fp32"
     executor: str = "vm"
     memory_limit: int | None = None

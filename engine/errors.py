@@ -13,6 +13,14 @@ class ModelError(EngineError, ValueError):
     """A model file is missing, damaged or invalid."""
 
 
+class MissingFileError(ModelError):
+    """There is no such file."""
+
+
+class WrongFileError(ModelError):
+    """A file is not a model at all."""
+
+
 class UnsupportedError(EngineError):
     """A model is valid, but uses something that the engine does not implement."""
 

@@ -23,7 +23,7 @@ _MODULES = {
     "engine.ir.primitives": "engine.graph.primitives",
     "engine.ir.types": "engine.graph.types",
     "engine.ir.value": "engine.graph.value",
-    "engine.model": "engine.runtime.model",
+    "engine.model": "engine.runtime.model engine.loading",
     "engine.onnx": "engine.frontends.onnx",
     "engine.onnx.reference": "engine.frontends.onnx.reference",
     "engine.profiler": "engine.tools.profiler",

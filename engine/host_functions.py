@@ -1,6 +1,7 @@
 """Host functions by name: Python code for the operators that have no parallel form."""
 
-import os
+import operator
+import random
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 PRIMITIVE = "primitive"
 
 _functions: dict[str, Callable[..., Any]] = {}
+_keys: list[random.Random] = [random.SystemRandom()]
 
 
 def host_function(name: str) -> Callable[[F], F]:
@@ -34,7 +36,12 @@ def host_function(name: str) -> Callable[[F], F]:
 @host_function("random_key")
 def _random_key() -> Array:
     """It is here so that a cached model that draws numbers starts without the operators."""
-    return np.array(int.from_bytes(os.urandom(8)), U64)
+    return np.array(_keys[0].getrandbits(64), U64)
+
+
+def seed_keys(seed: int) -> None:
+    """From now on, the random operators that have no seed of their own repeat with this one."""
+    _keys[0] = random.Random(operator.index(seed))
 
 
 def is_registered(name: str) -> bool:

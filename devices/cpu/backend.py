@@ -15,7 +15,7 @@ from devices.cpu.target import SMALLEST_POOLED, CpuTarget
 from devices.device import Backend, Ceiling, Context, Device, DeviceError, Target
 from devices.kernel.dtypes import Array, DType
 from devices.segment import Segment
-from devices.system.cores import usable_cores
+from devices.system.cores import default_threads, usable_cores
 from devices.system.mappings import discard
 from devices.tensor import AnyTensor, Storage
 from memory import Allocator, HostSource
@@ -108,7 +108,7 @@ class CpuDevice(Device):
     ) -> Context:
         if not isinstance(target, CpuTarget) or not target.machine.features <= host().features:
             raise DeviceError(f"this processor ({host().cpu}) cannot run code for {target.key}")
-        threads = min(threads or MOST_THREADS, usable_cores(), MOST_THREADS)
+        threads = min(threads or default_threads(), usable_cores(), MOST_THREADS)
         return CpuContext(self, target, allocator, cache, threads)
 
     def free_bytes(self) -> int:
@@ -118,7 +118,7 @@ class CpuDevice(Device):
     def ceiling(self, threads: int | None) -> Ceiling:
         from devices.cpu.ceiling import measure  # A run has no use for it.
 
-        return measure(min(threads or MOST_THREADS, usable_cores()))
+        return measure(min(threads or default_threads(), usable_cores()))
 
 
 class CpuBackend(Backend):

@@ -14,7 +14,7 @@ import numpy as np
 from devices.cache import DiskCache
 from devices.kernel.dtypes import Array
 from devices.system.mappings import map_file
-from engine.errors import ModelError
+from engine.errors import MissingFileError, ModelError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -50,7 +50,8 @@ class HeldFile:
                     self.size = len(self._data)
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
-            raise ModelError(f"cannot read {self.label}: {cause}") from None
+            kind = MissingFileError if isinstance(error, FileNotFoundError) else ModelError
+            raise kind(f"cannot read {self.label}: {cause}") from None
 
     def read(self, offset: int, length: int) -> bytes:
         """Up to `length` bytes."""

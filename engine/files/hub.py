@@ -5,12 +5,17 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
+from urllib.parse import quote, unquote
 
 from engine.errors import ModelError
 from engine.files.held import Folder, HeldFile, check_location
 
 SCHEME = "hf://"
-_ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?")
+#: As in huggingface_hub, only the revisions refs/pr/N and refs/convert/X may have a bare "/".
+_ADDRESS = re.compile(
+    r"hf://(?:models/(?=[^/@]+/[^/@]+))?([^/@]+/[^/@]+)"
+    r"(?:@(refs/pr/\d+|refs/convert/[^/]+|[^/]+))?(?:/(.*))?"
+)
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,11 @@ class Repository:
         """Also gives the path within it, which may be empty."""
         if (match := _ADDRESS.fullmatch(address)) is None:
             raise ModelError(f"{address} names no repository; write hf://owner/repo[@revision]")
-        return cls(match[1], match[2]), (match[3] or "").rstrip("/")
+        return cls(match[1], match[2] and unquote(match[2])), (match[3] or "").rstrip("/")
 
     def address(self, path: str) -> str:
-        return f"{SCHEME}{self.name}{f'@{self.revision}' if self.revision else ''}/{path}"
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
+        return f"{SCHEME}{self.name}{revision}/{path}"
 
     def names(self) -> list[str]:
         """The paths of its files; out of the Hub's reach, of those that were downloaded."""

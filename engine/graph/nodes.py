@@ -7,8 +7,8 @@ is checked. `ReadSizes` binds symbols to a tensor's contents.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from engine.graph.site import Site
@@ -104,6 +104,13 @@ class Module:
 
     def __getitem__(self, name: str) -> Function:
         return next(function for function in self.functions if function.name == name)
+
+    def giving(self, positions: Sequence[int]) -> Module:
+        """With only these results of "main"."""
+        main = self["main"]
+        body = replace(main.body, results=tuple(main.body.results[n] for n in positions))
+        less = replace(main, body=body, result_names=tuple(main.result_names[n] for n in positions))
+        return Module(tuple(less if f is main else f for f in self.functions))
 
     def __str__(self) -> str:
         return "\n".join(f"{f.name}" + "\n".join(f.body.lines({})) for f in self.functions)

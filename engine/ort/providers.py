@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from devices import DeviceError, registry
 from engine.errors import ConfigError
-from engine.ort.options import warn, warn_unused
+from engine.ort.options import Manners, warn, warn_unused
 
 Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
 
@@ -40,7 +40,8 @@ def choose(
     if options and len(options) != len(providers):
         raise ConfigError("providers and provider_options must have the same length")
     reasons = []
-    for provider, extra in zip(providers, options or [{}] * len(providers)):
+    listed = list(zip(providers, options or [{}] * len(providers)))
+    for provider, extra in listed + [(provider_of("cpu"), {})] * Manners.is_standing_in:
         name, given = _name_and_options(provider, extra)
         kind, number = name.removesuffix(_SUFFIX).lower(), str(given.get("device_id", 0))
         if not number.isdecimal():

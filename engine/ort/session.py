@@ -1,26 +1,30 @@
 """InferenceSession, over `engine.load`."""
 
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from enum import IntEnum
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, SupportsIndex
 
 from engine import _restore
-from engine.config import HOST
-from engine.errors import ConfigError, InputError
-from engine.graph.inputs import unknown_name
+from engine.errors import ConfigError
 from engine.graph.ports import Port
+from engine.loading import load
+from engine.ort.core import Core
+from engine.ort.edits import write_optimised
+from engine.ort.errors import as_both
 from engine.ort.options import RunOptions, SessionOptions, warn_unused
 from engine.ort.providers import Provider, choose, provider_of
 from engine.ort.values import IOBinding, OrtValue
-from engine.runtime.model import Model, load
+from engine.runtime.model import Model
 from engine.runtime.opening import Origin
 
-if TYPE_CHECKING:
-    from engine.tools.profiler import Profiler
+#: What a session keeps in itself. ONNX Runtime has these names too, so no subclass takes them.
+_OWN = ("_sess", "_sess_options", "_model_path", "_model_bytes")
 
 
 @dataclass(frozen=True)
@@ -41,10 +45,19 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
+class _EngineModel:
+    """Unlike a property, it gives way to a subclass that has a `model` of its own."""
+
+    def __get__(self, session: "InferenceSession", _: object = None) -> Model:
+        return session._sess.model
+
+
 class InferenceSession:
     """With no `providers`, the engine's own config picks the device. `model` is the engine's."""
 
-    _profiler: "Profiler | None"
+    model = _EngineModel()
+    _model_path: str | None = None
+    _model_bytes: bytes | None = None
 
     def __init__(
         self,
@@ -56,11 +69,22 @@ class InferenceSession:
     ) -> None:
         for name in others:
             warn_unused(f"the argument {name!r} of InferenceSession")
-        if not isinstance(sess_options, SessionOptions | None):
-            raise ConfigError(f"sess_options must be engine.ort's, not {type(sess_options)}")
-        self._options = replace(sess_options or SessionOptions())
-        self._load(path_or_bytes, providers, provider_options)
-        self._positions = {port.name: n for n, port in enumerate(self.model.outputs)}
+        if isinstance(path_or_bytes, str | os.PathLike):
+            self._model_path = os.fspath(path_or_bytes)
+        elif isinstance(path_or_bytes, bytes):
+            self._model_bytes = path_or_bytes
+        try:
+            if not isinstance(sess_options, SessionOptions | None):
+                raise ConfigError(f"sess_options must be engine.ort's, not {type(sess_options)}")
+            options = self._sess_options = replace(sess_options or SessionOptions())
+            self._sess = _open(
+                options._edits.applied(path_or_bytes), options, providers, provider_options
+            )
+            if path := options.optimized_model_filepath:
+                tidy = bool(options.graph_optimization_level)
+                write_optimised(self._sess.model.executable, Path(path), tidy)
+        except Exception as error:
+            raise as_both(error) from error.__cause__
 
     def run(
         self,
@@ -69,12 +93,13 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """Returns the named outputs, or with None all of them, in host memory."""
-        if self._profiler is None:
-            poll = None if run_options is None else run_options.start()
-            results = self.model.run(input_feed, poll=poll, to_host=True)
-        else:
-            results = self._invoke(input_feed, run_options, to_host=True)
-        return self._select(output_names, results) if output_names else results
+        core = self._sess
+        try:
+            if output_names or run_options or core.profiler:
+                return core.invoke(output_names, input_feed, run_options, None, True)
+            return core.model.run(input_feed, to_host=True)
+        except Exception as error:
+            raise as_both(error) from error.__cause__
 
     def run_with_ort_values(
         self,
@@ -83,8 +108,10 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         feed = {name: given.value for name, given in input_dict_ort_values.items()}
-        results = self._invoke(feed, run_options)
-        return list(map(OrtValue, self._select(output_names, results) if output_names else results))
+        try:
+            return list(map(OrtValue, self._sess.invoke(output_names, feed, run_options)))
+        except Exception as error:
+            raise as_both(error) from error.__cause__
 
     def run_async(
         self,
@@ -111,28 +138,33 @@ class InferenceSession:
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
-        iobinding.run(partial(self._invoke, run_options=run_options))
+        try:
+            iobinding.run(partial(self._sess.invoke, run_options=run_options))
+        except Exception as error:
+            raise as_both(error) from error.__cause__
 
     def end_profiling(self) -> str:
         """Writes the runs so far as a trace, and returns its path, or "" if none was recorded."""
-        if (profiler := self._profiler) is None:
+        if (profiler := self._sess.profiler) is None:
             return ""
-        path = f"{self._options.profile_file_prefix}_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}.json"
+        path = (
+            f"{self._sess_options.profile_file_prefix}_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}.json"
+        )
         profiler.save_trace(path)
-        self._profiler = None
+        self._sess.profiler = None
         return path
 
     def get_inputs(self) -> list[NodeArg]:
-        return _node_args(self.model.inputs)
+        return _node_args(self._sess.model.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return _node_args(self.model.outputs)
+        return _node_args(self._sess.model.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return _node_args(self.model.signature().overridable)
+        return _node_args(self._sess.model.signature().overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
-        about = self.model.executable.description
+        about = self._sess.model.executable.description
         return ModelMetadata(
             about.producer,
             about.name,
@@ -144,23 +176,25 @@ class InferenceSession:
         )
 
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self._sess_options
 
     def get_providers(self) -> list[str]:
         """The main device's first. The CPU's is always there, since host functions run on it."""
-        placed = [device for _, device in self.model.config.placement]
-        return list(dict.fromkeys(map(provider_of, [self.model.device, *placed, "cpu"])))
+        placed = [device for _, device in self._sess.model.config.placement]
+        return list(dict.fromkeys(map(provider_of, [self._sess.model.device, *placed, "cpu"])))
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         main, *others = self.get_providers()
-        return {main: dict(self._provider_options)} | {name: {} for name in others}
+        return {main: dict(self._sess.options)} | {name: {} for name in others}
 
     def set_providers(
         self,
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        self._load(self.model.executable, providers, provider_options)
+        self._sess = _open(
+            self._sess.model.executable, self._sess_options, providers, provider_options
+        )
 
     def disable_fallback(self) -> None:
         """Does nothing: a run that fails never moves to another provider."""
@@ -168,62 +202,68 @@ class InferenceSession:
     def enable_fallback(self) -> None:
         warn_unused("enable_fallback")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        fields = asdict(self._options).items()
-        options = {name: int(v) if isinstance(v, IntEnum) else v for name, v in fields}
-        data = self.model, options, self._provider_options, self._profiler
-        return _restore, ("ort.InferenceSession", *data)
+    @property
+    def _providers(self) -> list[str]:
+        return InferenceSession.get_providers(self)
+
+    @property
+    def _provider_options(self) -> dict[str, dict[str, str]]:
+        return InferenceSession.get_provider_options(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        kind = type(self)
+        if kind.__getstate__ is not object.__getstate__ or kind.__reduce__ is not object.__reduce__:
+            return super().__reduce_ex__(protocol)  # The subclass has its own way.
+        # The edits are already in the model.
+        values = ((f.name, getattr(self._sess_options, f.name)) for f in fields(SessionOptions))
+        options = {n: int(v) if isinstance(v, IntEnum) else v for n, v in values if n != "_edits"}
+        core, subclass = self._sess, None if kind is InferenceSession else kind
+        data = core.model, options, core.options, core.profiler, self._model_path, subclass
+        added = {name: value for name, value in vars(self).items() if name not in _OWN}
+        return _restore, ("ort.InferenceSession", *data), added or None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_positions" in state:  # The first release pickled a session's attributes.
+            del state["_positions"]
+            core = Core(*map(state.pop, ("model", "_provider_options", "_profiler")))
+            state |= {"_sess": core, "_sess_options": state.pop("_options")}
+        vars(self).update(state)
 
     @classmethod
-    def _from_plain(cls, model: Model, options: dict[str, Any], *rest: Any) -> "InferenceSession":
-        session = cls.__new__(cls)
-        session.model, session._options = model, SessionOptions()
+    def _from_plain(
+        cls,
+        model: Model,
+        options: dict[str, Any],
+        provider_options: dict[str, str],
+        profiler: Any,
+        path: str | None = None,
+        subclass: "type[InferenceSession] | None" = None,
+    ) -> "InferenceSession":
+        session = object.__new__(subclass or cls)
+        session._sess, session._model_path = Core(model, provider_options, profiler), path
+        session._sess_options = SessionOptions()
         for name, value in options.items():
-            if (usual := getattr(session._options, name)) != value:
+            if (usual := getattr(session._sess_options, name)) != value:
                 chosen = type(usual)(value) if isinstance(usual, IntEnum) else value
-                setattr(session._options, name, chosen)
-        session._provider_options, session._profiler = rest
-        session._positions = {port.name: n for n, port in enumerate(model.outputs)}
+                setattr(session._sess_options, name, chosen)
         return session
 
-    def _load(
-        self,
-        origin: Origin,
-        providers: Sequence[Provider] | None,
-        provider_options: Sequence[Mapping[str, Any]] | None,
-    ) -> None:
-        general = self._options.settings()
-        chosen, options = choose(providers, provider_options)
-        devices = general.get("devices", {}) | chosen.get("devices", {})
-        self.model: Model = load(origin, **general | chosen | {"devices": devices})
-        self._provider_options = options
-        self._profiler = None
-        if self._options.enable_profiling:
-            from engine.tools import profiler
 
-            self._profiler = profiler.Profiler(self.model)
+def _open(
+    origin: Origin,
+    options: SessionOptions,
+    providers: Sequence[Provider] | None,
+    provider_options: Sequence[Mapping[str, Any]] | None,
+) -> Core:
+    general = options.settings()
+    chosen, given = choose(providers, provider_options)
+    devices = general.get("devices", {}) | chosen.get("devices", {})
+    model = load(origin, **general | chosen | {"devices": devices})
+    if not options.enable_profiling:
+        return Core(model, given, None)
+    from engine.tools.profiler import Profiler
 
-    def _invoke(
-        self, feed: Mapping[str, Any], run_options: RunOptions | None, **options: Any
-    ) -> list[Any]:
-        poll = None if run_options is None else run_options.start()
-        if (profiler := self._profiler) is not None:
-            return profiler.run(feed, poll=poll, **options)
-        if (
-            options.get("outputs") is None
-            and self.model.device == HOST
-            and not self.model.config.placement
-        ):
-            return self.model.run(feed, poll=poll)  # Every result is in host memory anyway.
-        return self.model.invoke("main", feed, poll=poll, **options)
-
-    def _select(self, names: Sequence[str], results: list[Any]) -> list[Any]:
-        if type(names) is str:
-            raise InputError(f"output_names must be a list, such as [{names!r}]")
-        try:
-            return [results[self._positions[name]] for name in names]
-        except KeyError as error:
-            raise InputError(unknown_name("output", error.args[0], self.model.outputs)) from None
+    return Core(model, given, Profiler(model))
 
 
 def _node_args(ports: Sequence[Port]) -> list[NodeArg]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -20,12 +21,24 @@ from engine.errors import InputError
 from engine.graph.inputs import convert, unknown_name
 from engine.graph.ports import Port, port_of
 from engine.graph.types import TensorType
-from engine.runtime.model import Model
 from memory import NaiveAllocator
 
 
-class _Session(Protocol):
-    model: Model
+@dataclass(frozen=True)
+class OrtDevice:
+    _kind: str
+    _number: int
+
+    @staticmethod
+    def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
+        return OrtDevice(device_name(ort_device_name).partition(":")[0], device_id)
+
+    def device_id(self) -> int:
+        return self._number
+
+    def device_type(self) -> int:
+        """0 for the CPU and 1 for a GPU."""
+        return int(self._kind != "cpu")
 
 
 class OrtValue:
@@ -40,6 +53,14 @@ class OrtValue:
     ) -> OrtValue:
         """On the CPU it shares the array's memory, if that is dense."""
         return cls(_moved(convert(Port("value", "tensor()"), numpy_obj), device_type, device_id))
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> OrtValue:
+        """The same bytes as elements of another type, such as bfloat16."""
+        dtype = _dtype(onnx_element_type)
+        if dtype.itemsize != data.itemsize or dtype.hasobject or data.dtype.hasobject:
+            raise InputError(f"an array of {data.dtype} cannot be taken as {dtype}")
+        return cls.ortvalue_from_numpy(data.view(dtype))
 
     @classmethod
     def ortvalue_from_shape_and_type(
@@ -92,6 +113,9 @@ class OrtValue:
     def is_tensor(self) -> bool:
         return isinstance(self.value, np.ndarray | Tensor)
 
+    def is_sparse_tensor(self) -> bool:
+        return False
+
     def is_tensor_sequence(self) -> bool:
         return isinstance(self.value, list)
 
@@ -108,8 +132,8 @@ class OrtValue:
 class IOBinding:
     """The inputs of a session's runs, and where their outputs go."""
 
-    def __init__(self, session: _Session) -> None:
-        signature = session.model.signature()
+    def __init__(self, session: Any) -> None:
+        signature = session._sess.model.signature()
         self._input_ports = {p.name: p for p in (*signature.inputs, *signature.overridable)}
         self._output_ports = {port.name: port for port in signature.outputs}
         # An address is adopted anew by each run, which then waits for its owner's earlier work.
@@ -185,16 +209,15 @@ class IOBinding:
         """Does nothing: a run returns only when its outputs are complete."""
 
     def run(self, invoke: Callable[..., list[Any]]) -> None:
-        """For the session, whose `invoke` takes a feed and the options of `Model.invoke`."""
+        """For the session, whose `invoke` is `Core.invoke`."""
         if not self._outputs:
             raise InputError("no output is bound; call bind_output first")
-        names = self._output_ports
+        names = list(self._outputs)
         feed = {name: given().value for name, given in self._inputs.items()}
         buffers = {name: place() for name, place in self._outputs.items() if callable(place)}
         outputs = [buffers[name].value if name in buffers else None for name in names]
-        results = dict(
-            zip(names, invoke(feed, outputs=outputs if buffers else None, to_host=False))
-        )
+        given = invoke(names, feed, outputs=outputs if buffers else None, to_host=False)
+        results = dict(zip(names, given))
         self._results = [
             buffers[name] if callable(place) else OrtValue(_moved(results[name], *place))
             for name, place in self._outputs.items()

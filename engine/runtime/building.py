@@ -163,6 +163,7 @@ class Compiler:
     def _trace(self, family: Family, samples: Samples) -> tuple[Module, frozenset[str]]:
         """The module, and the parameters that it may write to."""
         module = repinned(self.source.trace(samples, family.overridden), self.moves)
+        module = module.giving(family.wanted) if family.wanted else module
         if family.carrying is None:
             return module, frozenset()
         from engine.passes.carry import for_stream

@@ -85,7 +85,7 @@ class Fit:
             shape = getattr(samples.inputs.get(port.name), "shape", None)
             if port.shape is None and shape is not None:
                 self._given.setdefault(port.name, shape)
-        return family._replace(split=False)
+        return family._replace(split=False, wanted=())
 
     def accept(self, whole: Code) -> bool:
         """Settles on code that is not divided, if it fits."""

@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from devices.device import Poll, Progress
+from devices.device import Poll
 from devices.tensor import Tensor
 from engine import _restore
 from engine.config import Config
 from engine.errors import ConfigError, InputError
-from engine.files.held import PathLike
-from engine.frontends.saved import Constants
 from engine.graph.carrying import Carrying
 from engine.graph.guards import Respecialise
 from engine.graph.inputs import is_plain, merged, prepare, ready, unknown_name
@@ -18,7 +16,6 @@ from engine.runtime.binding import Binding, Invoke, Runner
 from engine.runtime.carried import pair
 from engine.runtime.deadline import with_deadline
 from engine.runtime.executable import Executable
-from engine.runtime.opening import Origin, open_executable
 from engine.runtime.stepping import Stepper
 from engine.runtime.stream import Stream
 from engine.runtime.variants import Family, Variant, family_of
@@ -171,6 +168,12 @@ class Model:
             self._steppers.setdefault(carrying, stepper)
         return Stream(self._steppers[carrying])
 
+    def _giving(self, positions: tuple[int, ...]) -> "Model":
+        """One that computes only these outputs. It shares this model's memory."""
+        less = object.__new__(Model)
+        vars(less).update(vars(self), _usual=self._usual._replace(wanted=positions), _hot=None)
+        return less
+
     def memory_stats(self) -> dict[str, Stats]:
         """The counters of each device's allocator."""
         contexts = dict(self._binding.contexts)
@@ -198,21 +201,3 @@ class Model:
         variant = self.executable.usual(self._usual)
         is_for_streams = self.executable.compiler.fit.purpose is not None
         return self._binding.runner(variant) if variant and not is_for_streams else None
-
-
-def load(
-    model: Origin,
-    *,
-    config: PathLike | Config | None = None,
-    constants: Constants | None = None,
-    progress: Progress | None = None,
-    **settings: Any,
-) -> Model:
-    """Opens a model and compiles it, unless it is in the cache.
-
-    `model` is an ONNX or saved file's path or bytes, "hf://owner/repo/file.onnx", a Builder's
-    module or an Executable. `settings` (device, allocator, threads, placement, ...) override the
-    ENGINE_* variables and the TOML file `config`. `constants` has a saved file's late-bound
-    constants. `progress` is called with the kernels done and to do, while any are compiled.
-    """
-    return Model(open_executable(model, config, constants, None, progress, settings))

@@ -1,17 +1,18 @@
 """Turns what a caller names as a model into a source, and that into an executable."""
 
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from devices.cache import DiskCache
 from devices.device import Progress
 from engine.config import Config, resolve
 from engine.errors import ConfigError, ModelError
 from engine.files.held import Folder, HeldFile, PathLike
-from engine.files.hub import SCHEME, HubFolder
+from engine.files.hub import SCHEME, HubFolder, Repository
 from engine.frontends.kinds import source_in
 from engine.frontends.saved import Constants, SavedSource
 from engine.frontends.sources import ModuleSource, Source
@@ -20,7 +21,15 @@ from engine.runtime.building import OPTIONS
 from engine.runtime.executable import Executable
 from engine.storage.container import is_container
 
-Origin: TypeAlias = PathLike | bytes | bytearray | memoryview | Module | Executable
+
+class Opened(NamedTuple):
+    """A model's file, and the folder that has its external data."""
+
+    file: HeldFile
+    folder: Folder
+
+
+Origin: TypeAlias = PathLike | bytes | bytearray | memoryview | Module | Executable | Opened
 
 
 def compile(
@@ -78,18 +87,43 @@ def _open_source(model: Origin, config: Config, constants: Constants | None) -> 
         return model.source
     if isinstance(model, Module):
         return ModuleSource(model)
-    if isinstance(model, bytes | bytearray | memoryview):
-        file, folder = HeldFile(bytes(model)), Folder(None)
-    elif isinstance(model, str) and model.startswith(SCHEME):
-        folder = HubFolder(model)
-        file = HeldFile(folder.model, model)
-    elif isinstance(model, str | os.PathLike):
-        file, folder = HeldFile(Path(model)), Folder(Path(model).parent)
-    elif hasattr(model, "SerializeToString"):
-        file, folder = HeldFile(model.SerializeToString()), Folder(None)
-    else:
-        kinds = "a path, bytes, a ModelProto, a Builder's module() or an Executable"
-        raise ModelError(f"a model is {kinds}, not a {type(model).__name__}")
+    file, folder = open_files(model)
     if is_container(file):
         return SavedSource(file, constants)
     return source_in(file, folder, DiskCache(config.cache_dir, config.cache_limit))
+
+
+def open_files(model: object) -> Opened:
+    if isinstance(model, Opened):
+        return model
+    if isinstance(model, bytes | bytearray | memoryview):
+        return Opened(HeldFile(bytes(model)), Folder(None))
+    if isinstance(model, str | os.PathLike):
+        if (name := model_file(model)).startswith(SCHEME):
+            return Opened(HeldFile((folder := HubFolder(name)).model, name), folder)
+        return Opened(HeldFile(Path(name)), Folder(Path(name).parent))
+    if hasattr(model, "SerializeToString"):
+        return Opened(HeldFile(model.SerializeToString()), Folder(None))
+    if is_pytorch(model):
+        raise ModelError("a PyTorch module goes to engine.load, whose model has the `executable`")
+    kinds = "a path, bytes, a ModelProto, a Builder's module() or an Executable"
+    raise ModelError(f"a model is {kinds}, not a {type(model).__name__}")
+
+
+def model_file(name: PathLike) -> str:
+    """The path or the address itself, unless that is a folder's: then that of its model."""
+    name = os.fsdecode(name)
+    if name.startswith(SCHEME):
+        is_folder = "." not in Repository.parse(name)[1].rpartition("/")[2]
+    else:
+        is_folder = os.path.isdir(os.path.expanduser(name))
+    if not is_folder:
+        return name
+    from engine.frontends.folders import ModelFiles  # A start from a file has no need of it.
+
+    return ModelFiles(name).model
+
+
+def is_pytorch(model: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)

@@ -32,6 +32,8 @@ class Family(NamedTuple):
     interpreted: bool = False
     #: For the steps of a stream, what it carries.
     carrying: Carrying | None = None
+    #: The positions of the outputs of "main" that are computed; none stands for all.
+    wanted: tuple[int, ...] = ()
 
 
 class Variant:

@@ -11,7 +11,8 @@ from engine.errors import ConfigError, InputError
 from engine.graph.inputs import convert, unknown_name
 from engine.graph.ports import Port
 from engine.runtime.executable import Executable
-from engine.runtime.model import Model, load
+from engine.runtime.model import Model
+from engine.runtime.opening import open_executable
 from engine.values import TENSORS
 from engine.vm.hooks import Hooks
 
@@ -159,4 +160,4 @@ def _bind(executable: Executable, devices: Sequence[str], allocators: Sequence[s
     )
     if moves:
         return Model(Executable(executable.source, config, moves=moves))
-    return load(executable, config=config)
+    return Model(open_executable(executable, config, None, None, None, {}))

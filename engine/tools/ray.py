@@ -10,7 +10,7 @@ from devices.kernel.dtypes import STRING, Array, is_float
 from engine.errors import InputError
 from engine.graph.inputs import unknown_name
 from engine.graph.ports import Port
-from engine.runtime.model import load
+from engine.loading import load
 from engine.runtime.opening import Origin
 
 __all__ = ["Predictor"]
@@ -55,7 +55,9 @@ def _assigned() -> dict[str, Any]:
         return {}
     resources = ray.get_runtime_context().get_assigned_resources()
     device = "gpu" if resources.get("GPU") else "cpu"
-    return {"device": device, "threads": max(1, int(resources.get("CPU", 1)))}
+    # An actor that asked for no CPUs holds none, and Ray sets no bound on what it uses.
+    cpus = resources.get("CPU")
+    return {"device": device} | ({"threads": max(1, int(cpus))} if cpus else {})
 
 
 def _tensor(port: Port, column: Any) -> Array:

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from devices.kernel.dtypes import STRING, Array, DType
-from engine.errors import ModelError
+from engine.errors import ModelError, WrongFileError
 from engine.files.held import Folder
 from engine.graph.ports import Port
 
@@ -38,7 +38,7 @@ def parse_model(data: bytes | memoryview, label: str) -> onnx.ModelProto:
     if not model.HasField("graph") or not model.opset_import:
         head = bytes(data[:64])
         causes = (cause for start, cause in _OTHER_FORMATS.items() if re.match(start, head))
-        raise ModelError(f"{label} is {next(causes, 'not an ONNX model, or is truncated')}")
+        raise WrongFileError(f"{label} is {next(causes, 'not an ONNX model, or is truncated')}")
     _mend_text(model, "producer_name", "domain", "doc_string")
     _mend_text(model.graph, "name", "doc_string")
     for entry in model.metadata_props:

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
-from devices.system.cores import usable_cores
+from devices.system.cores import default_threads, usable_cores
 from engine.config import HOST, Config
 from engine.graph.control import Loop
 from engine.graph.nodes import Block, Module, Node
@@ -134,7 +134,7 @@ class Stages:
     def _gather(self, module: Module, nodes: list[Node], pinned: Mapping[Hashable, str]) -> None:
         labels, numbers = labels_of(nodes), dict[str, int]()
         siblings = Counter(n.inputs[0] for n in nodes if is_matrix_product(n) and has_weights(n))
-        cores = min(self._config.threads or usable_cores(), usable_cores())
+        cores = min(self._config.threads or default_threads(), usable_cores())
         host = costs.CORE._replace(operations=costs.CORE.operations * cores)
         for node, depth in (each for f in module.functions for each in _with_depths(f.body, 0)):
             if node in self._on_host or (node.output in self._light and node not in pinned):

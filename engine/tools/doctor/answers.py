@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 
 from engine.config import Config
-from engine.runtime.model import Model, load
+from engine.loading import load
+from engine.runtime.model import Model
 from engine.runtime.stream import Stream
 from engine.tools.comparison.differences import difference
 from engine.tools.doctor.samples import FAMILIES, seeded

@@ -9,7 +9,7 @@ from devices import get_device
 from devices.kernel.dtypes import F16
 from devices.kernel.kernels import Product
 from engine.config import Config
-from engine.runtime.model import load
+from engine.loading import load
 from engine.tools.doctor.answers import dropped_candidates
 from engine.tools.doctor.samples import BLOCK, dense, of_bytes, of_nibbles, seeded
 from engine.vm.hooks import Event, Hooks

@@ -1,0 +1,38 @@
+"""`engine.load`, the way in for every kind of model."""
+
+from typing import Any
+
+from devices.device import Progress
+from engine.config import Config
+from engine.errors import ConfigError
+from engine.files.held import PathLike
+from engine.frontends.saved import Constants
+from engine.runtime.model import Model
+from engine.runtime.opening import is_pytorch, open_executable
+
+
+def load(
+    model: Any,
+    *,
+    config: PathLike | Config | None = None,
+    constants: Constants | None = None,
+    progress: Progress | None = None,
+    example_inputs: Any = None,
+    **settings: Any,
+) -> Model:
+    """Opens a model and compiles it, unless it is in the cache.
+
+    `model` is an ONNX or saved file's path or bytes, a model's folder, "hf://owner/repo/file.onnx",
+    a Builder's module, an Executable, or PyTorch's Module or ExportedProgram. `settings` (device,
+    allocator, threads, placement, ...) override the ENGINE_* variables and the TOML file `config`.
+    `constants` has a saved file's late-bound constants. `progress` is called with the kernels done
+    and to do, while any are compiled. `example_inputs` are a PyTorch module's arguments, in a tuple
+    or a dict.
+    """
+    if is_pytorch(model) and constants is None:
+        from engine.pytorch.model import TorchModel
+
+        return TorchModel(model, example_inputs, config, settings, progress)
+    if example_inputs is not None:
+        raise ConfigError("example_inputs= is only for a PyTorch module")
+    return Model(open_executable(model, config, constants, None, progress, settings))

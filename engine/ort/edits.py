@@ -1,0 +1,48 @@
+"""The options that change a model before it is loaded, and the one that writes it out again."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine.errors import UnsupportedError
+from engine.files.held import HeldFile
+from engine.runtime.executable import Executable
+from engine.runtime.opening import Opened, Origin, open_files
+
+
+@dataclass
+class Edits:
+    weights: dict[str, Any] = field(default_factory=dict)
+    #: External data, by its location.
+    files: dict[str, bytes] = field(default_factory=dict)
+    #: Open sizes, by name and by denotation.
+    sizes: dict[str, int] = field(default_factory=dict)
+    roles: dict[str, int] = field(default_factory=dict)
+
+    def applied(self, origin: Origin) -> Origin:
+        if not any(vars(self).values()):
+            return origin
+        from engine.frontends.onnx.editing import fix_sizes, replace_weights
+        from engine.frontends.onnx.protos import parse_model
+
+        file, folder = open_files(origin)
+        model = parse_model(file.array().data, file.label)
+        folder.files |= {location: HeldFile(data) for location, data in self.files.items()}
+        fix_sizes(model, self.sizes, self.roles)
+        replace_weights(model, {name: np.asarray(x) for name, x in self.weights.items()}, folder)
+        return Opened(HeldFile(model.SerializeToString(), file.label), folder)
+
+
+def write_optimised(executable: Executable, path: Path, tidy: bool) -> None:
+    from engine.frontends.onnx.importer import OnnxGraph
+    from engine.frontends.onnx.protos import parse_model
+    from engine.frontends.onnx.tidying import write_model
+
+    with executable.compiler.reading() as source:
+        portable = source.portable()
+        if path.suffix.lower() == ".ort" or not isinstance(portable.graph, bytes):
+            raise UnsupportedError(f"cannot write {path}: only ONNX is written, and only from ONNX")
+        model = parse_model(portable.graph, "the model")
+        write_model(OnnxGraph(model, None, portable.weights), path, tidy)

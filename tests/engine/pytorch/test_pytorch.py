@@ -1,0 +1,225 @@
+"""Both ways in from PyTorch, against eager mode."""
+
+import gc
+import pickle
+import subprocess
+import sys
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import engine
+from engine.pytorch import programs, watching
+from engine.pytorch.tensors import as_array, as_tensor
+
+Pair = namedtuple("Pair", "mean rows")
+SCALE = 2.0
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8)
+        self.head = nn.Linear(8, 200)
+        self.norm.running_mean.normal_()
+        self.eval()
+
+    def forward(self, image):
+        return self.head(self.norm(self.conv(image)).relu_().mean((2, 3))) * SCALE
+
+
+class Function(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.forward = forward
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def exports(monkeypatch, tmp_path):
+    """Counts them, from an empty cache of graphs."""
+    made, export, cache = [], programs.export, programs.DiskCache
+    monkeypatch.setattr(programs, "export", lambda *given: made.append(1) or export(*given))
+    monkeypatch.setattr(programs, "DiskCache", lambda *_: cache(tmp_path))
+    return made
+
+
+def loaded(module, *example):
+    return engine.load(module, example_inputs=example, device="cpu")
+
+
+def compiled(module, *_):
+    return torch.compile(module, backend="tensor_engine", dynamic=True, options={"device": "cpu"})
+
+
+def check(model, module, *inputs):
+    torch.testing.assert_close(model(*inputs), module(*inputs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("way", [loaded, compiled])
+def test_sizes_stay_open_and_changed_weights_are_seen(way, exports):
+    net, image = Net(), torch.randn(2, 3, 8, 6)
+    model = way(net, image[:1])
+    for shape in (2, 3, 8, 6), (3, 3, 5, 9), (4, 3, 12, 12):
+        check(model, net, torch.randn(shape))
+    for change in (
+        lambda: net.conv.weight.mul_(2),
+        lambda: net.head.weight.data[77].__setitem__(3, 50.0),
+        lambda: net.norm.running_var.data.add_(1),
+        lambda: setattr(net.head.bias, "data", torch.randn(200)),
+        lambda: setattr(net.head, "weight", nn.Parameter(torch.randn(200, 8))),
+        lambda: net.load_state_dict(Net().state_dict()),
+        lambda: setattr(net, "head", nn.Linear(8, 200).eval()),
+    ):
+        change()
+        check(model, net, image)
+    assert len(exports) <= 2  # The second is for a start at `image`'s sizes.
+
+
+@pytest.mark.parametrize("is_foreign", [False, True])
+def test_the_watch_sees_writes_and_hashes_only_after_a_sign(is_foreign, monkeypatch):
+    array = np.ones((64, 64), np.float32)
+    tensors = [torch.from_numpy(array) if is_foreign else torch.tensor(array)]
+    watch = watching.Watch(tensors)
+    view = tensors[0].numpy()
+    assert not watch.has_changed(tensors)
+    with monkeypatch.context() as patch:
+        patch.delattr(watching, "_checksum")
+        assert (tensors[0] @ tensors[0]).any() and not watch.has_changed(tensors)
+    view *= 2
+    assert watch.has_changed(tensors)
+
+
+def test_a_second_start_exports_only_if_the_program_changed(exports, monkeypatch):
+    image = torch.randn(1, 3, 4, 4)
+    for _ in range(2):
+        check(loaded(net := Net(), image), net, image)
+    assert len(exports) == 1
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    check(loaded(net, image), net, image)
+    assert len(exports) == 2
+
+
+def test_another_process_exports_nothing(tmp_path):
+    script = """if 1:
+        import sys, torch, engine
+        net, x = torch.nn.Linear(4, 3), torch.ones(2, 4)
+        with torch.no_grad():
+            first = engine.load(net, example_inputs=x)
+            for model in first, torch.compile(net, backend="tensor_engine"):
+                torch.testing.assert_close(model(x), net(x))
+        print("onnxscript" in sys.modules)"""
+    runs = (subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2))
+    assert list(runs)[1] == "False\n"
+
+
+def test_python_that_depends_on_sizes_is_traced_again(exports):
+    module = Function(lambda x: x + 1 if x.shape[0] % 2 else x[:, :2] * 2)
+    model = loaded(module, torch.ones(3, 4))
+    for rows in 5, 4, 7, 6:
+        check(model, module, torch.randn(rows, 4))
+    assert len(exports) == 2
+
+
+def test_arguments_and_results_keep_their_structure():
+    def forward(x, extra, scale=1.0):
+        return {"x": Pair(x.mean(0) * scale + extra["b"], x.shape[0]), "none": None}
+
+    module, x, b = Function(forward), torch.randn(3, 2), torch.randn(2)
+    model = loaded(module, x, {"b": b})
+    check(model, module, torch.randn(5, 2), {"b": b})
+    check(model, module, x, {"b": b}, 4.0)
+    assert [port.name for port in model.inputs] == ["x", "extra.b"]
+    assert [port.name for port in model.outputs] == ["x.mean", "x.rows"]
+    mean, rows = model.run({"x": x.numpy(), "extra.b": [0, 0]})
+    np.testing.assert_allclose(mean, x.mean(0), rtol=1e-5)
+    assert (type(mean), rows) == (np.ndarray, 3)
+
+
+def test_an_exported_program_by_name_pickled_and_saved(tmp_path):
+    net, image = Net(), torch.randn(3, 3, 4, 4)
+    sizes = {"image": {0: torch.export.Dim("batch")}}
+    program = torch.export.export(net, (), {"image": image[:2]}, dynamic_shapes=sizes)
+    model = engine.load(program, device="cpu")
+    check(model, net, image)
+    torch.testing.assert_close(model(image=image)["output"], net(image))
+    with pytest.raises(engine.InputError, match="fails on these inputs"):
+        model(torch.ones(2, 3, 5, 5))
+    model.executable.save(tmp_path / "net.engine")
+    saved = engine.load(tmp_path / "net.engine")(image=image.numpy())["output"]
+    np.testing.assert_allclose(saved, net(image), atol=1e-4)
+    check(pickle.loads(pickle.dumps(loaded(net, image))), net, image)
+
+
+def test_a_graph_break_with_a_write_to_an_input_and_a_number():
+    layer = nn.Linear(4, 4)
+
+    def forward(x, times, share):
+        y = layer(x)
+        if y.sum() > 0:
+            y.relu_()
+            x += 1
+        return y * times / share, x.shape[0]
+
+    model = compiled(forward)
+    for x, times in (
+        (torch.full((2, 4), 9.0), 2),
+        (torch.full((3, 4), -9.0), 3),
+        (torch.ones(5, 4), 7),
+    ):
+        ours, theirs = x.clone(), x.clone()
+        torch.testing.assert_close(model(ours, times, times / 8), forward(theirs, times, times / 8))
+        torch.testing.assert_close(ours, theirs)
+
+
+def test_modules_of_one_class_keep_their_own_weights_and_let_them_go():
+    nets, image = [Net(), Net()], torch.randn(2, 3, 4, 4)
+    for net in nets * 2:
+        check(compiled(net), net, image)
+    count = lambda: sum(type(each) is programs.Programs for each in gc.get_objects())  # noqa: E731
+    gc.collect()
+    before = count()
+    del nets[0]
+    gc.collect()
+    assert count() == before - 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
+def test_tensors_cross_with_no_copy(dtype):
+    tensor = torch.ones(3, 2, dtype=dtype)
+    back = as_tensor(as_array(tensor))
+    assert (back.data_ptr(), back.dtype) == (tensor.data_ptr(), dtype)
+
+
+def test_what_cannot_run_gets_a_clear_error():
+    x, counter = torch.ones(2, 4), nn.Linear(4, 4)
+    counter.register_forward_hook(lambda module, *_: module.bias.add_(1))
+    for module, words in (
+        (Function(lambda x: x if x.sum() > 0 else -x), "cannot export.*Could not guard"),
+        (Function(lambda x: [x, object()]), "returns a object as 'output.1'"),
+        (nn.Sequential(nn.Dropout()), r"0 \(Dropout\) is in training mode"),
+        (counter, "writes to its own 'bias'"),
+    ):
+        with pytest.raises(engine.UnsupportedError, match=words):
+            loaded(module, x)
+    with pytest.raises(engine.ConfigError, match="needs example_inputs"):
+        engine.load(counter)
+    layer = nn.Linear(4, 4)
+    model = loaded(layer, x)
+    with torch.enable_grad():
+        for call in lambda: model(x.clone().requires_grad_()), lambda: compiled(layer)(x):
+            with pytest.raises(engine.InputError, match="requires gradients"):
+                call()
+    with pytest.raises(engine.InputError, match="fails on these inputs"):
+        model(torch.ones(2, 5))
+    check(model, layer, x)
