@@ -10,7 +10,7 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *12\.
 # The tests put generated kernels through NVRTC, which needs no GPU but has no build for macOS.
 TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
 
-.PHONY: run test lint test-install bench clean
+.PHONY: run test lint test-install test-clients bench clean
 
 run: $(VENV)/.run
 	$(BIN)/python examples/embed.py
@@ -26,6 +26,12 @@ lint: $(VENV)/.dev
 
 test-install: $(VENV)/.dev
 	.ci/install $(BIN)/python
+
+# These libraries hold transformers at an old version, so they have an environment of their own.
+test-clients: | $(BIN)/pip
+	$(BIN)/python -m venv $(VENV)/clients
+	$(VENV)/clients/bin/pip install --quiet --editable ".[clients]"
+	$(VENV)/clients/bin/python -m bench.clients
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m pytest bench

@@ -9,7 +9,7 @@ import os
 import re
 import tomllib
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from fractions import Fraction
 from pathlib import Path
@@ -96,13 +96,32 @@ def resolve(config: str | os.PathLike[str] | Config | None = None, **arguments: 
 
     A Config is already resolved, so only the arguments change it.
     """
+    return resolve_with_origins(config, arguments, "")[0]
+
+
+def resolve_with_origins(
+    config: str | os.PathLike[str] | Config | None, arguments: Mapping[str, object], label: str
+) -> tuple[Config, dict[str, str]]:
+    """Also says where each key got its value: a file, a variable, or `label` for the arguments."""
+    origins, layers = dict.fromkeys(_PARSERS, "default"), []
     if not isinstance(config, Config):
         path = os.environ.get(_PREFIX + "CONFIG") or None if config is None else config
-        config = Config() if path is None else _read_file(path)
-        config = _override_from_environment(config)
+        layers = [*([] if path is None else [_read_file(path)]), *_read_environment()]
+        config = Config()
     for key in arguments:
         _check_key(key, _PARSERS)
-    return _override(config, {key: value for key, value in arguments.items() if value is not None})
+    given = {key: value for key, value in arguments.items() if value is not None}
+    for origin, settings in [*layers, (label, given)]:
+        try:
+            parsed = {key: _parse(key, value) for key, value in settings.items()}
+        except ConfigError as error:
+            raise ConfigError(f"{origin}: {error}" if origin else str(error)) from None
+        origins |= dict.fromkeys(parsed, origin)
+        for name, table in parsed.get("devices", ()):
+            own = (key for key, value in vars(table).items() if value is not None)
+            origins |= {f"devices.{name}.{key}": origin for key in own}
+        config = _override(config, parsed)
+    return config, origins
 
 
 def device_name(value: object) -> str:
@@ -113,8 +132,7 @@ def device_name(value: object) -> str:
     return "cpu" if name == "cpu:0" else name
 
 
-def _override(config: Config, settings: Mapping[str, Any]) -> Config:
-    parsed = {key: _parse(key, value) for key, value in settings.items()}
+def _override(config: Config, parsed: dict[str, Any]) -> Config:
     # A general setting from a higher layer also beats the device tables of the layers below it.
     beaten = {key: None for key in _DEVICE_KEYS if key in parsed}
     tables = {name: replace(table, **beaten) for name, table in config.devices}
@@ -124,7 +142,7 @@ def _override(config: Config, settings: Mapping[str, Any]) -> Config:
     return replace(config, **parsed, devices=tuple(tables.items()))
 
 
-def _read_file(path: object) -> Config:
+def _read_file(path: object) -> tuple[str, dict[str, Any]]:
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"config must be a TOML file's path or a Config, not {path!r}")
     file = Path(os.path.expanduser(path))
@@ -139,26 +157,19 @@ def _read_file(path: object) -> Config:
     directory = settings.get("cache_dir")
     if isinstance(directory, str) and directory:
         settings["cache_dir"] = file.parent / os.path.expanduser(directory)
-    try:
-        return _override(Config(), settings)
-    except ConfigError as error:
-        raise ConfigError(f"{file}: {error}") from None
+    return str(file), settings
 
 
-def _override_from_environment(config: Config) -> Config:
+def _read_environment() -> Iterator[tuple[str, dict[str, Any]]]:
     keys = {_PREFIX + key.upper(): key for key in _PARSERS if key != "devices"}
     known = [*keys, _PREFIX + "CONFIG"]
     for variable, value in list(os.environ.items()):
         if variable in keys and value.strip():
-            try:
-                config = _override(config, {keys[variable]: value})
-            except ConfigError as error:
-                raise ConfigError(f"{variable}: {error}") from None
+            yield variable, {keys[variable]: value}
         elif variable.startswith(_PREFIX) and variable not in known:
             # Other programs use this prefix too, so only a near miss is worth a word.
             for close in difflib.get_close_matches(variable, known, n=1, cutoff=0.9):
-                warnings.warn(f"{variable} is ignored; did you mean {close}?", stacklevel=3)
-    return config
+                warnings.warn(f"{variable} is ignored; did you mean {close}?", stacklevel=4)
 
 
 def _check_key(key: object, known: Collection[str]) -> None:

@@ -20,7 +20,7 @@ app = Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
-_MODEL_HELP = "An ONNX file, a saved executable, or hf://owner/repo/file.onnx."
+_MODEL_HELP = "An ONNX file or its folder, a saved executable, or hf://owner/repo[/file.onnx]."
 ModelName = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
 _LANGUAGE_MODEL_HELP = "A folder or hf://owner/repo, with an ONNX decoder or a checkpoint."
 LanguageModel = Annotated[str, Argument(metavar="MODEL", help=_LANGUAGE_MODEL_HELP)]
@@ -122,14 +122,19 @@ def compile_model(
         int | None,
         Option(metavar="BYTES", min=0, help="Save weights this large in the --constants file."),
     ] = None,
+    portable: Annotated[
+        bool, Option("--portable", help="Save no compiled code or packed weights: half the size.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Compile a model into the cache, or into a file."""
     if late_bound is not None and output is None:
         raise BadParameter("--late-bound needs --output")
+    if portable and output is None:
+        raise BadParameter("--portable needs --output")
     from engine.cli.running import compile_ahead
 
-    compile_ahead(model, settings, output, arch, late_bound, as_json)
+    compile_ahead(model, settings, output, arch, late_bound, portable, as_json)
 
 
 @app.command()
@@ -244,6 +249,15 @@ def compare(
 
     if not compare_model(model, given, settings, against, tolerance, as_json):
         raise Exit(_DIFFERENT)
+
+
+@app.command()
+@with_groups
+def config(settings: Settings, as_json: AsJson = False) -> None:
+    """Show the settings in force, and where each comes from."""
+    from engine.cli.machine import show_settings
+
+    show_settings(settings, as_json)
 
 
 @app.command()

@@ -14,6 +14,7 @@ import numpy as np
 from devices.kernel.dtypes import F32, I8, STRING, Array, is_float
 from engine.errors import ConfigError, InputError
 from engine.files.writing import replacing
+from engine.graph.inputs import name_list
 from engine.graph.ports import Port
 
 _NUMPY_MAGIC = (b"\x93NUMPY", b"PK")
@@ -30,7 +31,7 @@ def read_inputs(arguments: Sequence[str], ports: Sequence[Port]) -> dict[str, An
         if name is None and not isinstance(contents, dict):
             name = path.stem if len(ports) != 1 else ports[0].name
             if name not in by_name:
-                names = ", ".join(map(repr, by_name))
+                names = name_list(list(by_name))
                 raise InputError(f"{path} holds one array: give it as NAME={path}, for {names}")
         if name is None and len(ports) == 1 and list(contents) == ["arr_0"]:
             contents = {ports[0].name: contents["arr_0"]}  # What np.savez(file, x) calls it.
@@ -100,6 +101,11 @@ def _read(path: Path) -> Any:
     if not data.startswith(_NUMPY_MAGIC):
         try:
             return json.loads(data)
+        except UnicodeDecodeError:
+            raise InputError(
+                f"{path} is not an input file. Inputs are tensors, in .npy, .npz or JSON files; "
+                "prepare an image, a sound or a text as the model expects, and save it with np.save"
+            ) from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not .npy, .npz or valid JSON: {error}") from None
     try:

@@ -1,5 +1,6 @@
 """`engine inspect`."""
 
+import textwrap
 from dataclasses import asdict
 from typing import Any
 
@@ -7,13 +8,15 @@ import engine
 from engine.cli.options import Settings
 from engine.cli.terminal import counted, escaped, progress, show, show_json, show_table, size_text
 from engine.errors import UnsupportedError
-from engine.tools.inspection import kernel_sources, memory_of, report_of
+from engine.graph.ports import grouped
+from engine.tools.inspection import contents_of, kernel_sources, memory_of, report_of
 from engine.tools.node_names import node_list
 from engine.vm.disassemble import disassemble
 from engine.vm.header import as_header
-from engine.vm.metadata import as_text
+from engine.vm.metadata import ports_text, storage_text
 from engine.vm.needs import KINDS
 
+_WIDTH = 100
 _NO_CODE = "this model's ranks or axes depend on its inputs, so it has code only after a call"
 
 
@@ -34,13 +37,26 @@ def inspect_model(
         return show("\n\n".join(source["source"] for source in sources))
     if form == "c":
         return print(as_header(executable.metadata))
+    contents = contents_of(executable)
     report = report_of(code) | memory_of(executable, code) if code else {}
     if form == "json":
-        return show_json(asdict(executable.metadata) | report)
-    show(as_text(executable.metadata))
+        return show_json(asdict(executable.metadata) | contents | report)
+    show(ports_text(executable.metadata))
+    _show_contents(contents)
     if code is None:
         return show(f"\nThere is no more to show: {_NO_CODE}.")
     _show_report(report)
+    show(f"\n{storage_text(executable.metadata)}")
+
+
+def _show_contents(contents: dict[str, Any]) -> None:
+    weights, operators = contents["weights"], contents["operators"]
+    kinds = ", ".join(f"{each['elements']:,} {dtype}" for dtype, each in weights.items())
+    total = size_text(sum(each["bytes"] for each in weights.values()))
+    show(f"weights: {total}" + f" ({kinds})" * bool(kinds))
+    listed = ", ".join(f"{escaped(kind)}×{count}" for kind, count in operators.items())
+    text = f"operators: {counted(sum(operators.values()), 'node')}; {listed}"
+    show(textwrap.fill(text, _WIDTH, subsequent_indent="  "))
 
 
 def _show_report(report: dict[str, Any]) -> None:
@@ -51,7 +67,7 @@ def _show_report(report: dict[str, Any]) -> None:
             (
                 *(each[key] for key in ("device", "launches", "kernels", "constants")),
                 size_text(each["constant_bytes"]),
-                ", ".join(each["inputs"]),
+                ", ".join(name for name, _ in grouped((name, "") for name in each["inputs"])),
             )
             for each in report["placement"]
         ],

@@ -10,9 +10,10 @@ from engine.cli.options import Inputs
 from engine.cli.terminal import note, progress
 from engine.errors import CancelledError, InputError, RunError
 from engine.graph.inputs import prepare
+from engine.graph.ports import grouped
 from engine.runtime.opening import open_executable
 from engine.tools.comparison.differences import type_text
-from engine.tools.made_up import make_up
+from engine.tools.made_up import make_up, required_sizes
 
 _MOST_LISTED = 6
 
@@ -34,10 +35,12 @@ def feeding(executable: engine.Executable, given: Inputs) -> Iterator[dict[str, 
     feed = read_inputs(given.inputs or (), signature.inputs)
     made_up = {}
     if given.shape or not given.inputs:
-        made_up = make_up(signature.inputs, given.shape or (), feed)
+        with progress():
+            required = required_sizes(executable, signature)
+        made_up = make_up(signature.inputs, given.shape or (), feed, required)
     feed = prepare(signature, feed | made_up)
     if made_up:
-        listed = [f"{name} {type_text(feed[name])}" for name in made_up]
+        listed = list(map(" ".join, grouped((name, type_text(feed[name])) for name in made_up)))
         more = f" and {len(listed) - _MOST_LISTED} more" * (len(listed) > _MOST_LISTED)
         note(f"Made-up inputs: {', '.join(listed[:_MOST_LISTED])}{more}")
     try:

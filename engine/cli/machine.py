@@ -1,13 +1,48 @@
-"""`engine devices` and `engine cache`."""
+"""`engine config`, `engine devices` and `engine cache`."""
 
 import os
 from pathlib import Path
+from typing import Any
 
 from devices import survey
 from devices.cache import DiskCache
+from devices.system.cores import default_threads
+from engine.cli.options import Settings
 from engine.cli.terminal import show, show_json, show_table, size_text
-from engine.config import resolve
+from engine.config import resolve, resolve_with_origins
 from engine.errors import ConfigError
+from engine.runtime import plain
+
+
+def show_settings(settings: Settings, as_json: bool) -> None:
+    given = settings.keywords()
+    file = given.pop("config")
+    del given["constants"]
+    config, origins = resolve_with_origins(file, given, "the command line")
+    values = plain.of_config(config)
+    if as_json:
+        return show_json({key: {"value": v, "from": origins[key]} for key, v in values.items()})
+    texts = {key: _text(key, value) for key, value in values.items()}
+    if config.device == "auto":
+        texts["device"] = f"auto ({survey()[0][0].name})"
+    if config.threads is None:
+        texts["threads"] = f"auto ({default_threads()})"
+    rows = [(key, text, origins[key]) for key, text in texts.items() if key != "devices"]
+    for name, table in values["devices"]:
+        own = {f"devices.{name}.{key}": _text(key, v) for key, v in table.items() if v is not None}
+        rows += [(key, text, origins[key]) for key, text in own.items()]
+    show_table(("setting", "value", "from"), rows)
+
+
+def _text(key: str, value: Any) -> str:
+    if key.endswith("_limit") and value is not None:
+        return size_text(value)
+    if key in ("placement", "max_shapes"):
+        pairs = ((name, v if isinstance(v, str) else "x".join(map(str, v))) for name, v in value)
+        return ", ".join(map("=".join, pairs)) or "none"
+    if key == "overflow":
+        return "not set" if value is None else ", ".join(value) or "none"
+    return value if isinstance(value, str) else str(value).lower()
 
 
 def list_devices(as_json: bool) -> None:

@@ -70,6 +70,7 @@ def compile_ahead(
     output: Path | None,
     arch: str | None,
     late_bound: int | None,
+    portable: bool,
     as_json: bool,
 ) -> None:
     keywords = settings.keywords()
@@ -82,7 +83,7 @@ def compile_ahead(
     with progress() as advance:
         executable = engine.compile(name, arch=arch, progress=advance, **keywords)
         if output is not None:
-            executable.save(output, late_bound=late_bound, constants=side_file)
+            executable.save(output, late_bound=late_bound, constants=side_file, portable=portable)
     code, device = executable.code, executable.config.device
     kernels = 0 if code is None else sum(len(code.kernels(n)) for n in range(len(code.devices)))
     report: dict[str, Any] = {

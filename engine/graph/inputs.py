@@ -12,7 +12,7 @@ from devices.kernel.dtypes import STRING, Array, is_float
 from devices.registry import adopt
 from devices.tensor import AnyTensor, Tensor
 from engine.errors import InputError
-from engine.graph.ports import Port, Signature
+from engine.graph.ports import Port, Signature, grouped
 from engine.graph.types import dtype_text
 
 
@@ -27,7 +27,8 @@ def prepare(signature: Signature, feed: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(unknown_name("input", name, signature.inputs))
     missing = [p for p in ports if p.name not in feed and not p.type.startswith("optional(")]
     if missing:
-        listed = ", ".join(f"{port.name!r} ({port})" for port in missing)
+        groups = grouped((port.name, str(port)) for port in missing)
+        listed = ", ".join(f"{name!r} ({kind})" for name, kind in groups)
         raise InputError(f"missing input{'s' if len(missing) > 1 else ''}: {listed}")
     return {port.name: convert(port, feed.get(port.name)) for port in ports}
 
@@ -53,8 +54,7 @@ def ready(feed: Any, names: Sequence[str]) -> list[Any] | None:
 def merged(feed: Any, keywords: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
     """The inputs of a call that gives some in a dict. `names` are those that it takes."""
     if type(feed) is not dict and not isinstance(feed, Mapping):
-        listed = ", ".join(map(repr, names))
-        raise InputError(f"give inputs by name, as keywords or in a dict: {listed}")
+        raise InputError(f"give inputs by name, as keywords or in a dict: {name_list(names)}")
     return {**feed, **keywords}
 
 
@@ -63,7 +63,11 @@ def unknown_name(role: str, name: object, ports: Sequence[Port]) -> str:
     names = [port.name for port in ports]
     if close := difflib.get_close_matches(str(name), names, n=1):
         return f"unknown {role} {name!r}; did you mean {close[0]!r}?"
-    return f"unknown {role} {name!r}; the {role}s are: {', '.join(map(repr, names)) or 'none'}"
+    return f"unknown {role} {name!r}; the {role}s are: {name_list(names) or 'none'}"
+
+
+def name_list(names: Sequence[str]) -> str:
+    return ", ".join(repr(name) for name, _ in grouped((name, "") for name in names))
 
 
 def convert(port: Port, value: Any) -> Any:

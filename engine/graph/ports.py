@@ -1,5 +1,7 @@
 """What a model takes and gives."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from devices.kernel.dtypes import DType
@@ -54,6 +56,28 @@ class Description:
     graph_doc: str = ""
     properties: tuple[tuple[str, str], ...] = ()
     domains: tuple[str, ...] = ()
+
+
+def grouped(items: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Names with details. Three or more that count up, and are else alike, become `a.{0..9}`."""
+    runs: list[tuple[list[str], str, int, int]] = []
+    last: dict[tuple[str, str, str, int], int] = {}
+    for name, detail in items:
+        parts = re.split(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])", name, maxsplit=1)
+        if len(parts) < 3:
+            runs.append(([name], detail, 0, 0))
+            continue
+        before, number, after = parts[0], int(parts[1]), parts[2]
+        if (at := last.pop((before, after, detail, number - 1), None)) is None:
+            at = len(runs)
+            runs.append(([before, after], detail, number, number))
+        runs[at] = (*runs[at][:3], number)
+        last[before, after, detail, number] = at
+    return [
+        (middle.join(ends), detail)
+        for ends, detail, low, high in runs
+        for middle in ([f"{{{low}..{high}}}"] if high - low > 1 else map(str, range(low, high + 1)))
+    ]
 
 
 def port_of(name: str, declared: Type) -> Port:

@@ -88,16 +88,17 @@ _ALSO: dict[type[Exception], tuple[type[Exception], ...]] = {
 
 def as_both(error: Exception) -> Exception:
     """The error to raise in this one's place, which is itself if it is none of the engine's."""
-    if _both(type(error)) is type(error):
+    kind: Any = type(error)
+    if _both(kind) is kind:
         return error
-    return _made(type(error), error.args, vars(error)).with_traceback(error.__traceback__)
+    return _made(kind, error.args, vars(error)).with_traceback(error.__traceback__)
 
 
 @cache
-def _both(kind: type[Exception]) -> type[Exception]:
+def _both(kind: Any) -> type[Exception]:
     also = next((also for ours, also in _ALSO.items() if issubclass(kind, ours)), None)
     if also is None or issubclass(kind, also):
-        return kind
+        return kind  # type: ignore[no-any-return]
 
     def reduce(error: Exception) -> tuple[Any, ...]:
         return _made, (kind, error.args, vars(error))
@@ -105,7 +106,7 @@ def _both(kind: type[Exception]) -> type[Exception]:
     return type(kind.__name__, (kind, *also), {"__module__": kind.__module__, "__reduce__": reduce})
 
 
-def _made(kind: type[Exception], args: tuple[Any, ...], state: dict[str, Any]) -> Exception:
+def _made(kind: Any, args: tuple[Any, ...], state: dict[str, Any]) -> Exception:
     error = _both(kind)(*args)
     vars(error).update(state)
     return error

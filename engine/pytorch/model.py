@@ -8,7 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten, tree_flatten_with_path, tree_map, tree_unflatten
+from torch.utils._pytree import (
+    tree_flatten,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_map,
+    tree_unflatten,
+)
 
 from devices.device import Poll, Progress
 from devices.system.locks import COMPILE_LOCK
@@ -69,8 +75,9 @@ class TorchModel(Model):
         With inputs by name alone, it returns the outputs by name, as any model does.
         """
         timeout = None if "timeout" in self._forward.parameters else kwargs.pop("timeout", None)
-        if len(args) == 1 and isinstance(args[0], Mapping) and args[0].keys() <= self._port_names:
-            args, kwargs = (), {**args[0], **kwargs}
+        feed = args[0] if len(args) == 1 else None
+        if isinstance(feed, Mapping) and feed.keys() <= self._port_names:
+            args, kwargs = (), {**feed, **kwargs}
         if not args and kwargs.keys() == self._port_names:
             leaves, structure = self._fed(kwargs), self._structure
         else:
@@ -78,12 +85,11 @@ class TorchModel(Model):
         export, inputs = self._export_for(leaves, structure)
         outputs = export.model.run(export.feed(inputs), timeout)
         result = export.rebuilt(inputs, outputs)
-        given = [*args, *kwargs.values()]
-        if not args and not any(map(torch.is_tensor, tree_flatten(given)[0])):
-            return dict(zip(export.model._output_names, outputs))
-        if args or isinstance(result, Mapping):
+        has_tensors = any(map(torch.is_tensor, tree_leaves(kwargs)))
+        if args or (has_tensors and isinstance(result, Mapping)):
             return result
-        return dict(zip(export.model._output_names, map(as_tensor, outputs)))
+        named = zip(export.model._output_names, outputs)
+        return {name: as_tensor(value) if has_tensors else value for name, value in named}
 
     def run(
         self,

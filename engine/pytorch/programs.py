@@ -1,5 +1,6 @@
 """The models that serve one module: one for each range of sizes that PyTorch traced it for."""
 
+import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from engine.runtime.opening import open_executable
 
 #: Exports of one module that are kept, and sets of sizes that are remembered to suit one.
 _MOST_EXPORTS, _MOST_SIZES = 16, 1024
+_USUAL_EXPORTS = 4
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 #: Calls a module with flat inputs.
@@ -79,6 +81,12 @@ class Programs:
             if found is None:
                 with torch.inference_mode(False):
                     found = self._export(inputs)
+                if len(self._exports) == _USUAL_EXPORTS:
+                    warnings.warn(
+                        "PyTorch exports this module again and again, as its Python depends on "
+                        f"sizes (len(x) does; x.shape[0] need not). The sizes are now {sizes}",
+                        stacklevel=2,
+                    )
                 self._exports = [found, *self._exports[: _MOST_EXPORTS - 1]]
             self._by_sizes[sizes] = found
         return found

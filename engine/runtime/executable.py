@@ -59,14 +59,20 @@ class Executable:
         return metadata_of(self.description, self.code, self.config.device)
 
     def save(
-        self, path: PathLike, *, late_bound: int | None = None, constants: PathLike | None = None
+        self,
+        path: PathLike,
+        *,
+        late_bound: int | None = None,
+        constants: PathLike | None = None,
+        portable: bool = False,
     ) -> None:
         """Writes one file that needs no other, replacing `path` only when it is complete.
 
         Weights of at least `late_bound` bytes are left out, to be given to `engine.load` as
-        `constants`. If `constants` is a path here, they are written there.
+        `constants`. If `constants` is a path here, they are written there. A `portable` file has
+        nothing compiled, so it holds the weights once, and compiles where it is first loaded.
         """
-        saving.save(self.compiler, self.variants, path, late_bound, constants)
+        saving.save(self.compiler, None if portable else self.variants, path, late_bound, constants)
 
     def target(self, device: str) -> Target:
         """The code generator for a device."""

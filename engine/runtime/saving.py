@@ -14,7 +14,7 @@ from engine.vm.code import Code
 
 def save(
     compiler: Compiler,
-    variants: Variants,
+    variants: Variants | None,
     path: PathLike,
     late_bound: int | None,
     constants: PathLike | None,
@@ -26,14 +26,7 @@ def save(
     if constants is not None and os.path.realpath(constants) == os.path.realpath(path):
         raise ConfigError("the constants need a file of their own")
     with compiler.reading() as source:
-        usual = variants.first(Family(), lambda: compiler.build_blind(Family()))
-        # A reader takes the last of a family for its oldest.
-        kept = [(f, v) for f, known in list(variants.known.items()) for v in known if v != usual]
-        codes = [
-            (compiler.name_of(family), variant.program)
-            for family, variant in (*kept, (Family(), usual))
-            if variant and not family.split and isinstance(variant.program, Code)
-        ]
+        codes = [] if variants is None else _codes(compiler, variants)
         recorder = RecordingCache(compiler.cache)
         for _, code in codes:
             compiler.compile_kernels(code, recorder)
@@ -44,3 +37,14 @@ def save(
         saved.save(
             Path(path), source.description, source.portable(), compiled, late_bound, side_file
         )
+
+
+def _codes(compiler: Compiler, variants: Variants) -> list[tuple[str, Code]]:
+    usual = variants.first(Family(), lambda: compiler.build_blind(Family()))
+    # A reader takes the last of a family for its oldest.
+    kept = [(f, v) for f, known in list(variants.known.items()) for v in known if v != usual]
+    return [
+        (compiler.name_of(family), variant.program)
+        for family, variant in (*kept, (Family(), usual))
+        if variant and not family.split and isinstance(variant.program, Code)
+    ]

@@ -1,14 +1,17 @@
 """Reports what compiled code holds: its placement, transfers, launches and kernels' sources."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from devices.kernel.kernels import stored_slots
 from devices.segment import Launch, Ref
 from engine.errors import ConfigError
+from engine.frontends.onnx.protos import parse_model, subgraphs_of
 from engine.graph.inputs import unknown_name
+from engine.graph.nodes import Module
 from engine.graph.ports import Port
-from engine.graph.types import TensorType
+from engine.graph.types import TensorType, dtype_text
 from engine.lowering.segments import nbytes_of
 from engine.runtime.executable import Executable
 from engine.tools.node_names import separated
@@ -42,6 +45,30 @@ def kernel_sources(executable: Executable, code: Code, wanted: str) -> list[dict
         }
         for device, kernel in found
     ]
+
+
+def contents_of(executable: Executable) -> dict[str, Any]:
+    """The model as its file has it: weights by dtype, and operators, the commonest first."""
+    weights: dict[str, Counter[str]] = defaultdict(Counter)
+    with executable.compiler.reading() as source:
+        portable = source.portable()
+        for array in portable.weights.values():
+            weights[dtype_text(array.dtype)].update(elements=array.size, bytes=array.nbytes)
+        operators = Counter(_operators(portable.graph))
+    return {"weights": dict(weights), "operators": dict(operators.most_common())}
+
+
+def _operators(graph: Module | bytes) -> Iterator[str]:
+    if isinstance(graph, Module):
+        nodes = (node for function in graph.functions for node in function.body.walk())
+        yield from (node.site.kind or type(node.op).__name__ for node in nodes)
+        return
+    model = parse_model(graph, "the model")
+    holders: list[Any] = [model.graph, *model.functions]
+    while holders:
+        for proto in holders.pop().node:
+            yield proto.op_type
+            holders += subgraphs_of(proto.attribute)
 
 
 def report_of(code: Code) -> dict[str, Any]:

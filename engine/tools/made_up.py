@@ -3,14 +3,18 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from devices.kernel.dtypes import BOOL, F32, STRING, Array, DType, is_float
-from engine.errors import InputError
+from engine.errors import ConfigError, InputError
 from engine.graph.inputs import unknown_name
-from engine.graph.ports import Port
+from engine.graph.ports import Port, Signature
+from engine.runtime.binding import types_of
+from engine.runtime.carried import describe, pair
+from engine.runtime.executable import Executable
 
 Shape = tuple[int, ...]
 
@@ -20,8 +24,31 @@ _MOST_ELEMENTS = 1 << 31
 _WORDS = np.array(["alpha", "beta", "gamma"], STRING)
 
 
+def required_sizes(executable: Executable, signature: Signature) -> dict[tuple[str, int], int]:
+    """By input and axis, the sizes that a decoder's cache leaves open and its graph does not."""
+    try:
+        pairs = pair(signature, None)
+    except ConfigError:
+        return {}
+    shapes = {port.name: port.shape or () for port in signature.inputs}
+    if all(sum(type(size) is not int for size in shapes[name]) <= 2 for name in pairs.values()):
+        return {}  # They are the batch and the length.
+    if (code := executable.code) is None:
+        return {}
+    params, results = types_of(code)
+    return {
+        (carried.input, axis): size
+        for carried in describe(signature, pairs, params["main"], dict(results["main"]))
+        for axis, size in enumerate(carried.start or ())
+        if isinstance(size, int) and axis != carried.growing
+    }
+
+
 def make_up(
-    ports: Sequence[Port], rules: Sequence[str], given: Mapping[str, Any]
+    ports: Sequence[Port],
+    rules: Sequence[str],
+    given: Mapping[str, Any],
+    required: Mapping[tuple[str, int], int] | None = None,
 ) -> dict[str, Any]:
     """Values for the inputs that are not `given`. A rule is INPUT=1x128, or SIZE=128."""
     shapes, sizes = _parse(rules, ports)
@@ -39,6 +66,9 @@ def make_up(
             continue
         shape = shapes.get(port.name)
         if shape is None:
+            if required and port.shape is not None:
+                known = ((required.get((port.name, n), s)) for n, s in enumerate(port.shape))
+                port = replace(port, shape=tuple(known))
             shape = _shape_for(port, sizes, list(fixed.values()))
         feed[port.name] = _value(port, shape, random)
     return feed

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, NamedTuple, get_args, get_type_hints
 
 from devices.segment import Workspace
-from engine.graph.ports import Description, Port, Signature, port_of
+from engine.graph.ports import Description, Port, Signature, grouped, port_of
 from engine.graph.types import dtype_text
 from engine.vm.code import Code, PlacedSegment
 
@@ -181,29 +181,38 @@ def as_json(metadata: Metadata) -> str:
 
 def as_text(metadata: Metadata) -> str:
     """For a terminal: no control character of a name reaches it."""
+    return f"{ports_text(metadata)}\n{storage_text(metadata)}"
 
-    def on(device: int) -> str:
-        return "" if device == UNKNOWN else f" on {metadata.devices[device]}"
 
+def ports_text(metadata: Metadata) -> str:
     lines = [f"model {metadata.name!r}" + f" from {metadata.producer!r}" * bool(metadata.producer)]
     lines.append(f"devices: {', '.join(metadata.devices)}")
     for function in metadata.functions:
         lines.append(f"function {function.name!r}")
         for role, values in (("input ", function.inputs), ("output", function.outputs)):
-            lines += [f"  {role} {v.name!r}: {_type_text(v)}{on(v.device)}" for v in values]
+            groups = grouped((v.name, _type_text(v) + _on(metadata, v.device)) for v in values)
+            lines += [f"  {role} {name!r}: {detail}" for name, detail in groups]
+    return _printable(lines)
+
+
+def storage_text(metadata: Metadata) -> str:
     total = sum(constant.nbytes for constant in metadata.constants)
-    lines.append(f"constants: {len(metadata.constants)}, {total:,} bytes")
-    lines += [
-        f"  {c.name!r}: {c.dtype}{list(c.shape)}{on(c.device)}"
-        for c in metadata.constants
-        if c.name
-    ]
+    lines = [f"constants: {len(metadata.constants)}, {total:,} bytes"]
+    named = (c for c in metadata.constants if c.name)
+    groups = grouped((c.name, f"{c.dtype}{list(c.shape)}{_on(metadata, c.device)}") for c in named)
+    lines += [f"  {name!r}: {detail}" for name, detail in groups]
     lines.append(f"workspaces: {len(metadata.workspaces)}")
     for space in metadata.workspaces:
-        sizes = "".join(f", {symbol} = 1" for symbol in space.symbols)
-        lines.append(
-            f"  {space.nbytes:,} bytes for {space.launches} launches{on(space.device)}{sizes}"
-        )
+        where = _on(metadata, space.device) + "".join(f", {name} = 1" for name in space.symbols)
+        lines.append(f"  {space.nbytes:,} bytes for {space.launches} launches{where}")
+    return _printable(lines)
+
+
+def _on(metadata: Metadata, device: int) -> str:
+    return "" if device == UNKNOWN else f" on {metadata.devices[device]}"
+
+
+def _printable(lines: list[str]) -> str:
     return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
 
 

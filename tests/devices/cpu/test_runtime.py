@@ -17,7 +17,7 @@ from devices.kernel.expr import Expr, load
 from devices.kernel.kernels import Kernel, Loops, Store
 from devices.kernel.symbolic import var
 from devices.segment import Jump, Launch, Ref, Segment
-from devices.system.cores import usable_cores
+from devices.system.cores import default_threads, usable_cores
 from memory import plan
 from tests.devices.harness import S0, open_context, random, segment_of
 
@@ -43,6 +43,7 @@ def mapping(function):
 @pytest.fixture
 def eight_cores(monkeypatch):
     monkeypatch.setattr(backend, "usable_cores", lambda: 8)
+    monkeypatch.setattr(backend, "default_threads", lambda: 8)
 
 
 def counting_loop():
@@ -130,16 +131,29 @@ def test_prepared_calls_are_bounded():
         ({"cpu.max": "250000 100000"}, 3),
         ({"cpu.max": "max 100000", "a/cpu.max": "200000 100000", "a/b/cpu.max": "max 1000"}, 2),
         ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ({"cpu/a/cpu.cfs_quota_us": "3000", "cpu/a/cpu.cfs_period_us": "1000", "cpu/a/b/x": ""}, 3),
+        ({"cpu,cpuacct/b/cpu.cfs_quota_us": "200", "cpu,cpuacct/b/cpu.cfs_period_us": "100"}, 2),
         ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
     ],
 )
 def test_a_quota_bounds_the_cores(tmp_path, monkeypatch, files, most):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": "0::/a/b"}).items():
+    for name, text in (
+        files | {"proc/self/cgroup": "4:cpu,cpuacct:/a/b\n3:memory:/c\n0::/a/b"}
+    ).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path) == most
+
+
+@pytest.mark.parametrize(("allowed", "cores"), [(range(8), 4), ((0, 4), 1), ((0, 1, 5), 2)])
+def test_hyperthreads_are_not_cores(tmp_path, monkeypatch, allowed, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    for number in range(8):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{number}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{number % 4},{number % 4 + 4}\n")
+    assert (default_threads(tmp_path), usable_cores(tmp_path)) == (cores, len(allowed))
 
 
 def test_code_for_another_processor_is_refused():
