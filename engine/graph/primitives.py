@@ -80,13 +80,15 @@ class Product(Compute):
     `[image, *out, groups * n]`. Operands are float32, or int16 for an int32 result.
 
     Passes add the rest. With `fills`, the operands are bytes, and a last input is the scalar that
-    pads the image. With `packed`, the weights' parts stand in the place of the weights.
+    pads the image. With `packed`, the weights' parts stand in the place of the weights. If it is
+    `chosen`, they are a constant `[count, k, n]`, and a last input has the number of each batch's.
     """
 
     window: Window | None = None
     arithmetic: Arithmetic = "float32"
     fills: bool = False
     packed: Packed | None = None
+    chosen: bool = False
 
 
 @dataclass(frozen=True)

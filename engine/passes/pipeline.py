@@ -13,6 +13,7 @@ from engine.passes.prune import remove_dead, share_repeats
 from engine.passes.schedule import group_by_device
 from engine.passes.split_folds import split_folds
 from engine.passes.thin_products import recast_thin_products
+from engine.passes.weights.choosing import choose_in_place
 from engine.passes.weights.integers import use_integers
 from engine.passes.weights.merging import merge_matmuls
 from engine.passes.weights.packing import WeightPacker
@@ -25,6 +26,7 @@ PASSES = (
     each_function(share_repeats),
     each_block(find_attention),
     each_block(expand_softmax),
+    each_block(choose_in_place),
 )
 #: These follow the choice of each weight's format.
 PRODUCT_PASSES = (

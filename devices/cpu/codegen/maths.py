@@ -10,12 +10,13 @@ from devices.cpu.codegen.builder import DOUBLE, FLOAT, INT32, Operand, Value
 
 #: (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2, in ascending powers.
 _EXP = (0.500000008, 0.166665159, 0.0416662629, 0.00836916262, 0.00139464627)
-#: Odd functions as x P(x^2) / Q(x^2), and the |x| from which they round to 1.
+#: erf(x) / erfc(x) as x P(x) / (y Q(y)) with y = end - x, and the end, from which erf rounds to 1.
 _ERF = (
-    (1.12837915, 0.190406965, 0.0527487937, 0.00376563959, 0.000284883444, 2.05008618e-06),
-    (1, 0.50207652, 0.114109322, 0.0149692618, 0.00116254139, 3.80917413e-05),
-    3.92,
+    (1, -0.473554799, 0.209596251, 0.00520146749, 0.00456800331, 0.000246662992, 0.00172461324),
+    (-9.2592532e-06, 0.000191934421, -0.000594362938, 0.0010576229, -0.000782045539, 0.00035432015),
+    4.0,
 )
+#: tanh(x) as x P(x^2) / Q(x^2), and the |x| from which it rounds to 1.
 _TANH = (
     (0.999999979, 0.133810269, 0.00349558965, 2.06091058e-05, 1.33546908e-08),
     (1, 0.467143425, 0.0258769881, 0.000328563724, 7.776571e-07),
@@ -84,7 +85,16 @@ def log(x: Value) -> Value:
     return (x > 0).select((x < math.inf).select(finite, x), nonpositive)
 
 
-def _saturating(x: Value, above: Sequence[float], below: Sequence[float], limit: float) -> Value:
+def _erf(x: Value) -> Value:
+    """As a / (a + b), which is good to the last bits near 1, where GELU's 1 + erf cancels."""
+    above, below, end = _ERF
+    size = at_most(x.fn.intrinsic("fabs", x), end)
+    rest, share = end - size, size * _polynomial(size, above)
+    return x.fn.intrinsic("copysign", share / fma(rest, _polynomial(rest, below), share), x)
+
+
+def _tanh(x: Value) -> Value:
+    above, below, limit = _TANH
     x = at_most(at_least(x, -limit - 0.25), limit + 0.25)
     square = x * x
     ratio = x * _polynomial(square, above) / _polynomial(square, below)
@@ -111,8 +121,8 @@ SINE_LIMIT = 2.0**17
 FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "exp": exp,
     "log": log,
-    "erf": lambda x: _saturating(x, *_ERF),
-    "tanh": lambda x: _saturating(x, *_TANH),
+    "erf": _erf,
+    "tanh": _tanh,
     "sin": lambda x: _sine(x, 0),
     "cos": lambda x: _sine(x, 1),
 }

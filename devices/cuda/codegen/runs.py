@@ -65,10 +65,10 @@ class Run:
                 for place, element in zip(places, self.elements)
             ]
         #: Whether decoding loads more, as from a table.
-        self.looks_up = any(e.op == "load" and children(e) for e in walk(*self.elements))
+        self.looks_up = any(_is_look_up(e, self.counter) for e in walk(*self.elements))
         self.loads: list[_Load] = []
         self.words = 0
-        for items in _neighbours(certainly_computed(self.elements[::-1])):
+        for items in _neighbours(certainly_computed(self.elements[::-1]), self.counter):
             self.loads.append(_Load(items, self.words))
             self.words += -(-self.loads[-1].nbytes // 4)
         self._bit_of = {
@@ -146,11 +146,16 @@ def best_length(operand: Operand, term: Sym, least: int, most: int) -> int:
     return length
 
 
-def _neighbours(parts: list[Expr]) -> Iterator[list[Expr]]:
-    """Groups that one aligned instruction can load. What data indexes is read when it is used."""
+def _is_look_up(expr: Expr, run: Sym) -> bool:
+    """Whether data chooses a load's place for each run, and not once for all, as of an expert."""
+    return expr.op == "load" and any(run in data.vars for data in children(expr))
+
+
+def _neighbours(parts: list[Expr], run: Sym) -> Iterator[list[Expr]]:
+    """Groups that one aligned instruction can load. What is looked up is read when it is used."""
     rows: dict[tuple[int, Dim], dict[int, Expr]] = defaultdict(dict)
     for load in parts:
-        if load.op == "load" and not children(load) and load.dtype.itemsize <= 4:
+        if load.op == "load" and not _is_look_up(load, run) and load.dtype.itemsize <= 4:
             place = terms(load.dims[0]).get((), 0)
             rows[load.attr, load.dims[0] - place][place] = load
     for (_, start), row in rows.items():

@@ -17,11 +17,35 @@ from engine.ir.tracer import FOLD_FREELY
 
 #: The oldest opset of the standard domain that the list covers.
 OLDEST_OPSET = 7
+#: The version of ONNX Runtime that the list covers, and its own operators that are not served.
+RUNTIME_VERSION = "1.32"
+MISSING = {
+    "": """
+        DisentangledAttention_TRT EfficientNMS_TRT GRUUnit GivenTensorFill
+        MultilevelCropAndResize_TRT PyramidROIAlign_TRT
+    """,
+    "com.microsoft": """
+        AttnLSTM BeamSearch BiasDropout BifurcationDetector BitmaskBiasDropout BitmaskDropout
+        BranchwiseRMSNorm ComplexMul ComplexMulConj ConvStateReplay CropAndResize DecoderAttention
+        DequantizeBFP DynamicSparseAttention EPContext EngramGate GatedDeltaNetStateReplay
+        GatherPacked GemmFloat8 GreedySearch HyperConnectionLowRankMix HyperConnectionPostMix
+        HyperConnectionPreMix Inverse Irfft IsAllFinite LongformerAttention Mamba2Verify MatMulFpQ4
+        MatMulPacked MaxpoolWithMask MoEGroupRouter MoEPacked MulInteger NGramHashMapping
+        NGramRepeatBlock PackedSparseAttentionIndexer PackedSparseAttentionIndexerMerge
+        QOrderedLongformerAttention QuantizeBFP RMSNormRotary ReduceSumInteger Rfft RouterGateUpProj
+        SampleOp Sampling ScaledSiLU Snpe SparseAttentionIndexer SparsePagedAttention
+        SparseToDenseMatMul SpeculativePrefixCommit TorchEmbedding VarlenNGramHashMapping
+        WhisperBeamSearch WordConvEmbedding
+    """,
+    "com.microsoft.nchwc": """
+        AveragePool Conv GlobalAveragePool GlobalMaxPool MaxPool ReorderInput ReorderOutput Upsample
+    """,
+}
 
 _INTRODUCTION = f"""\
 # Operators
 
-Generated from the registry, for opsets {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}, by
+Generated from the registry, for opsets {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()} and the operators of ONNX Runtime {RUNTIME_VERSION}, by
 `python -m engine.frontends.onnx.reference > docs/operators.md`. You can
 [add an operator](extending.md#an-operator) from Python.
 
@@ -51,6 +75,29 @@ _NOTES = f"""\
 - A constant of more than {FOLD_FREELY:,} elements is folded only if it is at most four times the
   size of its operands. One that is dequantised is never folded.
 
+## ONNX Runtime's operators
+
+Models from its quantiser, its optimisers and its GenAI builder load, with these exceptions:
+
+| Refused | Instead |
+|---|---|
+| `com.microsoft.nchwc` and `com.ms.internal.nhwc`, whose layouts belong to one machine | Save the optimised model at the level `ORT_ENABLE_EXTENDED` |
+| BeamSearch, GreedySearch, Sampling and WhisperBeamSearch | Export the decoder alone, and [generate](generation.md) with it |
+| MatMulNBits and QMoE with weights prepacked for CUDA | Export with `weights_prepacked` 0. QMoE's default of -1 is read as the CPU reads it, unpacked. |
+| QMoE with 8-bit activations; PagedAttention with a float4 cache | |
+| The tiled orders of the QOrdered operators, and QOrderedAttention's `past` | |
+| CausalConvWithState with `ndim` above 1, or the attributes that only CUDA has | |
+| CDist with a metric other than `euclidean` or `sqeuclidean` | |
+
+- MoE and QMoE compute only the chosen experts, from weights that stay in their format. A step of
+  decoding computes no more; a prompt's rows are padded to whole tiles for each expert.
+- QMoE normalises the chosen experts' weights unless it has `router_weights`, as ONNX Runtime does on
+  the CPU. Like MatMulNBits, it rounds its rows to bytes only with `accuracy_level` 4.
+- On a first prompt, GroupQueryAttention reads only the first of `position_ids`, and counts on from it.
+- A cache with `past_sequence_length` is returned with zeros after its last token. PagedAttention returns
+  new caches, and leaves those that it was given as they were.
+- SparseAttention masks the blocks that its layout leaves out, so it takes as long as dense attention.
+
 ## Limits
 
 Those on a model as a whole are in [the API's page](api.md#limits-on-a-model).
@@ -68,6 +115,7 @@ Those on a model as a whole are in [the API's page](api.md#limits-on-a-model).
 | Check | Command |
 |---|---|
 | ONNX's own tests, less those in `tests/engine/frontends/onnx/known_failures.toml` | `pytest tests/engine/frontends/onnx/test_conformance.py` |
+| ONNX Runtime's operators, alone and in what its tools write, and the list of those that are missing | `pytest tests/engine/frontends/onnx --ignore tests/engine/frontends/onnx/test_conformance.py` |
 | Random graphs against ONNX's reference evaluator and ONNX Runtime | `python -m tests.engine.random_graphs 5000` |
 | Compile time of long chains | `python -m bench.chains` |
 """  # noqa: E501
@@ -110,6 +158,7 @@ def _section(domain: str, entries: Iterable[tuple[str, str]]) -> str:
 def operators_page() -> str:
     """Operators that a user has registered are left out."""
     schemas: dict[tuple[str, str], list[Any]] = {key: [] for key in OPERATORS if _built_in(*key)}
+    schemas |= {(domain, name): [] for domain, names in MISSING.items() for name in names.split()}
     for schema in onnx.defs.get_all_schemas_with_history():
         schemas.setdefault((schema.domain, schema.name), []).append(schema)
     entries = defaultdict(list)

@@ -10,7 +10,7 @@ from devices.kernel.product import Rows, Weights, windows
 from devices.kernel.symbolic import Shape, flatten, product
 from engine.graph import primitives
 from engine.graph.primitives import counters_for, index_of
-from engine.ir.maps import fault, when
+from engine.ir.maps import fault, in_range, when
 from engine.passes.fusion.layouts import Item
 from engine.passes.indexing import instantiate
 
@@ -87,10 +87,15 @@ def _product(item: Item, op: primitives.Product) -> Draft:
         rows = windows(a.slot, x.value.dtype, x.shape[1:-1], op.window, (group, m, taps, k), fill)
         offset = flatten(index_of(counters[:-1]), sizes)
     loops = (*batch, *taps, k, n)
-    index = tuple(0 if size == 1 else counter for counter, size in zip(loops, shape, strict=True))
+    groups: Shape = batch
+    if op.chosen:
+        choice = item.operands[1]
+        groups = (in_range(load(choice.slot, I64, choice.offset), shape[0]),)
+    places = zip((*groups, *taps, k, n), shape, strict=True)
+    index = tuple(0 if size == 1 else place for place, size in places)
     if op.packed:
-        weights = _packed(item, op.packed, index, len(batch))
-    elif len(item.operands) == 1:
+        weights = _packed(item, op.packed, index, len(groups))
+    elif len(item.operands) == 1 or op.chosen:
         weights = Weights(decoded := _read(w, index))
         scopes.append((decoded, loops))
     else:

@@ -129,6 +129,8 @@ class Region:
             return tuple(Access(self._dense(x).number, 0) for x in inputs[: 2 - is_expression])
         *batch, m, n, k = counters_for((*shape, a.shape[-1]))
         rows = self._strided(a, index_of((*batch, m, k)), lambda at: _is_matrix(at, batch, m, k))
+        if op.chosen:
+            return rows, Access(self._dense(inputs[-1]).number, _broadcast(batch, inputs[-1].shape))
         if is_expression:
             return (rows,)
         b_batch = [0 if size == 1 else counter for counter, size in zip(batch, b.shape)]
@@ -160,6 +162,10 @@ class Region:
             base = self._copies[item]
         base.stored = True
         return base
+
+
+def _broadcast(counters: Sequence[Sym], shape: Shape) -> Dim:
+    return flatten([0 if size == 1 else counter for counter, size in zip(counters, shape)], shape)
 
 
 def _origin(item: Item, index: Shape) -> tuple[Item, Shape]:

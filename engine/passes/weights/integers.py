@@ -54,7 +54,8 @@ def use_integers(block: Block) -> Block:
     nodes: list[Node] = []
     follows_one: set[Value] = set()
     for node in block.nodes:
-        rows = _rows_of(node, makers) if isinstance(node.op, Product) else None
+        is_fixed = isinstance(node.op, Product) and not node.op.chosen
+        rows = _rows_of(node, makers) if is_fixed else None
         weights = rows and _weights_of(encoding_of(node), node.output.dtype == F32)
         if rows and weights:
             nodes += rebuilt(node, partial(_product, node, rows, weights))

@@ -85,7 +85,7 @@ class WeightPacker:
         op = node.op
         if not isinstance(op, Product) or (encoding := encoding_of(node)) is None:
             return node
-        rows, weights, *fill = node.inputs
+        rows, weights, *others = node.inputs
         target, shape = self._targets[node.device], fixed_shape(weights)
         summed = shape[-1 - depth_axes(op) : -1]
         half = half_of_product(op, node.site, shape, target)
@@ -108,7 +108,7 @@ class WeightPacker:
             )
         packed, values = self._packed[key]
         op = replace(op, arithmetic=arithmetic, packed=packed)
-        return replace(node, op=op, inputs=(rows, *values, *fill))
+        return replace(node, op=op, inputs=(rows, *values, *others))
 
     def _parts(
         self, encoding: Encoding, node: Node, panels: Panels, arithmetic: Arithmetic

@@ -35,7 +35,7 @@ def is_large(weights: Value) -> bool:
 def _quantised(node: Node, format: Codes, made: dict[Value, Value]) -> Node:
     if not is_matrix_product(node) or not node.inputs[1].known or node.output.dtype != F32:
         return node
-    rows, weights = node.inputs
+    rows, weights, *choices = node.inputs
     shape = fixed_shape(weights)
     if not is_large(weights):
         return node
@@ -56,7 +56,7 @@ def _quantised(node: Node, format: Codes, made: dict[Value, Value]) -> Node:
         build = partial(encoded(format, parts, length).as_weights, shape, 1, name_of(weights))
         made[weights] = constant_from(build)
     op = replace(node.op, arithmetic="int8")  # type: ignore[call-arg]
-    return replace(node, op=op, inputs=(rows, made[weights]))
+    return replace(node, op=op, inputs=(rows, made[weights], *choices))
 
 
 def _rounded(numbers: Array, format: Codes) -> tuple[Array, Array]:

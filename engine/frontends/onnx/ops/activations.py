@@ -69,6 +69,21 @@ def softplus(x: Value) -> Value:
     return in_floats(_softplus, x)
 
 
+@operator("ParametricSoftplus")
+def parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return in_floats(lambda v: alpha * _softplus(v * beta), x)
+
+
+@operator("ScaledTanh")
+def scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return in_floats(lambda v: alpha * ir.tanh(v * beta), x)
+
+
+@operator("Affine")
+def affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return in_floats(lambda v: v * alpha + beta, x)
+
+
 @operator("Softsign")
 def softsign(x: Value) -> Value:
     return in_floats(lambda v: v / (1 + abs(v)), x)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from devices.kernel.dtypes import I32
@@ -29,6 +30,13 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], Sequence[str]]] = {
     "ThresholdedRelu": (activations.thresholded_relu, ["alpha"]),
     "HardSigmoid": (activations.hard_sigmoid, ["alpha", "beta"]),
     "Selu": (activations.selu, ["alpha", "gamma"]),
+    "ScaledTanh": (activations.scaled_tanh, ["alpha", "beta"]),
+    "ParametricSoftplus": (activations.parametric_softplus, ["alpha", "beta"]),
+    "Softmax": (lambda x, axis=-1: ir.softmax(x, axis), ()),
+    "none": (lambda x: x, ()),
+    "sigmoid": (activations.sigmoid, ()),
+    "silu": (activations.swish, ()),
+    "swish": (activations.swish, ()),
 }
 
 
@@ -153,12 +161,73 @@ def bias_split_gelu(x: Value, bias: Value) -> Value:
     return (values * gelu(gates)).cast(x.dtype)
 
 
+@operator("BiasAdd", domain=DOMAIN)
+def bias_add(x: Value, bias: Value, skip: Value) -> Value:
+    return _with_skip(x, skip, bias).cast(x.dtype)
+
+
+@operator("BiasSoftmax", domain=DOMAIN)
+def bias_softmax(x: Value, bias: Value, *, is_inner_broadcast: int, axis: int = 1) -> Value:
+    """Each row of the bias serves a run of rows, or else the bias is repeated as a whole."""
+    axis = ir.axis_of(axis, x.rank)
+    count, width = ir.product(x.shape[:axis]), ir.product(x.shape[axis:])
+    own = bias.size // ir.larger(width, 1)
+    repeats = count // ir.larger(own, 1)
+    layout = [own, repeats, width] if is_inner_broadcast else [repeats, own, width]
+    shifts = ir.reshape(bias, ir.replaced(layout, int(bool(is_inner_broadcast)), 1))
+    y = ir.softmax(ir.reshape(ir.widened(x), layout) + ir.widened(shifts), -1)
+    return ir.reshape(y, x.shape).cast(x.dtype)
+
+
+def clamped_swiglu(gate: Value, up: Value, alpha: float, beta: float, limit: float) -> Value:
+    if limit < math.inf:
+        gate, up = ir.minimum(gate, limit), ir.clip(up, -limit, limit)
+    return activations.swiglu(gate, up + beta if beta else up, alpha=alpha)
+
+
+@operator("SwiGLU", domain=DOMAIN)
+def swiglu(
+    gate: Value,
+    up: Value | None = None,
+    *,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
+    limit: float = 0.0,
+    round_activation: int = 0,  # halves are carried in float32
+) -> Value:
+    if up is None:
+        gate, up = ir.split(gate, -1, [gate.shape[-1] // 2] * 2)
+    return clamped_swiglu(
+        gate, up, activation_alpha, activation_beta, limit if limit > 0 else math.inf
+    )
+
+
+@operator("GatedAdd", domain=DOMAIN)
+def gated_add(x: Value, y: Value, gate: Value, projection: Value | None = None) -> Value:
+    if projection is not None:
+        gate = activations.sigmoid(ir.matmul(gate, projection))
+    require_shape(y, list(x.shape), "Y")
+    require_shape(gate, [*x.shape[:-1], 1], "the gate")
+    return x + y * gate
+
+
+@operator("GatedRMSNorm", domain=DOMAIN)
+def gated_rms_norm(
+    x: Value, scale: Value, gate: Value, *, activation: str = "silu", epsilon: float = 1e-5
+) -> Value:
+    require_shape(gate, list(x.shape), "the gate")
+    heads = [*x.shape[:-1], x.shape[-1] // ir.larger(scale.size, 1), scale.size]
+    y, _, _ = _normalised(ir.reshape(ir.widened(x), heads), scale, None, epsilon, centred=False)
+    return (ir.reshape(y, x.shape) * activated(ir.widened(gate), activation)).cast(x.dtype)
+
+
 @operator("GemmFastGelu", domain=DOMAIN)
 def gemm_fast_gelu(x: Value, weights: Value, bias: Value | None = None) -> Value:
     return fast_gelu(ir.matmul(x, weights), bias)
 
 
 @operator("FusedMatMul", domain=DOMAIN)
+@operator("TransposeMatMul", domain=DOMAIN)
 def fused_matmul(
     a: Value,
     b: Value,
@@ -177,7 +246,7 @@ def fused_matmul(
     return (y if alpha == 1 else y * alpha).cast(a.dtype)
 
 
-def _activated(x: Value, name: str, *listed: float, **named: float) -> Value:
+def activated(x: Value, name: str, *listed: float, **named: float) -> Value:
     if name == "Clip":
         return ir.clip(x, *listed)
     if name not in _ACTIVATIONS:
@@ -198,11 +267,16 @@ def fused_conv(
     **attributes: Any,
 ) -> Value:
     y = conv(x, w, bias, **attributes)
-    return _activated(y if residual is None else y + residual, activation, *activation_params)
+    return activated(y if residual is None else y + residual, activation, *activation_params)
 
 
-@operator("FusedGemm", domain=DOMAIN)
-def fused_gemm(*operands: Value, activation: str = "", **attributes: Any) -> Value:
-    keys = [key for key in ("alpha", "beta", "gamma") if f"activation_{key}" in attributes]
-    parameters = {key: attributes.pop(f"activation_{key}") for key in keys}
-    return _activated(gemm(*operands, **attributes, opset=13), activation, **parameters)
+def _register_activated(name: str, product: Callable[..., Value]) -> None:
+    @operator(name, domain=DOMAIN)
+    def with_activation(*operands: Value, activation: str = "", **attributes: Any) -> Value:
+        keys = [key for key in attributes if key.startswith("activation_")]
+        parameters = {key.removeprefix("activation_"): attributes.pop(key) for key in keys}
+        return activated(product(*operands, **attributes), activation, **parameters)
+
+
+_register_activated("FusedGemm", partial(gemm, opset=13))
+_register_activated("FusedMatMulActivation", fused_matmul)

@@ -1,55 +1,63 @@
 """The attention operators of com.microsoft, which ONNX Runtime's optimiser puts into models."""
 
-import math
+from collections.abc import Sequence
+from typing import Any
 
-from devices.kernel.dtypes import I64
+from devices.kernel.dtypes import F32, I64
 from engine import ir
 from engine.frontends.onnx.ops.attention import (
     after_past,
     broadcast_to,
-    capped,
     grouped_matmul,
     join_heads,
-    keep_where,
-    masked_softmax,
     require_shape,
     rotate,
-    rows_at,
     scores_of,
     split_heads,
     within_window,
 )
+from engine.frontends.onnx.ops.microsoft import DOMAIN
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
 from engine.ir.movement import append_at
 
-DOMAIN = "com.microsoft"
-
-
-def _refuse(**features: object) -> None:
-    """Takes inputs and attributes that have no implementation, and which must be absent or 0."""
-    for name, value in features.items():
-        if isinstance(value, Value) or value:
-            raise ir.unsupported(f"{name} is not implemented")
+#: What is added to the score of a masked key, unless a node says otherwise.
+PENALTY = -10000.0
+_ROTARY_BASE = 10000.0
 
 
 def _part(x: Value, axis: int, position: int) -> Value:
     return ir.squeeze(ir.narrow(x, axis, position, 1), [axis])
 
 
-def _visible_keys(mask: Value, batch: Dim, keys: Dim) -> Value:
+def _visible_keys(mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
     """`[batch, 1, queries or 1, keys]` bools, from flags or from the ends and starts of runs."""
     if mask.rank in (2, 3):
         return ir.unsqueeze(mask > 0, [1, 2] if mask.rank == 2 else [1])
-    if mask.rank != 1:
-        raise ir.unsupported(f"a mask of {mask.rank} axes is not implemented")
-    bounds = mask.cast(I64)
-    if ir.assume(ir.same(mask.shape[0], batch)) or ir.static_size(mask.shape[0] - batch) == 0:
-        return ir.tabulate([batch, 1, 1, keys], lambda i: bounds[i[0]] > i[3])
-    ir.require_same(mask.shape[0], 2 * batch, "the length of the mask and twice the batch size")
-    return ir.tabulate(
-        [batch, 1, 1, keys], lambda i: (bounds[i[0]] > i[3]) & (bounds[batch + i[0]] <= i[3])
-    )
+    if mask.rank == 4:  # It is made for the longest sequence.
+        fits = (ir.smaller(*mask.shape[2:]) >= keys) * (keys >= queries)
+        ir.require(fits, "the mask does not cover the ", keys, " keys")
+        return ir.narrow(ir.narrow(mask, 2, keys - queries, queries), 3, 0, keys) > 0
+    (length,), bounds = mask.shape, mask.cast(I64)
+    # The longest form has the ends first too, and then what only a packed batch needs.
+    has_starts = ir.same(length, 2 * batch)
+    is_known = ir.same(length, batch) + has_starts + ir.same(length, 3 * batch + 2) > 0
+    ir.require(is_known, "a mask of ", length, " does not suit a batch of ", batch)
+
+    def at(i: Shape) -> Expr:
+        return (bounds[i[0]] > i[3]) & (ir.when(has_starts, bounds[batch + i[0]], 0) <= i[3])
+
+    return ir.tabulate([batch, 1, 1, keys], at)
+
+
+def masked(scores: Value, mask: Value | None, bias: Value | None, penalty: float) -> Value:
+    """Masked keys are not removed: `penalty` is added to them."""
+    if bias is not None:
+        scores += broadcast_to(bias.cast(scores.dtype), scores.shape, "attention_bias")
+    if mask is None:
+        return scores
+    visible = _visible_keys(mask, scores.shape[0], *scores.shape[2:])
+    return ir.where(broadcast_to(visible, scores.shape, "the mask"), scores, scores + penalty)
 
 
 def _attend(
@@ -63,17 +71,98 @@ def _attend(
     scale: float,
     penalty: float,
 ) -> tuple[Value, Value]:
-    """The joined heads and the scores. Masked keys are not removed: `penalty` is added to them."""
-    scores = scores_of(q, k, scale or None)
-    if bias is not None:
-        scores += broadcast_to(bias.cast(scores.dtype), scores.shape, "attention_bias")
-    if mask is not None:
-        visible = _visible_keys(mask, q.shape[0], k.shape[2])
-        scores = ir.where(broadcast_to(visible, scores.shape, "the mask"), scores, scores + penalty)
+    """The joined heads and the scores."""
+    scores = masked(scores_of(q, k, scale or None), mask, bias, penalty)
     if causal_offset is not None:
         scores = within_window(scores, causal_offset, -1, 0)
     y = grouped_matmul(ir.softmax(scores, -1), ir.widened(v))
     return join_heads(y.cast(q.dtype)), scores.cast(q.dtype)
+
+
+def _cached(
+    past: Value | None, new: Value, length: Value | None, beams: Value | None
+) -> tuple[Value, Value]:
+    """The next cache, and the tokens to attend to.
+
+    With a `length`, `past` is a buffer that holds so many. `beams[batch, beam, token]` then says
+    which beam's cache has each of them.
+    """
+    if past is None or length is None:
+        return (joined := after_past(past, new)), joined
+    (held,), (samples, heads, tokens, size) = ir.dims(length), new.shape
+    require_shape(past, [samples, heads, past.shape[2], size], "the past")
+    total, room = held + tokens, past.shape[2]
+    ir.require((held >= 0) * (total <= room), "a past of ", held, " does not fit a cache of ", room)
+    present = append_at(past, new, ir.tabulate([samples], lambda _: ir.index(held)), 2, room)
+    if beams is None:
+        return present, ir.narrow(present, 2, 0, total)
+    _, width, reach = beams.shape
+    ir.require_same(beams.shape[0] * width, samples, "the beams of cache_indirection and the batch")
+    ir.require(reach >= held, "cache_indirection has fewer than ", held, " tokens")
+    by_beam = ir.reshape(present, [beams.shape[0], width, heads, room, size])
+
+    def at(i: Shape) -> Expr:
+        sample, own = i[0] // width, i[0] % width
+        beam = ir.when(i[2] < held, beams[sample, own, i[2]].cast(I64), ir.index(own))
+        return by_beam[(sample, beam, *i[1:])]
+
+    return present, ir.tabulate([samples, heads, total, size], at)
+
+
+def _at_positions(x: Value, first: Dim, size: Dim) -> Value:
+    """The rotary embedding of GPT-NeoX, for the first `size` elements of each head."""
+
+    def angle(i: Shape) -> Expr:
+        share = ir.lift(2 * i[1], F32) / ir.lift(size, F32)
+        return ir.lift(first + i[0], F32) / ir.power(ir.const(_ROTARY_BASE, F32), share)
+
+    angles = ir.tabulate([x.shape[2], size // 2], angle)
+    return rotate(x, ir.cos(angles), ir.sin(angles), 0)
+
+
+def projections(x: Value, weights: Value, bias: Value | None, sizes: Sequence[Dim]) -> list[Value]:
+    """Three products, each with its bias as an epilogue, write each of the parts densely."""
+    sizes = sizes or (weights.shape[-1] // 3,) * 3
+    parts = [ir.matmul(x, part) for part in ir.split(weights, -1, sizes)]
+    return parts if bias is None else [a + b for a, b in zip(parts, ir.split(bias, 0, sizes))]
+
+
+def attend_to_self(
+    parts: Sequence[Value],
+    mask: Value | None = None,
+    past: Value | None = None,
+    bias: Value | None = None,
+    past_length: Value | None = None,
+    beams: Value | None = None,
+    *,
+    num_heads: int,
+    unidirectional: int = 0,
+    scale: float = 0.0,
+    mask_filter_value: float = PENALTY,
+    do_rotary: int = 0,
+    rotary_embedding_dim: int = 0,
+    past_present_share_buffer: int = 0,
+    outputs: int = 1,
+) -> list[Value]:
+    """`parts` are the queries, keys and values, and `past` has the last two stacked."""
+    q, k, v = (split_heads(part, num_heads) for part in parts)
+    pasts: Sequence[Value | None] = [None, None]
+    if past is not None:
+        ir.require_same(past.shape[0], 2, "the first size of past and 2")
+        pasts = [_part(past, 0, n) for n in range(2)]
+        if past_present_share_buffer and past_length is None:
+            raise ir.invalid("past_present_share_buffer needs past_sequence_length")
+    length = past_length if past_present_share_buffer else None
+    present_v, v = _cached(pasts[1], v, length, beams)
+    held = v.shape[2] - q.shape[2]
+    if do_rotary:
+        q, k = (_at_positions(x, held, rotary_embedding_dim or q.shape[3]) for x in (q, k))
+    present_k, k = _cached(pasts[0], k, length, beams)
+    offset = held if unidirectional else None
+    y, _ = _attend(
+        q, k, v, mask, bias, causal_offset=offset, scale=scale, penalty=mask_filter_value
+    )
+    return [y, ir.stack([present_k, present_v])] if outputs > 1 else [y]
 
 
 @operator("Attention", domain=DOMAIN)
@@ -81,36 +170,32 @@ def attention(
     x: Value,
     weights: Value,
     bias: Value | None = None,
-    mask: Value | None = None,
-    past: Value | None = None,
-    attention_bias: Value | None = None,
-    past_sequence_length: Value | None = None,
-    *,
-    num_heads: int,
-    qkv_hidden_sizes: tuple[int, ...] = (),
-    unidirectional: int = 0,
-    scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
-    do_rotary: int = 0,
-    rotary_embedding_dim: int = 0,
-    past_present_share_buffer: int = 0,
+    *operands: Value | None,
+    qkv_hidden_sizes: Sequence[int] = (),
     outputs: int,
+    **attributes: Any,
 ) -> list[Value]:
-    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    sizes = qkv_hidden_sizes or (weights.shape[-1] // 3,) * 3
-    # Three products, each with its bias as an epilogue, write each of the parts densely.
-    parts = [ir.matmul(x, part) for part in ir.split(weights, -1, sizes)]
-    if bias is not None:
-        parts = [part + shift for part, shift in zip(parts, ir.split(bias, 0, sizes))]
-    q, k, v = (split_heads(part, num_heads) for part in parts)
-    if past is not None:
-        ir.require_same(past.shape[0], 2, "the first size of past and 2")
-        k, v = after_past(_part(past, 0, 0), k), after_past(_part(past, 0, 1), v)
-    offset = k.shape[2] - q.shape[2] if unidirectional else None
-    y, _ = _attend(
-        q, k, v, mask, attention_bias, causal_offset=offset, scale=scale, penalty=mask_filter_value
+    parts = projections(x, weights, bias, qkv_hidden_sizes)
+    return attend_to_self(parts, *operands, outputs=outputs, **attributes)
+
+
+@operator("DecoderMaskedSelfAttention", domain=DOMAIN)
+def decoder_masked_self_attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    mask: Value | None,
+    past: Value,
+    attention_bias: Value | None,
+    past_length: Value,
+    beam_width: Value | None = None,  # the shape of `beams` has it too
+    beams: Value | None = None,
+    **attributes: Any,
+) -> list[Value]:
+    parts = projections(x, weights, bias, ())
+    return attend_to_self(
+        parts, mask, past, attention_bias, past_length, beams, outputs=2, **attributes
     )
-    return [y, ir.stack([k, v])] if outputs > 1 else [y]
 
 
 def _unpacked(packed: Value, count: int) -> list[Value]:
@@ -130,15 +215,14 @@ def multi_head_attention(
     attention_bias: Value | None = None,
     past_key: Value | None = None,
     past_value: Value | None = None,
-    past_sequence_length: Value | None = None,
-    cache_indirection: Value | None = None,
+    past_length: Value | None = None,
+    beams: Value | None = None,
     *,
     num_heads: int,
     unidirectional: int = 0,
     scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
+    mask_filter_value: float = PENALTY,
 ) -> list[Value]:
-    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if k is None:
         q, k, v = _unpacked(q, 3)
     elif v is None:
@@ -152,138 +236,42 @@ def multi_head_attention(
     q = split_heads(q, num_heads)
     if k.rank == 3:
         k, v = split_heads(k, num_heads), split_heads(v, num_heads)
-    k, v = after_past(past_key, k), after_past(past_value, v)
-    offset = (0 if past_key is None else past_key.shape[2]) if unidirectional else None
+    present_key, keys = _cached(past_key, k, past_length, beams)
+    present_value, values = _cached(past_value, v, past_length, beams)
     y, scores = _attend(
-        q, k, v, mask, attention_bias, causal_offset=offset, scale=scale, penalty=mask_filter_value
+        q,
+        keys,
+        values,
+        mask,
+        attention_bias,
+        causal_offset=keys.shape[2] - k.shape[2] if unidirectional else None,
+        scale=scale,
+        penalty=mask_filter_value,
     )
-    return [y, k, v, scores]
+    return [y, present_key, present_value, scores]
 
 
-def _appended(past: Value | None, new: Value, starts: Value, length: Dim) -> Value:
-    """A cache of `length` tokens: for each sample `starts` from `past`, then `new`, then zeros."""
-    batch, heads, tokens, size = new.shape
-    if past is None:
-        return ir.pad(new, [0] * 4, [0, 0, length - tokens, 0])
-    require_shape(past, [batch, heads, past.shape[2], size], "the past")
-    return append_at(past, new, starts, 2, length)
-
-
-def _softmax_with_sink(scores: Value, sinks: Value) -> Value:
-    """A softmax in which each head has one more score, whose weight is dropped."""
-    batch, heads, queries, keys = scores.shape
-    column = broadcast_to(ir.reshape(sinks, [heads, 1, 1]), (batch, heads, queries, 1), "head_sink")
-    return ir.narrow(ir.softmax(ir.concat([scores, column.cast(scores.dtype)], 3), -1), 3, 0, keys)
-
-
-@operator("GroupQueryAttention", domain=DOMAIN)
-def group_query_attention(
+@operator("DecoderMaskedMultiHeadAttention", domain=DOMAIN)
+def decoder_masked_multi_head_attention(
     q: Value,
-    k: Value | None,
-    v: Value | None,
-    past_key: Value | None,
-    past_value: Value | None,
-    last_positions: Value,
-    total_length: Value,
-    cos: Value | None = None,
-    sin: Value | None = None,
-    positions: Value | None = None,
+    k: Value | None = None,
+    v: Value | None = None,
+    mask: Value | None = None,
     attention_bias: Value | None = None,
-    head_sink: Value | None = None,
-    k_scale: Value | None = None,
-    v_scale: Value | None = None,
-    q_norm_weight: Value | None = None,
-    k_norm_weight: Value | None = None,
-    query_seqlens: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    past_length: Value | None = None,
+    beam_width: Value | None = None,  # the shape of `beams` has it too
+    beams: Value | None = None,
+    bias: Value | None = None,
     *,
-    num_heads: int,
-    kv_num_heads: int,
-    scale: float = 0.0,
-    softcap: float = 0.0,
-    causal: int = 1,
-    local_window_size: int = -1,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-    smooth_softmax: int = 0,
-    qk_output: int = 0,
-    sliding_window_cache: int = 0,
-    **_: object,  # attributes of the inputs that are refused
+    past_present_share_buffer: int = 0,
+    output_qk: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
-    _refuse(k_scale=k_scale, v_scale=v_scale, sliding_window_cache=sliding_window_cache)
-    _refuse(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight, query_seqlens=query_seqlens)
-    if k is None or v is None:
-        counts = [num_heads, kv_num_heads, kv_num_heads]
-        q, k, v = ir.split(split_heads(q, sum(counts)), 1, counts)
-    else:
-        q = split_heads(q, num_heads)
-        k, v = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
-    batch, _heads, tokens, _size = q.shape
-    (total,) = ir.dims(total_length)
-    ir.require(total >= tokens, "total_sequence_length is less than the ", tokens, " new tokens")
-    lengths = ir.reshape(last_positions, [batch]).cast(I64) + 1
-
-    pasts = [past for past in (past_key, past_value) if past is not None]
-    for past in pasts:
-        require_shape(past, [batch, kv_num_heads, *pasts[0].shape[2:3], past.shape[-1]], "the past")
-    held = pasts[0].shape[2] if len(pasts) == 2 else 0
-
-    def start(i: Shape) -> Expr:
-        # A first prompt starts at 0 in every sample, and shorter ones are padded on the right.
-        fits = (lengths[i] > 0) & (lengths[i] <= total)
-        cached = ir.maximum(lengths[i] - tokens, 0)
-        short = ir.fault(I64, "seqlens_k asks for more tokens than the past has")
-        outside = ir.fault(I64, "seqlens_k is outside total_sequence_length")
-        return ir.when(fits, ir.when(cached <= held, cached, short - 1), outside - 1)
-
-    starts = ir.tabulate([batch], start)
-    if do_rotary:
-        if cos is None or sin is None:
-            raise ir.invalid("do_rotary needs cos_cache and sin_cache")
-        if positions is None:
-            positions = ir.unsqueeze(ir.maximum(starts, 0), [1]) + ir.arange(tokens)
-        cos, sin = rows_at(cos, positions), rows_at(sin, positions)
-        q, k = rotate(q, cos, sin, rotary_interleaved), rotate(k, cos, sin, rotary_interleaved)
-    capacity = total if past_key is None else ir.larger(total, past_key.shape[2])
-    k, v = _appended(past_key, k, starts, capacity), _appended(past_value, v, starts, capacity)
-
-    raw = scores_of(q, ir.narrow(k, 2, 0, total), scale or None)
-    scores = capped(raw, softcap)
-    if attention_bias is not None:
-        ir.require(attention_bias.shape[-1] >= total, "attention_bias has fewer keys than ", total)
-        bias = ir.narrow(attention_bias, -1, 0, total).cast(scores.dtype)
-        scores += broadcast_to(bias, scores.shape, "attention_bias")
-    scores = keep_where(scores, lambda sample, _, key: lengths[sample] > key)
-    left = local_window_size - 1 if local_window_size > 0 else -1
-    scores = within_window(scores, starts, left, 0 if causal else -1)
-    if head_sink is None and smooth_softmax == 1:
-        head_sink = ir.full([num_heads], 0, scores.dtype)
-    weights = masked_softmax(scores) if head_sink is None else _softmax_with_sink(scores, head_sink)
-    y = grouped_matmul(weights, ir.widened(ir.narrow(v, 2, 0, total)))
-    shown = weights if qk_output == 2 else ir.where(scores > -math.inf, scores, 0)
-    return [join_heads(y.cast(q.dtype)), k, v, shown.cast(q.dtype)]
-
-
-@operator("RotaryEmbedding", domain=DOMAIN)
-def rotary_embedding(
-    x: Value,
-    positions: Value,
-    cos: Value,
-    sin: Value,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    is_packed_batching: int = 0,
-    scale: float = 1.0,  # it only matters to whoever fills the caches
-) -> Value:
-    _refuse(is_packed_batching=is_packed_batching)
-    if rotary_embedding_dim:
-        pairs = rotary_embedding_dim // 2
-        ir.require(cos.shape[-1] >= pairs, "the caches are narrower than ", pairs)
-        ir.require(sin.shape[-1] >= pairs, "the caches are narrower than ", pairs)
-        cos, sin = ir.narrow(cos, -1, 0, pairs), ir.narrow(sin, -1, 0, pairs)
-    heads = x if x.rank == 4 else split_heads(x, num_heads or x.shape[-1] // (2 * cos.shape[-1]))
-    if positions.rank < 2:
-        positions = ir.reshape(positions, [1, 1]).cast(I64) + ir.arange(heads.shape[2])
-    y = rotate(heads, rows_at(cos, positions), rows_at(sin, positions), interleaved)
-    return y if x.rank == 4 else join_heads(y)
+    if k is None:
+        q, k, v = ir.split(q, -1, [q.shape[-1] // 3] * 3)
+    length = past_length if past_present_share_buffer else None
+    return multi_head_attention(
+        q, k, v, bias, mask, attention_bias, past_key, past_value, length, beams, **attributes
+    )

@@ -8,6 +8,7 @@ from typing import Any
 from devices.kernel.dtypes import I64
 from engine import ir
 from engine.frontends.onnx.ops import activations
+from engine.frontends.onnx.ops.attention import require_shape
 from engine.frontends.onnx.ops.control import reversed_rows
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Value
@@ -16,6 +17,8 @@ from engine.ir.loops import Trip
 from engine.ir.sequences import row
 
 Activation = Callable[[Value], Value]
+#: Multiplies rows by a direction's matrix. It also gets the direction, and "W" or "R".
+Multiply = Callable[[Value, Value, int, str], Value]
 
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 #: Each function, and the defaults of the alpha and the beta that it takes.
@@ -23,10 +26,10 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
     "relu": (activations.relu, {}),
     "tanh": (ir.tanh, {}),
     "sigmoid": (ir.sigmoid, {}),
-    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1, "beta": 0}),
+    "affine": (activations.affine, {"alpha": 1, "beta": 0}),
     "leakyrelu": (activations.leaky_relu, {"alpha": 0.01}),
     "thresholdedrelu": (activations.thresholded_relu, {"alpha": 1}),
-    "scaledtanh": (lambda x, alpha, beta: alpha * ir.tanh(x * beta), {"alpha": 1, "beta": 1}),
+    "scaledtanh": (activations.scaled_tanh, {"alpha": 1, "beta": 1}),
     "hardsigmoid": (activations.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
     "elu": (activations.elu, {"alpha": 1}),
     "softsign": (activations.softsign, {}),
@@ -113,6 +116,10 @@ def gru(
     return _Layer(**attributes).run(cell, 3, ["Sigmoid", "Tanh"], x, w, r, b, lengths, [h])
 
 
+def _in_floats(rows: Value, matrix: Value, direction: int, name: str) -> Value:
+    return ir.matmul(rows, matrix)
+
+
 @operator("LSTM", since=7)
 def lstm(
     x: Value,
@@ -125,16 +132,17 @@ def lstm(
     peepholes: Value | None = None,
     *,
     input_forget: int = 0,
+    multiply: Multiply = _in_floats,
     **attributes: Any,
 ) -> list[Value]:
     if peepholes is not None:
-        _require_shape(peepholes, [r.shape[0], 3 * r.shape[-1]], "P")
+        require_shape(peepholes, [r.shape[0], 3 * r.shape[-1]], "P")
 
     def cell(d: _Direction) -> tuple[Value, Step]:
         peeps = None if peepholes is None else _of_direction(peepholes, d.number)
 
         def step(projected: Value, states: list[Value]) -> list[Value]:
-            sums, old = projected + ir.matmul(states[0], d.weights), states[1]
+            sums, old = projected + multiply(states[0], d.weights, d.number, "R"), states[1]
 
             def gate(n: int, memory: Value) -> Value:
                 total = d.gates(sums, n)
@@ -150,7 +158,7 @@ def lstm(
         return d.input_bias + d.hidden_bias, step
 
     names = ["Sigmoid", "Tanh", "Tanh"]
-    return _Layer(**attributes).run(cell, 4, names, x, w, r, b, lengths, [h, c])
+    return _Layer(**attributes).run(cell, 4, names, x, w, r, b, lengths, [h, c], multiply)
 
 
 @dataclass(frozen=True)
@@ -176,6 +184,7 @@ class _Layer:
         b: Value | None,
         lengths: Value | None,
         initial: Sequence[Value | None],
+        multiply: Multiply = _in_floats,
     ) -> list[Value]:
         if self.direction not in _REVERSED or (x.rank, r.rank) != (3, 3):
             raise ir.invalid(f"X and R need 3 axes, and a direction among {', '.join(_REVERSED)}")
@@ -183,16 +192,16 @@ class _Layer:
         hidden = r.shape[-1] if self.hidden_size is None else self.hidden_size
         x = ir.widened(self._time_first(x))
         _, batch, width = x.shape
-        _require_shape(w, [count, gates * hidden, width], "W")
-        _require_shape(r, [count, gates * hidden, hidden], "R")
+        require_shape(w, [count, gates * hidden, width], "W")
+        require_shape(r, [count, gates * hidden, hidden], "R")
         b = ir.full([count, 2 * gates * hidden], 0, dtype) if b is None else b
-        _require_shape(b, [count, 2 * gates * hidden], "B")
+        require_shape(b, [count, 2 * gates * hidden], "B")
         blank = ir.full([count, batch, hidden], 0, dtype)
         states = [blank if state is None else self._time_first(state) for state in initial]
         for state in states:
-            _require_shape(state, [count, batch, hidden], "an initial state")
+            require_shape(state, [count, batch, hidden], "an initial state")
         if lengths is not None:
-            _require_shape(lengths, [batch], "sequence_lens")
+            require_shape(lengths, [batch], "sequence_lens")
             lengths = _checked_lengths(lengths, x.shape[0])
         functions = list(self._functions(defaults, count))
         results = []
@@ -201,7 +210,7 @@ class _Layer:
             weights = ir.transpose(_of_direction(r, n), [1, 0])
             own = functions[n * len(defaults) : (n + 1) * len(defaults)]
             bias, step = cell(_Direction(n, weights, biases[0], biases[1], own, self.clip))
-            projected = ir.matmul(x, ir.transpose(_of_direction(w, n), [1, 0])) + bias
+            projected = multiply(x, ir.transpose(_of_direction(w, n), [1, 0]), n, "W") + bias
             first = [_of_direction(state, n) for state in states]
             results.append(_unroll(step, projected, first, lengths, backwards))
         outputs, *finals = zip(*results)
@@ -258,10 +267,3 @@ def _checked_lengths(lengths: Value, steps: Dim) -> Value:
 
 def _of_direction(x: Value, number: int) -> Value:
     return ir.widened(ir.tabulate(x.shape[1:], lambda i: x[(number, *i)]))
-
-
-def _require_shape(x: Value, shape: Sequence[Dim], name: str) -> None:
-    if x.rank != len(shape):
-        raise ir.invalid(f"{name} must have {len(shape)} axes, and is {x.type}")
-    for axis, size in enumerate(shape):
-        ir.require_same(x.shape[axis], size, f"axis {axis} of {name} and its expected size")

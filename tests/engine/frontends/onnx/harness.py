@@ -7,10 +7,11 @@ a type, as in `=> (y)`. `weights` maps further names to arrays, which become ini
 """
 
 import os
+from typing import NamedTuple
 
 import numpy as np
 import onnx
-from onnx import numpy_helper, parser
+from onnx import helper, numpy_helper, parser
 
 import engine
 from engine.frontends.onnx.importer import OnnxGraph
@@ -19,11 +20,17 @@ from engine.interpreter.dataflow import Frame, run_block
 from engine.runtime.variants import Family, Variant, Variants
 
 EXECUTORS = ("interpreter", "vm")
+#: For `check`, where a case differs from a compiled one only in what it traces.
+TRACED = ("interpreter",)
 OTHER_DOMAINS = {"com.microsoft": 1, "ai.onnx.ml": 3}
 
 
 def f32(values):
     return np.array(values, np.float32)
+
+
+def i32(values):
+    return np.array(values, np.int32)
 
 
 def i64(values):
@@ -32,6 +39,31 @@ def i64(values):
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def steps(*shape, dtype=np.uint8, seed=0):
+    """Random bytes."""
+    return np.random.default_rng([seed, *shape]).integers(0, 256, shape).astype(dtype)
+
+
+class Fixed(NamedTuple):
+    """An input of `graph` that is an initialiser."""
+
+    array: np.ndarray
+
+
+def graph(operator, attributes, inputs, outputs="y", domain="com.microsoft."):
+    """The model and the feed of a node whose inputs are arrays, with every size free, or None."""
+    given = {f"x{n}": array for n, array in enumerate(inputs) if array is not None}
+    weights = {name: x.array for name, x in given.items() if isinstance(x, Fixed)}
+    feed = {name: x for name, x in given.items() if name not in weights}
+    names = ", ".join('""' if array is None else f"x{n}" for n, array in enumerate(inputs))
+    call = f"{domain}{operator}{f'<{attributes}>' if attributes else ''}({names})"
+    model = model_of(f"g () => ({outputs}) {{ {outputs} = {call} }}", 21 if domain else 9, weights)
+    for name, x in feed.items():
+        code = helper.np_dtype_to_tensor_dtype(x.dtype)
+        model.graph.input.append(helper.make_tensor_value_info(name, code, [None] * x.ndim))
+    return model, feed
 
 
 def model_of(text, opset=21, weights=None):
@@ -78,8 +110,9 @@ class Interpreted:
 
 
 def load(text, opset=21, weights=None, executor="interpreter"):
-    """A function from a feed to the list of outputs."""
-    return engine.load(model_of(text, opset, weights), device="cpu", executor=executor).run
+    """A function from a feed to the list of outputs. The name of a device stands for its VM."""
+    device, executor = ("cpu", executor) if executor in EXECUTORS else (executor, "vm")
+    return engine.load(model_of(text, opset, weights), device=device, executor=executor).run
 
 
 def run(text, feed, opset=21, weights=None, executor="interpreter"):
