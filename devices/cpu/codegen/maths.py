@@ -10,10 +10,10 @@ from devices.cpu.codegen.builder import DOUBLE, FLOAT, INT32, Operand, Value
 
 #: (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2, in ascending powers.
 _EXP = (0.500000008, 0.166665159, 0.0416662629, 0.00836916262, 0.00139464627)
-#: erf(x) / erfc(x) as x P(x) / (y Q(y)) with y = end - x, and the end, from which erf rounds to 1.
+#: erf(x) / erfc(x) as x P(x) / ((end - x) Q(x)), and the end, from which erf rounds to 1.
 _ERF = (
-    (1, -0.473554799, 0.209596251, 0.00520146749, 0.00456800331, 0.000246662992, 0.00172461324),
-    (-9.2592532e-06, 0.000191934421, -0.000594362938, 0.0010576229, -0.000782045539, 0.00035432015),
+    (0.99999994, -0.47355467, 0.209596, 0.005201462, 0.0045679975, 0.00024666282, 0.0017246132),
+    (0.22155671, -0.29952908, 0.16378564, -0.045236114, 0.0063043567, -0.00035432004),
     4.0,
 )
 #: tanh(x) as x P(x^2) / Q(x^2), and the |x| from which it rounds to 1.
@@ -89,8 +89,8 @@ def _erf(x: Value) -> Value:
     """As a / (a + b), which is good to the last bits near 1, where GELU's 1 + erf cancels."""
     above, below, end = _ERF
     size = at_most(x.fn.intrinsic("fabs", x), end)
-    rest, share = end - size, size * _polynomial(size, above)
-    return x.fn.intrinsic("copysign", share / fma(rest, _polynomial(rest, below), share), x)
+    share = size * _polynomial(size, above)
+    return x.fn.intrinsic("copysign", share / fma(end - size, _polynomial(size, below), share), x)
 
 
 def _tanh(x: Value) -> Value:

@@ -21,7 +21,7 @@ def evaluate(name, x):
 
 
 @pytest.mark.parametrize(
-    ("name", "ulps"), [("exp", 2), ("log", 2), ("erf", 6), ("tanh", 6), ("sin", 2), ("cos", 2)]
+    ("name", "ulps"), [("exp", 2), ("log", 2), ("erf", 4), ("tanh", 6), ("sin", 2), ("cos", 2)]
 )
 def test_accuracy(any_cpu, name, ulps):
     every_size = np.arange(0, 1 << 32, 40009).astype(np.uint32).view(F32)

@@ -95,11 +95,10 @@ def test_codes_stay_narrow_and_are_read_in_place(level, atol, device):
     for feed in for_counts(1, 50):
         assert_same(loaded.run(feed), exact(feed), atol=atol)
     assert held_bytes(loaded) <= 1.1 * sum(x.nbytes for x in operands)
-    arithmetic = "int8" if level and device == "cpu" else "float32"
-    assert {(str(p.weights.packing.format), p.arithmetic) for p in products(loaded)} <= {
-        ("4-bit codes/32", arithmetic),
-        ("4-bit codes/row", arithmetic),
-    }
+    assert [p.weights.packing.format.bits for p in products(loaded)] == [4] * 3
+    assert all(
+        (p.arithmetic == "int8") == (level > 0 and device == "cpu") for p in products(loaded)
+    )
 
 
 @pytest.mark.parametrize("normalised", [0, 1])

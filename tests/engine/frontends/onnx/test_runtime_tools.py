@@ -22,7 +22,8 @@ def optimised(model, path):
 
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_a_dynamically_quantised_encoder(per_channel, tmp_path):
-    text = """g (int32[b,s] ids, int32[b,s] kinds, int32[b,s] mask) => (float[s,2,b,8] y) {
+    text = """g (int32[b,s] ids, int32[b,s] kinds, int32[b,s] mask) => (float[s,2,b,8] y)
+        <float[s,b,16] t> {
         [e] e, lengths = com.microsoft.EmbedLayerNormalization
             (ids, kinds, words, places, segments, gamma, beta, mask)
         [a] a = com.microsoft.Attention <num_heads = 2> (e, w, bias, lengths)
