@@ -10,7 +10,7 @@ from engine.ir import Dim, Expr, Shape, Value
 
 
 class Routing:
-    """For `choices[rows, k]`, each of which must be in `range(count)`."""
+    """For int64 `choices[rows, k]`. The caller makes sure that each is in `range(count)`."""
 
     def __init__(self, choices: Value, count: int) -> None:
         self._shape, pairs = choices.shape, choices.size
@@ -18,7 +18,7 @@ class Routing:
         # tiles of one row, and so none.
         height = self._height = ir.smaller(pairs // count + 1, pairs // (8 * count) + 6)
         tiles = (pairs + ir.smaller(pairs, count) * (height - 1)) // height
-        wanted = self._wanted = _checked(ir.reshape(choices, [pairs]), count)
+        wanted = self._wanted = ir.reshape(choices, [pairs])
         order = self._order = ir.argsort(wanted, 0)
 
         def tally(i: Shape) -> Expr:
@@ -59,9 +59,10 @@ class Routing:
 
     def chosen(self, stack: Value) -> Value:
         """Each tile's member of `[count, ...]`. A product reads constant ones where they lie."""
+        count = ir.require_same(stack.shape[0], self._gaps.size, "the counts of experts")
         return ir.tabulate(
             [self._firsts.size, *stack.shape[1:]],
-            lambda i: stack[(ir.in_range(self._matrices[i[0]], stack.shape[0]), *i[1:])],
+            lambda i: stack[(ir.in_range(self._matrices[i[0]], count), *i[1:])],
         )
 
     def collected(self, tiles: Value) -> Value:
@@ -75,12 +76,3 @@ class Routing:
             [*self._shape, rows.shape[1]],
             lambda i: rows[ir.in_range(places[i[0] * self._shape[1] + i[1]], rows.shape[0]), i[2]],
         )
-
-
-def _checked(choices: Value, count: int) -> Value:
-    def at(i: Shape) -> Expr:
-        choice = choices[i].cast(I64)
-        outside = ir.fault(I64, "an index is out of range")
-        return ir.when((choice >= 0) & (choice < count), choice, outside)
-
-    return ir.tabulate(choices.shape, at)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from devices.kernel.dtypes import I64
 from engine import ir
@@ -283,7 +282,11 @@ def sparse_attention(
     sin: Value | None = None,
     *,
     sparse_block_size: int,
-    **attributes: Any,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
 ) -> list[Value]:
     """The heads take the layouts in turn. Each lists the blocks of keys for a block of queries."""
     if (row_starts.rank, columns.rank) != (2, 2) or sparse_block_size < 1:
@@ -309,5 +312,6 @@ def sparse_attention(
 
     return group_query_attention(
         q, k, v, past_key, past_value, lengths - 1, total_length, cos, sin,
-        allowed=allowed, **attributes,
+        num_heads=num_heads, kv_num_heads=kv_num_heads, scale=scale, allowed=allowed,
+        do_rotary=do_rotary, rotary_interleaved=rotary_interleaved,
     )  # fmt: skip

@@ -171,7 +171,8 @@ def paged_attention(
     ragged = Ragged(offsets, q.shape[0])
     require_shape(past_lengths, [ragged.batch], "past_seqlens")
     require_shape(table, [ragged.batch, table.shape[-1]], "block_table")
-    starts = past_lengths.cast(I64)
+    negative = ir.fault(I64, "past_seqlens is negative")
+    starts = ir.elementwise(lambda n: ir.when(n >= 0, n.cast(I64), negative), past_lengths)
     positions = ir.take(starts, ragged.samples, 0) + ragged.places
     v = k if value_cache is None else v
     k, v = (None if x is None else ir.unsqueeze(x, [0]) for x in (k, v))

@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 
 import engine
+from devices.cuda.codegen.runs import Run
+from devices.cuda.codegen.sums import Operand
 from engine.errors import ModelError, RunError, ShapeError, UnsupportedError
 from tests.engine.frontends.onnx.harness import (
     TRACED,
     Fixed,
+    Interpreted,
     assert_same,
     check,
     f32,
@@ -66,6 +69,13 @@ def test_any_count_of_tokens_and_any_balance(device):
     assert run(model, for_counts(0)[0], executor=device)[0].shape == (0, HIDDEN)
 
 
+def test_one_variant_serves_every_count_of_tokens():
+    model = Interpreted(mixture("MoE", SWIGLU, floats(2))[0])
+    for feed in for_counts(1, 2, 70):
+        model(feed)
+    assert len(model.modules) == 1
+
+
 def test_an_expert_that_is_not_chosen_is_not_read():
     operands = floats()
     model, feed = mixture("MoE", 'activation_type="relu"', operands, tokens=1)
@@ -87,14 +97,20 @@ def test_codes(bits, block, zeros, normalised):
 
 
 @pytest.mark.parametrize(("level", "atol"), [(0, 1e-4), (4, 0.15)])
-def test_codes_stay_narrow_and_are_read_in_place(level, atol, device):
+def test_codes_stay_narrow_and_are_read_in_place(level, atol, device, tmp_path):
     attributes, operands = f"{SWIGLU}, block_size=32, normalize_routing_weights=1", codes(4, 32)
     exact = oracle(mixture("QMoE", attributes, operands)[0])
     model, _ = mixture("QMoE", f"{attributes}, accuracy_level={level}", operands)
     loaded = engine.load(model, device=device)
     for feed in for_counts(1, 50):
         assert_same(loaded.run(feed), exact(feed), atol=atol)
+    loaded.executable.save(tmp_path / "saved.engine")
+    assert_same(engine.load(tmp_path / "saved.engine", device=device).run(feed), loaded.run(feed))
     assert held_bytes(loaded) <= 1.1 * sum(x.nbytes for x in operands)
+    if device != "cpu":  # One load still takes a whole run of codes.
+        body = products(loaded)[0]
+        loads = Run(Operand(body.weights.element, packed=True), body.k, 32).loads
+        assert max(load.nbytes for load in loads) == 16
     assert [p.weights.packing.format.bits for p in products(loaded)] == [4] * 3
     assert all(
         (p.arithmetic == "int8") == (level > 0 and device == "cpu") for p in products(loaded)
@@ -184,6 +200,12 @@ def test_the_sparse_mixer_shares_a_weight_among_near_logits():
 def test_refusals(attributes, k, error, message):
     with pytest.raises(error, match=message):
         run(*mixture("QMoE", attributes, codes(4, 0), k=k))
+
+
+def test_every_layer_must_have_every_expert():
+    first, bias, second, _ = floats()
+    with pytest.raises(ShapeError, match="the counts of experts differ, 4 and 5"):
+        run(*mixture("MoE", 'activation_type="relu"', [first, bias, second[:4]]))
 
 
 @pytest.mark.parametrize("weights", ["stored", "int8"])

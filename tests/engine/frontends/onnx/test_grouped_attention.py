@@ -171,3 +171,5 @@ def test_paged_attention_is_attention_for_each_sequence(device):
     check(model, feed, want=[np.concatenate(ys), *wanted], executors=[*TRACED, device])
     with pytest.raises(RunError, match="out of range"):
         run(model, feed | {"x7": table + 3}, executor=device)
+    with pytest.raises(RunError, match="past_seqlens is negative"):
+        run(model, feed | {"x6": i32([5, -1])}, executor=device)
