@@ -110,8 +110,8 @@ def _normed(
 
 def _projected(a: Value, operands: Sequence[Any], **attributes: Any) -> Value:
     """By codes and scales, and perhaps with a bias."""
-    codes, scales, bias = (*operands, None)[:3]
-    return matmul_n_bits(a, codes, scales, bias=bias, **attributes)
+    codes, scales, *bias = operands
+    return matmul_n_bits(a, codes, scales, None, None, *bias, **attributes)
 
 
 @operator("MatMulNBitsMlp", domain=DOMAIN)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from devices.kernel.dtypes import I64
 from engine import ir
-from engine.frontends.onnx.caches import storage_of
 from engine.frontends.onnx.ops.attention import (
     broadcast_to,
     capped,
@@ -20,6 +19,7 @@ from engine.frontends.onnx.ops.attention import (
     split_heads,
     within_window,
 )
+from engine.frontends.onnx.ops.caches import storage_of
 from engine.frontends.onnx.ops.microsoft import DOMAIN, simplified_layer_normalization
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value

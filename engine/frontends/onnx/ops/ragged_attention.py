@@ -5,7 +5,6 @@ from typing import Any
 
 from devices.kernel.dtypes import I32, I64
 from engine import ir
-from engine.frontends.onnx.caches import storage_of
 from engine.frontends.onnx.ops.attention import (
     capped,
     grouped_matmul,
@@ -17,6 +16,7 @@ from engine.frontends.onnx.ops.attention import (
     scores_of,
     within_window,
 )
+from engine.frontends.onnx.ops.caches import storage_of
 from engine.frontends.onnx.ops.grouped_attention import attention_weights, in_heads, normed
 from engine.frontends.onnx.ops.microsoft import DOMAIN
 from engine.frontends.onnx.ops.microsoft_attention import (
