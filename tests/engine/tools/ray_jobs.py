@@ -40,6 +40,13 @@ class Watched(Predictor):
         return super().__call__(batch) | {key: np.full(rows, value) for key, value in seen.items()}
 
 
+class Unbound(Predictor):
+    """An actor that asks for no CPUs."""
+
+    def threads(self):
+        return self.model.config.threads
+
+
 def embed(folder, name, victim):
     (folder / name).mkdir()
     with np.load(folder / "table.npz") as file:
@@ -68,6 +75,9 @@ def main(folder, example, ray_folder):
     )
     try:
         assert context.address_info["node_ip_address"] == "127.0.0.1"
+        unbound = ray.remote(Unbound).remote(str(folder / "repo/onnx/model.onnx"))
+        assert ray.get(unbound.threads.remote()) is None
+        ray.kill(unbound)
         embed(folder, "calm", victim=False)
         embed(folder, "killed", victim=True)
         source, target, repo = (str(folder / name) for name in ("texts.parquet", "vectors", "repo"))
