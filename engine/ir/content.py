@@ -12,13 +12,13 @@ from contextlib import suppress
 from typing import Any
 
 from devices.kernel import symbolic
-from devices.kernel.dtypes import BOOL, I32, I64, limits
+from devices.kernel.dtypes import BOOL, I32, I64, DType, limits
 from devices.kernel.expr import Expr, Rewriter
 from devices.kernel.symbolic import Dim, Shape, Sym, choose, either, flatten, larger, same, smaller
 from engine.graph.primitives import Map
 from engine.graph.types import TensorType
 from engine.graph.value import Value
-from engine.ir.sizes import assume, invalid, is_unwieldy, read_sizes
+from engine.ir.sizes import assume, check_rank, invalid, is_unwieldy, read_sizes, static_size
 from engine.ir.tracer import simplify, tracer
 
 _MOST_ELEMENTS = 32
@@ -26,6 +26,10 @@ _DEEPEST = 40
 #: Conditions multiply out, so that a chain of them would otherwise grow exponentially.
 _MOST_TERMS = 24
 _TRACKED = (BOOL, I32, I64)
+#: The operations whose result may not fit in its dtype.
+_WRAPPING = ("add", "sub", "mul", "neg", "abs", "cast")
+#: No size of a tensor reaches this: the VM refuses it, and no memory holds it.
+_LARGEST_SIZE = 1 << 58
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -145,12 +149,45 @@ class _Evaluation:
             result = table[op](*args)
         else:
             raise _Opaque
-        if isinstance(result, Sym):
-            return _simple(result)
-        least, greatest = limits(expr.dtype)
-        if not least <= result <= greatest:
+        result = _simple(result) if isinstance(result, Sym) else int(result)
+        widens = op == "cast" and expr.dtype != I32
+        if op in _WRAPPING and not widens and not _fits(result, expr.dtype):
             raise _Opaque  # it wraps round, which a kernel does rightly
-        return int(result)
+        return result
+
+
+def _fits(x: Dim, dtype: DType) -> bool:
+    """Whether it is sure to, or else does for typical sizes and can be assumed to."""
+    least, greatest = map(int, limits(dtype))
+    low, high = _range_of(x)
+    return (
+        least <= symbolic.estimate(x) <= greatest
+        and (high <= greatest or assume(x <= greatest))
+        and (low >= least or assume(x >= least))
+    )
+
+
+def _range_of(x: Dim) -> tuple[int, int]:
+    low = high = 0
+    for monomial, scale in symbolic.terms(x).items():
+        ends = [scale]
+        for atom in monomial:
+            ends = [end * other for end in (min(ends), max(ends)) for other in _range_of_atom(atom)]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def _range_of_atom(atom: Sym) -> tuple[int, int]:
+    if atom.op == "symbol":
+        return (-(1 << 63), (1 << 63) - 1) if atom.signed else (0, _LARGEST_SIZE)
+    if atom.op in symbolic.CONDITIONS:
+        return 0, 1
+    (a_low, a_high), (b_low, b_high) = map(_range_of, atom.args)
+    if atom.op == "div":
+        most = max(-a_low, a_high)
+        return -most if atom.signed else 0, most
+    pick = min if atom.op == "min" else max
+    return pick(a_low, b_low), pick(a_high, b_high)
 
 
 def _simple(x: Dim) -> Dim:
@@ -173,3 +210,9 @@ def dims(value: Value) -> list[Dim]:
     if value.known:
         return [int(element) for element in value.array().flat]
     return list(simplify(elements_of(value)))
+
+
+def per_axis(value: Value, each: int = 1) -> list[Dim]:
+    """`dims`, of a tensor with `each` elements for every axis of another. Too many are not read."""
+    check_rank(static_size(value.size) // each)
+    return dims(value)

@@ -10,8 +10,6 @@ from engine.graph.types import ObjectType, OptionalType, SequenceType, TensorTyp
 from engine.ir.sizes import invalid
 from engine.ir.tracer import tracer
 
-Equalities = Mapping[Sym, Dim]
-
 
 class RanksDiffer(UnsupportedError):
     """No one type fits, because rank is static. Callers may specialise instead."""
@@ -21,7 +19,7 @@ class Arrival(NamedTuple):
     """A value's type, and the equalities that hold where it leaves its block."""
 
     type: Type
-    equalities: Equalities
+    equalities: Mapping[Sym, Dim]
 
 
 class Border:
@@ -74,7 +72,9 @@ class Border:
         equalities = [arrival.equalities for arrival in arrivals]
         return tuple(self._common_size(sizes, equalities) for sizes in zip(*shapes))
 
-    def _common_size(self, sizes: Sequence[Dim | None], known: Sequence[Equalities]) -> Dim | None:
+    def _common_size(
+        self, sizes: Sequence[Dim | None], known: Sequence[Mapping[Sym, Dim]]
+    ) -> Dim | None:
         given = [size for size in sizes if size is not None]
         if len(given) < len(sizes):
             return None

@@ -1,7 +1,7 @@
 """Traces loops. A body is traced again, with looser types, until its results fit its parameters."""
 
-import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from devices.kernel.dtypes import I64
@@ -12,7 +12,7 @@ from engine.graph.types import TensorType, Type
 from engine.graph.value import Value
 from engine.ir.joins import Arrival, Border, RanksDiffer
 from engine.ir.sizes import assume, constant, invalid, unsupported
-from engine.ir.tracer import Scope, tracer
+from engine.ir.tracer import LoopNotes, Scope, tracer
 
 #: The most times that a body may be traced, counting those that the loops around it cause.
 MOST_TRACINGS = 256
@@ -64,31 +64,70 @@ def repeat(
 
 
 def trace_body(body: Body, initial: Sequence[Value]) -> TracedBody:
+    state = tracer()
+    state.loops.append(state.loops[-1].next_inside(state.site))
+    try:
+        return _settled(body, initial, state.loops[-1])
+    finally:
+        state.loops.pop()
+
+
+def _settled(body: Body, initial: Sequence[Value], notes: LoopNotes) -> TracedBody:
     state, border = tracer(), Border()
     outer = state.scopes[-1].equalities
-    types = {n: value.type for n, value in enumerate(initial)}
-    attempt = 1
-    while attempt * math.prod(scope.attempt for scope in state.scopes) <= MOST_TRACINGS:
+    types = _first_types(initial, notes, border)
+    unchanged: set[int] = set()
+    while notes.tracings < MOST_TRACINGS:
+        notes.tracings += 1
+        notes.turns.clear()
         counter, params = Value(TensorType(I64, ())), {n: Value(t) for n, t in types.items()}
         first = [constant(0, I64), *(initial[n] for n in params)]
+        given = [params.get(n, value) for n, value in enumerate(initial)]
         with state.scope([counter, *params.values()], first) as scope:
-            scope.attempt = attempt
-            trip = body(counter, [params.get(n, value) for n, value in enumerate(initial)])
+            trip = body(counter, list(given))
         if len(trip.carried) != len(initial):
             raise invalid(f"a loop carries {len(initial)} values, and gives {len(trip.carried)}")
         traced = TracedBody(scope, trip, list(params), border)
+        unchanged.update(n for n, param in params.items() if trip.carried[n] is param)
         try:
             joined = {
-                n: border.join([Arrival(t, outer), Arrival(trip.carried[n].type, scope.equalities)])
-                for n, t in types.items()
-                if trip.carried[n] is not params[n]
+                n: border.join([Arrival(old.type, outer), Arrival(new.type, scope.equalities)])
+                for n, (old, new) in enumerate(zip(given, trip.carried))
+                if new is not old and n not in unchanged
             }
         except RanksDiffer as mismatch:
             return replace(traced, mismatch=mismatch)
-        if list(map(border.erased, joined.values())) == list(map(border.erased, types.values())):
+        before, after = ({n: border.erased(t) for n, t in ts.items()} for ts in (types, joined))
+        if before == after:
+            notes.types = types
+            tensors = [(n, t.shape) for n, t in types.items() if isinstance(t, TensorType)]
+            notes.loose = {
+                (n, axis)
+                for n, shape in tensors
+                for axis, size in enumerate(shape)
+                if not border.is_outer(size)
+            }
             return traced
-        types, attempt = joined, attempt + 1
+        types = joined
     raise unsupported(f"the types in nested loops do not settle in {MOST_TRACINGS} tracings")
+
+
+def _first_types(initial: Sequence[Value], notes: LoopNotes, border: Border) -> dict[int, Type]:
+    """As loose as they ended last time. Otherwise each level of a nest would double the work."""
+    types = {n: value.type for n, value in enumerate(initial)}
+    if notes.types is None:
+        return types
+    types = {n: first for n, first in types.items() if n in notes.types}
+    for n, first in types.items():
+        last = notes.types[n]
+        if isinstance(first, TensorType) and isinstance(last, TensorType):
+            sizes = enumerate(first.shape)
+            shape = (tracer().symbol() if (n, axis) in notes.loose else dim for axis, dim in sizes)
+            types[n] = TensorType(first.dtype, tuple(shape))
+        else:
+            with suppress(RanksDiffer):
+                types[n] = border.join([Arrival(first, {}), Arrival(last, {})])
+    return types
 
 
 def emit_loop(
@@ -108,7 +147,7 @@ def emit_loop(
     entry = proceeds(starts[0], limit, go)
     with state.scope([*old.params, *extras]) as scope:
         scope.nodes += old.nodes
-        scope.facts, scope.equalities = set(old.facts), dict(old.equalities)
+        scope.inherit(old)
         updated = update(extras)
         counter = old.params[0] + 1
         carried = [trip.carried[n] for n in traced.varying]

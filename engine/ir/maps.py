@@ -15,16 +15,15 @@ from engine.graph.primitives import Decode, Map, counters_for, index_of
 from engine.graph.types import TensorType
 from engine.graph.value import Value
 from engine.ir import content
-from engine.ir.sizes import assume, constant, invalid, require
+from engine.ir.sizes import assume, check_rank, constant, invalid, require, with_plain_sizes
 from engine.ir.tracer import simplify, tracer
 
-#: The most axes that a tensor may have.
-MAX_RANK = 24
+#: An operator with more inputs than this takes them in groups, each of which is one kernel.
+MOST_OPERANDS = 64
 
 
 def checked_shape(shape: Sequence[Dim]) -> Shape:
-    if len(shape) > MAX_RANK:
-        raise invalid(f"a tensor has {len(shape)} axes, and the limit is {MAX_RANK}")
+    check_rank(len(shape))
     sizes = [dim if isinstance(dim, Sym) else int(dim) for dim in shape]
     for size in sizes:
         require(size >= 0, "a size would be ", size)
@@ -220,6 +219,14 @@ def elementwise(function: Callable[..., Expr], *operands: Any) -> Value:
         )
 
     return tabulate(shape, at)
+
+
+def in_groups(combine: Callable[[Sequence[Value]], Value], values: Sequence[Value]) -> Value:
+    """An associative `combine` of any number of tensors, in work that grows linearly with them."""
+    while len(values) > MOST_OPERANDS:
+        starts = range(0, len(values), MOST_OPERANDS)
+        values = [with_plain_sizes(combine(values[n : n + MOST_OPERANDS])) for n in starts]
+    return combine(values)
 
 
 def _counter(extent: Dim) -> Sym:

@@ -16,13 +16,14 @@ from engine.ir.maps import (
     broadcast_index,
     broadcast_shapes,
     checked_shape,
+    in_groups,
     in_range,
     pick,
     tabulate,
     when,
     wrap,
 )
-from engine.ir.sizes import axes_of, axis_of, invalid, require_same
+from engine.ir.sizes import axes_of, axis_of, check_rank, invalid, require_same
 from engine.ir.tracer import tracer
 
 T = TypeVar("T")
@@ -72,6 +73,7 @@ def move_axis(x: Value, source: int, target: int) -> Value:
 def unsqueeze(x: Value, axes: Sequence[int]) -> Value:
     """`axes` are positions in the result."""
     rank = x.rank + len(axes)
+    check_rank(rank)
     new, sizes = axes_of(axes, rank), iter(x.shape)
     shape = [1 if axis in new else next(sizes) for axis in range(rank)]
     return tabulate(shape, lambda i: x[tuple(i[n] for n in range(rank) if n not in new)])
@@ -112,6 +114,10 @@ def checked_sizes(sizes: Sequence[Dim]) -> list[Dim]:
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
+    return in_groups(lambda group: _joined(group, axis), parts)
+
+
+def _joined(parts: Sequence[Value], axis: int) -> Value:
     first = parts[0]
     axis = axis_of(axis, first.rank)
     for part in parts[1:]:

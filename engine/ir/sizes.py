@@ -8,6 +8,7 @@ import numpy as np
 
 from devices.kernel.dtypes import Array, DType
 from devices.kernel.symbolic import (
+    TYPICAL_SIZE,
     Dim,
     Sym,
     atoms,
@@ -27,11 +28,15 @@ from engine.graph.value import Value
 from engine.ir.probe import sample_of, sample_size
 from engine.ir.tracer import simplify, tracer
 
+#: The most axes that a tensor may have.
+MAX_RANK = 24
 #: The most elements of a tensor that may be read as sizes.
 MOST_SIZES = 1 << 16
 #: The signs of a longer list of sizes are not guessed at.
 _MOST_GUARDED = 64
 _MOST_ATOMS = 48
+#: Sizes from all over the range of ordinary inputs.
+_ORDINARY = (1, TYPICAL_SIZE, 1 << 20)
 
 
 def constant(value: object, dtype: DType | None = None, name: str = "") -> Value:
@@ -66,7 +71,7 @@ def assume(condition: Dim) -> bool:
 
     The caller must be right either way. Compare sizes with `same(a, b)`, `a < b` and so on.
     """
-    (condition,) = simplify([condition])
+    condition = _without_clamps(condition)
     if isinstance(condition, int) or holds(condition):
         return condition != 0
     state = tracer()
@@ -80,9 +85,28 @@ def assume(condition: Dim) -> bool:
     return True
 
 
+def assume_if_usual(condition: Dim) -> bool:
+    """`assume`, unless it is false when the sizes are all small, all middling or all large."""
+    (condition,) = simplify([condition])
+    trials = (dict.fromkeys(symbols_of(condition), size) for size in _ORDINARY)
+    is_usual = all(substitute(condition, sizes) == 1 for sizes in trials)
+    return assume(condition) if is_usual else holds(condition)
+
+
+def clamped(size: Dim, limited: Dim) -> Dim:
+    """`limited`, which is the `smaller` or `larger` of `size` and a limit.
+
+    Nothing is guessed now. If a later node needs two sizes to agree, and they do just where the
+    limit is not passed, that is assumed then.
+    """
+    if isinstance(limited, Sym) and limited.op in ("min", "max") and size in limited.args:
+        tracer().unclamped[limited] = size
+    return limited
+
+
 def require(condition: Dim, *message: str | Dim) -> None:
     """Makes it a ShapeError, now or before anything runs, if `condition` does not hold."""
-    (condition,) = simplify([condition])
+    condition = _without_clamps(condition)
     if holds(condition):
         return
     state = tracer()
@@ -158,6 +182,11 @@ def with_plain_sizes(value: Value) -> Value:
     return tracer().emit(Cast(), [value], [TensorType(value.dtype, shape)])[0]
 
 
+def check_rank(rank: int) -> None:
+    if rank > MAX_RANK:
+        raise invalid(f"a tensor has {rank} axes, and the limit is {MAX_RANK}")
+
+
 def axis_of(axis: int, rank: int) -> int:
     """An axis that may count from the end, checked."""
     if not -rank <= axis < rank:
@@ -177,20 +206,49 @@ def _check(condition: Dim, message: tuple[str | Dim, ...], assumed: bool) -> Non
     scope = state.scopes[-1]
     solves = _solve(condition)
     state.emit(Check(condition, message, assumed, solves), [], [])
-    scope.facts.add(condition)
+    facts = [condition]
     if is_condition(condition):
-        scope.facts.update(*terms(condition))
+        facts += [part for monomial in terms(condition) for part in monomial]
     if solves:
-        new = dict([solves])
-        scope.equalities = {k: substitute(v, new) for k, v in scope.equalities.items()} | new
-        scope.facts = {substitute(fact, new) for fact in scope.facts}
+        scope.equalities = scope.equalities.and_(*solves)
         scope.simplified.clear()
+        facts = list(simplify([*facts, *scope.mentions.get(symbols_of(solves[0])[0], ())]))
+    for fact in facts:
+        if fact not in scope.facts:
+            scope.facts.add(fact)
+            for symbol in symbols_of(fact):
+                scope.mentions[symbol] = (*scope.mentions.get(symbol, ()), fact)
+
+
+def _without_clamps(condition: Dim) -> Dim:
+    """The simplest form, after assuming that clamps have no effect if that proves an equation."""
+    (condition,) = simplify([condition])
+    plain = tracer().unclamped
+    if not plain or not isinstance(condition, Sym) or condition.op != "eq":
+        return condition
+    clamps = {atom: plain[atom] for atom in atoms(condition) if atom in plain}
+    if clamps and not _solves_a_clamp(condition) and substitute(condition, clamps) == 1:
+        for atom, size in clamps.items():
+            assume(same(atom, size))
+    return simplify([condition])[0]
+
+
+def _solves_a_clamp(condition: Sym) -> tuple[Sym, Dim] | None:
+    """For an equation that says that a `min` or `max` is one of its operands, those two."""
+    for monomial in terms(condition.args[0]):
+        if len(monomial) == 1 and monomial[0].op in ("min", "max"):
+            for operand in monomial[0].args:
+                if same(monomial[0], operand) == condition:
+                    return monomial[0], operand
+    return None
 
 
 def _solve(condition: Dim) -> tuple[Sym, Dim] | None:
     """For an equation, an atom with its newest symbol in terms of older ones."""
     if not isinstance(condition, Sym) or condition.op != "eq":
         return None
+    if solved := _solves_a_clamp(condition):
+        return solved
     difference = condition.args[0]
     age = tracer().symbols
     newest = max(symbols_of(difference), key=lambda symbol: age.get(symbol, -1))

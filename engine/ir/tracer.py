@@ -7,17 +7,21 @@ again with `Samples` from that run, which steer it to the case that holds.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from devices.kernel.expr import walk
 from devices.kernel.kernels import symbols_in
 from devices.kernel.symbolic import Dim, Shape, Sym, estimate, product, substitute, symbol
+from engine.errors import RunError
+from engine.graph.equalities import Equalities
 from engine.graph.guards import Samples
 from engine.graph.nodes import Block, Node, Op
-from engine.graph.primitives import Decode
+from engine.graph.primitives import Decode, Map, Scatter
 from engine.graph.site import Site
 from engine.graph.types import Type
 from engine.graph.value import Value
@@ -40,15 +44,38 @@ class Scope:
     #: Outer values that the parameters equal when the block first runs, for `static`.
     first_arguments: Sequence[Value] = ()
     facts: set[Dim] = field(default_factory=set)
-    equalities: dict[Sym, Dim] = field(default_factory=dict)
+    #: The facts that each symbol is in. Some may have been simplified since.
+    mentions: dict[Sym, tuple[Dim, ...]] = field(default_factory=dict)
+    equalities: Equalities = field(default_factory=Equalities)
     read: dict[Value, Shape] = field(default_factory=dict)
     simplified: dict[Dim, Dim] = field(default_factory=dict)
     numbering: Numbering = field(default_factory=Numbering)
-    #: How often this block has been traced, as a loop's body is until its types settle.
-    attempt: int = 1
+
+    def inherit(self, other: Scope) -> None:
+        """Starts from what is known to hold in another block."""
+        self.facts, self.mentions = set(other.facts), dict(other.mentions)
+        self.equalities = other.equalities
 
     def close(self, results: Sequence[Value]) -> Block:
         return Block(tuple(self.params), tuple(self.nodes), tuple(results))
+
+
+@dataclass
+class LoopNotes:
+    """What tracing a loop has shown. It is kept while the loops round it are traced again."""
+
+    #: The type that each carried value that changes was found to need; None before any tracing.
+    types: dict[int, Type] | None = None
+    #: The sizes that change, each as the number of a carried tensor and an axis.
+    loose: set[tuple[int, int]] = field(default_factory=set)
+    tracings: int = 0
+    #: The loops directly inside, by their node and their turn among those of that node.
+    inner: dict[tuple[Site, int], LoopNotes] = field(default_factory=dict)
+    turns: Counter[Site] = field(default_factory=Counter)
+
+    def next_inside(self, site: Site) -> LoopNotes:
+        self.turns[site] += 1
+        return self.inner.setdefault((site, self.turns[site]), LoopNotes())
 
 
 class Tracer:
@@ -63,6 +90,12 @@ class Tracer:
         #: The sizes of the sample inputs, which unlike `samples.sizes` are certain.
         self.input_sizes: dict[Sym, int] = {}
         self.has_assumed = False
+        #: What each clamp of a size would be if it had no effect: see `sizes.clamped`.
+        self.unclamped: dict[Sym, Dim] = {}
+        #: The loops being traced, outermost first, after one that stands for the function.
+        self.loops = [LoopNotes()]
+        #: The choices whose cases could not be traced together.
+        self.specialised: set[Site] = set()
         #: For each `tabulate` in progress, the slot of each value that it loads.
         self.operands: list[dict[Value, int]] = []
         self.counters_made = 0
@@ -77,9 +110,8 @@ class Tracer:
         """Opens a block inside the current one."""
         scope = Scope(list(params), first_arguments=first_arguments)
         if self.scopes:
-            outer = self.scopes[-1]
-            scope.facts, scope.read = set(outer.facts), dict(outer.read)
-            scope.equalities = dict(outer.equalities)
+            scope.inherit(self.scopes[-1])
+            scope.read = dict(self.scopes[-1].read)
         self.scopes.append(scope)
         token = _current.set(self)
         try:
@@ -115,8 +147,11 @@ class Tracer:
         if op.computes and _folds(node):
             node.output.known, node.output.recipe = True, node
             node.output.formatted = _decodes(node)
-        else:
-            self.scopes[-1].nodes.append(node)
+            # A fault in a branch or a loop is an error only if the run gets there.
+            if len(self.scopes) == 1 or not _faults(node):
+                return node.outputs
+            node = replace(node, outputs=tuple(map(Value, types)))
+        self.scopes[-1].nodes.append(node)
         return node.outputs
 
 
@@ -147,6 +182,17 @@ def _folds(node: Node) -> bool:
     if _decodes(node):  # It is never widened, so its size is no matter.
         return isinstance(node.op, Decode) or size <= max(FOLD_FREELY, 4 * operands)
     return size <= FOLD_FREELY or size <= min(4 * operands, FOLD_LIMIT)
+
+
+def _faults(node: Node) -> bool:
+    """Whether folding raises. A formatted constant is not folded: its readers check it."""
+    checks = isinstance(node.op, Map) and any(part.op == "fault" for part in walk(node.op.body))
+    if (checks or isinstance(node.op, Scatter)) and not node.output.formatted:
+        try:
+            node.output.array()
+        except RunError:
+            return True
+    return False
 
 
 def _decodes(node: Node) -> bool:

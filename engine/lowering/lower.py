@@ -1,15 +1,15 @@
 """Generates bytecode and segments from a module that has been placed and fused."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from devices.device import Target
 from devices.kernel.dtypes import on_host_only
 from devices.kernel.expr import Rewriter
 from devices.kernel.kernels import rewrite
-from devices.kernel.symbolic import Dim, Sym
 from engine.graph import control, primitives
+from engine.graph.equalities import Equalities
 from engine.graph.nodes import Block, Function, Module, Node
 from engine.graph.site import Site
 from engine.graph.types import TensorType
@@ -64,7 +64,7 @@ class _Lowering:
         self.result_values = set(function.body.results)
         #: The values that lie in a stream's buffers, and the equalities that hold of their sizes.
         self.lent: set[Value] = set()
-        self.equalities: Mapping[Sym, Dim] = {}
+        self.equalities = Equalities()
 
     def run(self, devices: Sequence[int], lent: Collection[str]) -> FunctionCode:
         function, body, out = self.function, self.function.body, self.out

@@ -4,7 +4,6 @@ See `engine.graph.carrying` for what it takes and gives.
 """
 
 from collections import Counter
-from collections.abc import Mapping
 
 from devices.kernel.dtypes import I64, U8, on_host_only
 from devices.kernel.expr import Expr, Rewriter
@@ -13,6 +12,7 @@ from devices.kernel.symbolic import Dim, Shape, Sym, flatten, product, substitut
 from engine import ir
 from engine.graph.carrying import GAUGE, NO_ROOM, STEP, Carrying
 from engine.graph.control import Call, MakeClosure
+from engine.graph.equalities import Equalities
 from engine.graph.nodes import Block, Function, Module, Node
 from engine.graph.primitives import Append, Check, Reshape, Scatter
 from engine.graph.types import TensorType
@@ -70,7 +70,7 @@ def _appends(body: Block, count: int) -> dict[Node, int]:
 
 def _alike_sizes(body: Block, count: int) -> dict[Sym, Dim]:
     """One symbol for the buffers' sizes that guards make equal. A stream checks those just once."""
-    equalities: Mapping[Sym, Dim] = {}
+    equalities = Equalities()
     for node in body.nodes:
         equalities = with_equality(equalities, node)
     appends = _appends(body, count)
@@ -107,7 +107,7 @@ def _with_buffers(body: Block, count: int) -> Block:
     appends, state = _appends(body, count), Tracer()
     names = {param.name for param in body.params}
     names |= {size.name for size in symbols_in(tuple(param.type for param in body.params))}
-    equalities: Mapping[Sym, Dim] = {}
+    equalities = Equalities()
     capacities: dict[tuple[Dim, Dim], Sym] = {}
     buffers: dict[Value, Value] = {}
     updated: dict[Value, Value] = {}

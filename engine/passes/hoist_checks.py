@@ -2,13 +2,14 @@
 splits no run of kernels, and uses the equalities that it establishes in the nodes after it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
 from devices.kernel.expr import Rewriter
 from devices.kernel.kernels import rewrite, symbols_in
-from devices.kernel.symbolic import Dim, Sym, substitute, symbols_of
+from devices.kernel.symbolic import Sym, symbols_of
+from engine.graph.equalities import Equalities
 from engine.graph.nodes import Block, Node
 from engine.graph.primitives import Check, Expect, ReadSizes
 from engine.graph.value import Value
@@ -16,16 +17,14 @@ from engine.passes.editing import renaming, with_blocks, with_inputs
 
 
 def hoist_checks(block: Block) -> Block:
-    return _apply_equalities(_hoist(block, frozenset()), {}, {})
+    return _apply_equalities(_hoist(block, frozenset()), Equalities(), {})
 
 
-def with_equality(equalities: Mapping[Sym, Dim], node: Node) -> Mapping[Sym, Dim]:
+def with_equality(equalities: Equalities, node: Node) -> Equalities:
     """The equalities that hold after a node."""
     if not isinstance(node.op, Check) or node.op.solves is None:
         return equalities
-    atom, value = node.op.solves
-    new = {atom: substitute(value, equalities)}
-    return {old: substitute(known, new) for old, known in equalities.items()} | new
+    return equalities.and_(*node.op.solves)
 
 
 def _bound_by(values: Iterable[Value]) -> list[Sym]:
@@ -62,17 +61,16 @@ def _hoist(block: Block, outer: frozenset[Sym]) -> Block:
     return replace(block, nodes=tuple(ordered))
 
 
-def _apply_equalities(
-    block: Block, equalities: Mapping[Sym, Dim], renamed: dict[Value, Value]
-) -> Block:
-    rewriter = Rewriter(equalities)
+def _apply_equalities(block: Block, equalities: Equalities, renamed: dict[Value, Value]) -> Block:
+    rewriter: Rewriter | None = None
     nodes = []
     for old in block.nodes:
         node = with_inputs(old, renamed)
         node = with_blocks(node, partial(_apply_equalities, equalities=equalities, renamed=renamed))
         if (following := with_equality(equalities, node)) is not equalities:
-            equalities, rewriter = following, Rewriter(following)
+            equalities, rewriter = following, None
         if node.op.computes and equalities:
+            rewriter = rewriter or Rewriter(equalities)
             output = Value(rewrite(node.output.type, rewriter), node.output.name)
             renamed[node.output] = output
             node = replace(node, op=rewrite(node.op, rewriter), outputs=(output,))

@@ -1,12 +1,15 @@
 """Reads maps and reshapes alike, as an expression for the element at any index."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 
 from devices.kernel.expr import Expr, Rewriter, load, walk
 from devices.kernel.kernels import Counters
-from devices.kernel.symbolic import Dim, Shape, Sym, flatten, unflatten, var
+from devices.kernel.symbolic import Dim, Shape, Sym, flatten, terms, unflatten, var
 from engine.graph.nodes import Node
 from engine.graph.primitives import Map, Product, counters_for, index_of
+
+_MOST_OPERATIONS = 96
 
 
 def as_map(node: Node, shape_of: Callable[..., Shape]) -> Map:
@@ -21,6 +24,22 @@ def as_map(node: Node, shape_of: Callable[..., Shape]) -> Map:
 
 def has_loops(body: Expr) -> bool:
     return any(part.op in ("fold", "iterate") for part in walk(body))
+
+
+def is_intricate(index: Shape) -> bool:
+    """Whether no more views should be composed with an index. Each reshape that does not cancel
+    repeats the index before it several times, so along a chain it grows exponentially."""
+    return sum(map(_operations_in, index)) > _MOST_OPERATIONS
+
+
+@lru_cache(maxsize=1 << 12)
+def _operations_in(x: Dim) -> int:
+    """The divisions, clamps and comparisons of counters, each as often as it is written."""
+    if isinstance(x, int) or not x.varies or x.op in ("var", "data"):
+        return 0
+    if x.op == "sum":
+        return sum(_operations_in(atom) for monomial in terms(x) for atom in monomial)
+    return 1 + sum(map(_operations_in, x.args))
 
 
 def instantiate(

@@ -5,10 +5,15 @@ from typing import Any
 import numpy as np
 import onnx
 
+from engine.errors import ModelError
 from engine.frontends.onnx.protos import dtype_of
 from engine.graph.guards import NeedsInputs
 from engine.graph.types import ObjectType, OptionalType, SequenceType, TensorType, Type
+from engine.ir.sizes import MAX_RANK
 from engine.ir.tracer import tracer
+
+#: No array has more axes. One with fewer, but over `MAX_RANK`, can still be passed through.
+_MOST_IN_NUMPY = 64
 
 
 def declared_type(proto: onnx.TypeProto, sample: Any = None, name: str = "") -> Type:
@@ -23,6 +28,8 @@ def declared_type(proto: onnx.TypeProto, sample: Any = None, name: str = "") -> 
             sizes, labels = [-1] * np.ndim(sample), [""] * np.ndim(sample)
         else:
             raise NeedsInputs(f"the rank of {name!r} is not declared")
+        if len(sizes) > _MOST_IN_NUMPY:
+            raise ModelError(f"{name!r} has {len(sizes)} axes, and the limit is {MAX_RANK}")
         shape = [
             size if size >= 0 else tracer().symbol(label or f"{name}[{axis}]")
             for axis, (size, label) in enumerate(zip(sizes, labels))

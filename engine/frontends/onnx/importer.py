@@ -21,6 +21,7 @@ from engine.files.held import Folder
 from engine.frontends.onnx.declared import declared_type
 from engine.frontends.onnx.halves import EXACT, widen_halves
 from engine.frontends.onnx.protos import (
+    MAX_NESTING,
     declared_port,
     detach_weights,
     initializers_of,
@@ -31,7 +32,7 @@ from engine.frontends.onnx.protos import (
     to_dense,
 )
 from engine.frontends.onnx.registry import OPERATORS, Operator, find_operator
-from engine.frontends.onnx.validate import MAX_NESTING, Unsupported, dtype_fault, site_of, validate
+from engine.frontends.onnx.validate import Malformed, Unsupported, dtype_fault, site_of, validate
 from engine.graph.guards import NeedsInputs, Samples
 from engine.graph.nodes import Function, Module
 from engine.graph.ports import Description, Signature
@@ -154,12 +155,21 @@ class Subgraph:
     proto: onnx.GraphProto
     outer: Walker
 
+    def inputs(self, count: int) -> list[onnx.ValueInfoProto]:
+        """Those that `count` arguments go to. An initialiser that is listed needs none."""
+        proto = self.proto
+        if count == len(proto.input):
+            return list(proto.input)
+        held = {t.name for t in (*proto.initializer, *(s.values for s in proto.sparse_initializer))}
+        inputs = [info for info in proto.input if info.name not in held]
+        if count != len(inputs):
+            counts = f"takes {len(inputs)} inputs, and is given {count}"
+            raise Malformed(tracer().site.explain(f"its subgraph {counts}"))
+        return inputs
+
     def __call__(self, *arguments: Value) -> list[Value]:
-        if len(arguments) != len(self.proto.input):
-            counts = f"takes {len(self.proto.input)} inputs, and is given {len(arguments)}"
-            raise ModelError(tracer().site.explain(f"its subgraph {counts}"))
         names = {name: constant(x, name=name) for name, x in initializers_of(self.proto).items()}
-        names |= {info.name: value for info, value in zip(self.proto.input, arguments)}
+        names |= {info.name: value for info, value in zip(self.inputs(len(arguments)), arguments)}
         walker = self.outer.nested(names=self.outer.names.new_child(names))
         return walker.run(self.proto.node, [output.name for output in self.proto.output])
 
@@ -179,7 +189,7 @@ class Walker:
     def nested(self, **changes: Any) -> Walker:
         if self.depth >= MAX_NESTING:
             limit = f"subgraphs and functions nest more than {MAX_NESTING} deep"
-            raise ModelError(tracer().site.explain(limit))
+            raise Malformed(tracer().site.explain(limit))
         return replace(self, depth=self.depth + 1, **changes)
 
     def run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
@@ -190,7 +200,7 @@ class Walker:
                 results = self.apply(node, inputs)
                 if len(results) < len(_without_trailing(node.output)):
                     counts = f"has {len(node.output)} outputs, and gives {len(results)}"
-                    raise ModelError(tracer().site.explain(f"it {counts}"))
+                    raise Malformed(tracer().site.explain(f"it {counts}"))
                 made = {name: with_plain_sizes(v) for name, v in zip(node.output, results) if name}
             self.names.update(made)
         return [self.lookup(name) for name in outputs]
@@ -207,7 +217,7 @@ class Walker:
         if function := self.source.functions.get((node.domain, node.op_type, node.overload)):
             return self.expand(function, node, inputs, attributes, self.caller)
         if fault := dtype_fault(node, opset, inputs):
-            raise ModelError(tracer().site.explain(fault))
+            raise Malformed(tracer().site.explain(fault))
         if operator := find_operator(domain, node.op_type, opset):
             extras = {"outputs": len(_without_trailing(node.output)), "opset": opset}
             return _call(operator, _without_trailing(inputs), attributes, extras)
@@ -298,12 +308,13 @@ def _call(
         raise
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         # Operators take their inputs and attributes on trust, and a malformed node ends here.
-        raise ModelError(tracer().site.explain(f"it is not valid: {error}")) from error
+        kind = Malformed if isinstance(error, TypeError) else ModelError
+        raise kind(tracer().site.explain(f"it is not valid: {error}")) from error
     values = list(results) if isinstance(results, list | tuple) else [results]
     for value in values:
         if not isinstance(value, Value):
             cause = f"its operator gives a {type(value).__name__}; it must give values of engine.ir"
-            raise ModelError(tracer().site.explain(cause))
+            raise Malformed(tracer().site.explain(cause))
     return values
 
 

@@ -12,8 +12,11 @@ from onnx import helper, numpy_helper
 from devices.kernel.dtypes import STRING, Array, DType
 from engine.errors import ModelError, WrongFileError
 from engine.files.held import Folder
+from engine.frontends.onnx.nesting import subgraph_depth
 from engine.graph.ports import Port
 
+#: The deepest that subgraphs and functions may nest.
+MAX_NESTING = 32
 #: The most elements that a sparse tensor may have once it is made dense.
 MAX_DENSE = 1 << 28
 
@@ -27,6 +30,8 @@ _OTHER_FORMATS = {
     rb"(?s).{4}ORTM": "in ONNX Runtime's own format; use the ONNX file that it was made from",
     rb'(?s).{4}\0{4}\{"': "a safetensors file, which has weights but no graph; export to ONNX",
 }
+#: A subgraph takes three of protobuf's levels, and the types in it take five or more.
+_TOO_DEEP_TO_PARSE = MAX_NESTING - 2
 _EXTERNAL = onnx.TensorProto.EXTERNAL
 
 
@@ -34,6 +39,11 @@ def parse_model(data: bytes | memoryview, label: str) -> onnx.ModelProto:
     try:
         model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError:
+        if (depth := subgraph_depth(memoryview(data))) >= _TOO_DEEP_TO_PARSE:
+            raise ModelError(
+                f"{label}: subgraphs nest {depth} deep. The limit is {MAX_NESTING}, or less "
+                "if the innermost declare shapes, since protobuf reads only 100 levels of messages"
+            ) from None
         model = onnx.ModelProto()
     if not model.HasField("graph") or not model.opset_import:
         head = bytes(data[:64])

@@ -11,8 +11,7 @@ from engine.frontends.onnx.forest import MAX_DEPTH
 from engine.frontends.onnx.ops.detection import MOST_SAMPLES
 from engine.frontends.onnx.ops.signal import MAX_LENGTH
 from engine.frontends.onnx.registry import OPERATORS, Operator
-from engine.ir.maps import MAX_RANK
-from engine.ir.sizes import MOST_SIZES
+from engine.ir.sizes import MAX_RANK, MOST_SIZES
 from engine.ir.tracer import FOLD_FREELY
 
 #: The oldest opset of the standard domain that the list covers.

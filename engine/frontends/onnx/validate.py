@@ -11,14 +11,12 @@ import onnx
 from onnx import AttributeProto
 
 from engine.errors import ModelError, UnsupportedError
-from engine.frontends.onnx.protos import opsets_of, plain_domain, subgraphs_of
+from engine.frontends.onnx.protos import MAX_NESTING, opsets_of, plain_domain, subgraphs_of
 from engine.frontends.onnx.registry import USER_DOMAINS, find_operator
 from engine.graph.site import Site
 from engine.graph.types import TensorType, dtype_text
 from engine.graph.value import Value
 
-#: The deepest that subgraphs and functions may nest.
-MAX_NESTING = 32
 #: The most nodes that a model may have once its functions are expanded.
 MAX_NODES = 1_000_000
 
@@ -26,6 +24,10 @@ _NEWEST = 2**31 - 1
 
 #: A node that has no operator, with its domain's opset.
 Unsupported = tuple[onnx.NodeProto, int]
+
+
+class Malformed(ModelError):
+    """A fault that no sizes or data could mend, and so an error even in code that does not run."""
 
 
 def validate(model: onnx.ModelProto, weights: Iterable[str]) -> list[Unsupported]:

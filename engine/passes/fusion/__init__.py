@@ -7,14 +7,14 @@ so that alike layers share one kernel.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
 from devices.device import Target
 from devices.kernel.dtypes import on_host_only
-from devices.kernel.symbolic import Dim, Sym
+from engine.graph.equalities import Equalities
 from engine.graph.nodes import Block, Node
 from engine.graph.primitives import Launch
 from engine.passes.editing import with_blocks
@@ -31,8 +31,8 @@ class Fuser:
         self._targets = targets
         self._launchers = [Launcher(target, device) for device, target in enumerate(targets)]
 
-    def block(self, block: Block, equalities: Mapping[Sym, Dim] | None = None) -> Block:
-        equalities = equalities or {}
+    def block(self, block: Block, equalities: Equalities | None = None) -> Block:
+        equalities = equalities or Equalities()
         uses = Counter([*block.results, *(value for node in block.nodes for value in node.uses())])
         nodes: list[Node] = []
         for device, group in groupby(block.nodes, lambda n: n.device if _fuses(n) else None):

@@ -17,9 +17,10 @@ from devices.kernel.expr import Expr, Rewriter, children, load, walk
 from devices.kernel.kernels import Counters, Loops, rewrite
 from devices.kernel.symbolic import Sym, estimate, product
 from engine.graph.primitives import Map, Product
+from engine.ir.maps import MOST_OPERANDS
 from engine.passes.fusion.drafts import Draft, first_draft, renumbered
 from engine.passes.fusion.layouts import Item, Region
-from engine.passes.indexing import has_loops, instantiate
+from engine.passes.indexing import has_loops, instantiate, is_intricate
 
 #: Bounds on one kernel, which keep compile time linear and recursion shallow.
 _DEEPEST, _MOST_INLINED = 72, 200
@@ -153,7 +154,11 @@ def _inlines(item: Item, reads: list[_Read], kernels: dict[Draft, _Composer], ag
     drafts = {read.draft for read in reads}
     if any(read.depth + body.depth > _DEEPEST for read in reads):
         return False
-    if item.moves is not None or item.decodes:  # What is in a format is never stored wide.
+    if item.decodes:  # What is in a format is never stored wide.
+        return True
+    if len(item.inputs) >= MOST_OPERANDS or any(is_intricate(read.loaded.dims) for read in reads):
+        return False
+    if item.moves is not None:
         return True
     if any(len(kernels[draft].bodies) > _MOST_INLINED for draft in drafts):
         return False

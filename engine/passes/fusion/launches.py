@@ -1,6 +1,7 @@
 """Turns drafts into launches of canonical kernels: no name or number of one layer remains."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from devices.device import Target
@@ -10,7 +11,19 @@ from devices.kernel.dtypes import NATIVE
 from devices.kernel.expr import Expr, Rewriter, load, walk
 from devices.kernel.kernels import Body, Kernel, Loops, parts, rewrite, stored_slots
 from devices.kernel.loop_shapes import tidy_loops
-from devices.kernel.symbolic import Dim, Sym, symbol, var
+from devices.kernel.symbolic import (
+    Dim,
+    Monomial,
+    Sym,
+    Terms,
+    from_terms,
+    nonnegative,
+    product,
+    symbol,
+    terms,
+    total,
+    var,
+)
 from engine.graph.nodes import Node
 from engine.graph.primitives import Launch, Reshape
 from engine.graph.types import TensorType
@@ -18,6 +31,9 @@ from engine.graph.value import Value
 from engine.passes.fusion.drafts import Draft
 from engine.passes.fusion.epilogues import loaded_slots, loads_in
 from engine.passes.fusion.layouts import Item, Region
+
+#: Where a tensor's size is a longer sum than this, the host adds up a kernel's sizes.
+_FEW_TERMS = 8
 
 
 class Launcher:
@@ -43,7 +59,9 @@ class Launcher:
             shape = tuple(item.shape[axis] for axis in item.order)
             buffers.setdefault(item, Value(TensorType(item.value.dtype, shape), item.value.name))
         inputs = [buffers[item] for item in read]
-        canonical = _Canonical({item.number: n for n, item in enumerate([*read, *written])})
+        is_wide = any(len(terms(dim)) > _FEW_TERMS for x in (*read, *written) for dim in x.shape)
+        kind = _WideCanonical if is_wide else _Canonical
+        canonical = kind({item.number: n for n, item in enumerate([*read, *written])})
         made = canonical.kernel(body, [item.value for item in (*read, *written)], self._target)
         updates = isinstance(body, kernel.Scatter)
         if updates:
@@ -98,12 +116,15 @@ class _Canonical(Rewriter):
 
     def atom(self, x: Sym) -> Dim:
         if not x.varies:
-            return self.sizes.setdefault(x, symbol(f"s{len(self.sizes)}", x.signed))
+            return self._argument(x, x.signed)
         if x.op != "var":
             return super().atom(x)
         extent = self.dim(x.extent)
         self._counters += 1
         return var(f"c{self._counters}", extent)
+
+    def _argument(self, size: Dim, signed: bool) -> Sym:
+        return self.sizes.setdefault(size, symbol(f"s{len(self.sizes)}", signed))
 
     def _leaf(self, expr: Expr) -> Expr:
         if expr.op == "load":
@@ -119,6 +140,36 @@ class _Canonical(Rewriter):
         if isinstance(body, kernel.Sort | kernel.Scatter):
             return replace(body, out=slots[body.out])
         return replace(body, stores=tuple(replace(s, slot=slots[s.slot]) for s in body.stores))
+
+
+class _WideCanonical(_Canonical):
+    """Takes each sum of sizes, such as where a part of a join starts, as one argument.
+
+    Written out, those of n parts have n * n terms, in an order that no two kernels share.
+    """
+
+    def dim(self, x: Dim) -> Dim:
+        if not isinstance(x, Sym) or x.op != "sum":
+            return super().dim(x)
+        if x not in self._dims:
+            self._dims[x] = self._sum(x)
+        return self._dims[x]
+
+    def _sum(self, x: Sym) -> Dim:
+        summands: list[Dim] = []
+        factors: dict[tuple[int, Monomial], Terms] = defaultdict(dict)
+        for monomial, scale in terms(x).items():
+            varying = tuple(atom for atom in monomial if atom.varies)
+            if sizes := tuple(atom for atom in monomial if not atom.varies):
+                factors[1 if scale > 0 else -1, varying][sizes] = abs(scale)
+            else:
+                summands.append(product((scale, *map(self.dim, varying))))
+        for sign, varying in sorted(factors, key=lambda key: (key[0], len(key[1]))):
+            scale = math.gcd(*factors[sign, varying].values())
+            size = from_terms({m: n // scale for m, n in factors[sign, varying].items()})
+            argument = self._argument(size, not nonnegative(size))
+            summands.append(product((sign * scale, argument, *map(self.dim, varying))))
+        return total(summands)
 
 
 _FAULT_BASE = symbol("fault")

@@ -1,7 +1,7 @@
 """Elementwise arithmetic, comparisons, logic and bitwise operators."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from operator import add, and_, ge, gt, invert, le, lt, mul, neg, or_, sub, xor
 
@@ -9,6 +9,7 @@ from devices.kernel.dtypes import BOOL, F32, F64, I64, NATIVE, U64, is_float, is
 from engine import ir
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Value
+from engine.ir.maps import MOST_OPERANDS, in_groups
 
 #: Constant whole exponents up to this size become multiplications of floats.
 _SMALL_EXPONENT = 4
@@ -37,11 +38,18 @@ def _register_binary(name: str, function: Callable[[Value, Value], Value]) -> No
 
 
 def _register_variadic(name: str, function: Callable[[Expr, Expr], Expr]) -> None:
-    operator(name)(lambda *xs: ir.elementwise(lambda *items: _in_pairs(function, items), *xs))
+    operator(name)(lambda *xs: _combined(function, xs))
+
+
+def _combined(function: Callable[[Expr, Expr], Expr], xs: Sequence[Value]) -> Value:
+    def of_group(group: Sequence[Value]) -> Value:
+        return ir.elementwise(lambda *items: _in_pairs(function, items), *group)
+
+    return in_groups(of_group, xs)
 
 
 def _in_pairs(function: Callable[[Expr, Expr], Expr], items: tuple[Expr, ...]) -> Expr:
-    """A balanced tree, so that a thousand inputs make no deep expression."""
+    """A balanced tree, so that many inputs make no deep expression."""
     if len(items) <= 3:
         return reduce(function, items)
     half = len(items) // 2
@@ -76,6 +84,9 @@ _register_variadic("Sum", add)
 
 @operator("Mean")
 def mean(*xs: Value) -> Value:
+    if len(xs) > MOST_OPERANDS:
+        total = _combined(add, [ir.elementwise(widen, x) for x in xs])
+        return in_floats(lambda v: v / len(xs), total).cast(xs[0].dtype)
     return in_floats(lambda *items: _in_pairs(add, items) / len(items), *xs)
 
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 from devices.kernel.dtypes import F32
 from engine import ir
-from engine.errors import EngineError, ShapeError
+from engine.errors import EngineError, UnsupportedError
 from engine.frontends.onnx.protos import dtype_of
 from engine.frontends.onnx.registry import operator
+from engine.frontends.onnx.validate import Malformed
 from engine.graph.guards import Respecialise
 from engine.ir import Value
 from engine.ir.branches import fail, if_else, integer, truth
@@ -30,32 +31,52 @@ if TYPE_CHECKING:
 def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
     """Where the branches have no common type, or only the one that the sample inputs take can be
     traced, there is a variant for each."""
-    condition, depth = truth(condition), len(tracer().scopes)
-    errors: list[ShapeError] = []
+    state = tracer()
+    condition, depth = truth(condition), len(state.scopes)
+    errors: list[EngineError] = []
 
     def trace(branch: Subgraph) -> list[Value]:
         try:
             return branch()
-        except ShapeError as error:
-            # Sizes that do not fit are an error only if the branch runs. The samples' sizes say
-            # nothing of a branch that they do not take.
-            state = tracer()
-            if errors or len(state.scopes) == depth or state.scopes[-1] in (state.probe or ()):
+        except EngineError as error:
+            # The samples say nothing of a branch that they do not take.
+            if (
+                not _waits_for_a_run(error)
+                or errors
+                or len(state.scopes) == depth
+                or state.scopes[-1] in (state.probe or ())
+            ):
                 raise
             errors.append(error)
             fail(str(error))
             return []
 
-    try:
-        return if_else(condition, partial(trace, then_branch), partial(trace, else_branch))
-    except (EngineError, Respecialise) as error:
-        if condition.known or not (isinstance(error, RanksDiffer) or _has_samples()):
-            raise
+    # An outer If may trace this one again, and a nest must not try both ways at every level.
+    if state.site not in state.specialised:
+        try:
+            return if_else(condition, partial(trace, then_branch), partial(trace, else_branch))
+        except (EngineError, Respecialise) as error:
+            if condition.known or not (isinstance(error, RanksDiffer) or _has_samples()):
+                raise
+        state.specialised.add(state.site)
     return then_branch() if _decided(condition) else else_branch()
+
+
+def _waits_for_a_run(error: Exception) -> bool:
+    """Whether it comes of sizes or constants, and so is no error in code that does not run."""
+    return not isinstance(error, Malformed | UnsupportedError)
 
 
 def _has_samples() -> bool:
     return tracer().samples.inputs is not None
+
+
+def is_excused(error: EngineError | Respecialise, runs: Callable[[], Value]) -> bool:
+    """Whether a body that could not be traced makes no trip, which takes a variant of its own.
+
+    It may have a fault, or need a sample of a value that exists only if there is a first trip.
+    """
+    return (_has_samples() or _waits_for_a_run(error)) and not _decided(runs())
 
 
 def _decided(condition: Value) -> bool:
@@ -74,15 +95,14 @@ def loop(
     given: list[Value] = []
 
     def trip(number: Value, carried: list[Value]) -> Trip:
-        counter, on = map(_as_declared, (number, ir.constant(True)), body.proto.input)
+        counter, on = map(_as_declared, (number, ir.constant(True)), body.inputs(2 + count))
         again, *given[:] = body(counter, on, *carried)
         return Trip(given[:count], truth(again), given[count:])
 
     try:
         finals, stacked = collect(trip, initial, limit, go)
-    except (EngineError, Respecialise):
-        # The body may need a sample of a value that exists only if there is a first trip.
-        if not _has_samples() or _decided(proceeds(ir.constant(0), limit, go)):
+    except (EngineError, Respecialise) as error:
+        if not is_excused(error, lambda: proceeds(ir.constant(0), limit, go)):
             raise
         return [*initial, *map(_no_rows, body.proto.output[1 + count :])]
     # An optional that the body fills is a tensor to the nodes after the loop.
@@ -176,7 +196,12 @@ def _scan(
         results = body(*carried, *rows)
         return Trip(results[: len(initial)], None, results[len(initial) :])
 
-    return collect(trip, initial, limit)
+    try:
+        return collect(trip, initial, limit)
+    except (EngineError, Respecialise) as error:
+        if not is_excused(error, lambda: limit > 0):
+            raise
+        return list(initial), list(map(_no_rows, body.proto.output[len(initial) :]))
 
 
 def _states_and_scanned(inputs: Sequence[Value], count: int) -> tuple[list[Value], list[Value]]:

@@ -9,6 +9,7 @@ from engine.frontends.onnx import sampling
 from engine.frontends.onnx.registry import operator
 from engine.frontends.onnx.windows import Window, halves, window_of
 from engine.ir import Dim, Expr, Shape, Value
+from engine.ir.content import per_axis
 
 
 @operator("Conv")
@@ -203,8 +204,8 @@ def deform_conv(
 
 @operator("Col2Im", since=18)
 def col2im(x: Value, image_shape: Value, block_shape: Value, **geometry: Any) -> Value:
-    sizes = ir.dims(image_shape)
-    window = window_of(sizes, ir.dims(block_shape), **geometry)
+    sizes = per_axis(image_shape)
+    window = window_of(sizes, per_axis(block_shape), **geometry)
     images, rows, _ = x.shape
     channels, counts = rows // ir.product(window.taps), window.counts(sizes)
     blocks = ir.reshape(ir.widened(x), [images, channels, *window.taps, *counts])

@@ -9,6 +9,8 @@ from engine import ir
 from engine.frontends.onnx.protos import dtype_of
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
+from engine.ir.content import per_axis
+from engine.ir.sizes import assume_if_usual, clamped
 
 _CONSTANT_DTYPES = {
     "value": None,
@@ -33,7 +35,7 @@ def constant(**attributes: Any) -> Value:
 @operator("ConstantOfShape", since=9)
 def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
     fill = np.zeros(1, F32) if value is None else value
-    return ir.full(ir.dims(shape), fill.item(), fill.dtype)
+    return ir.full(per_axis(shape), fill.item(), fill.dtype)
 
 
 @operator("Shape")
@@ -58,7 +60,8 @@ def range_of(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -
     ir.require(1 - ir.same(step, 0), "the delta is 0")
     sign = 1 if ir.assume(step > 0) else ir.choose(step > 0, 1, -1)
     distance = (end - first) * sign
-    distance = distance if ir.assume(distance >= 0) else ir.larger(distance, 0)
+    if not assume_if_usual(distance >= 0):
+        distance = clamped(distance, ir.larger(distance, 0))
     count = ir.ceil_div(distance, step * sign)
     return ir.tabulate([count], lambda i: ir.index(first + i[0] * step).cast(start.dtype))
 

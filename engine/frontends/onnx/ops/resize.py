@@ -14,6 +14,7 @@ from engine import ir
 from engine.frontends.onnx import sampling
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
+from engine.ir.content import per_axis
 
 _HALF_PIXEL = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _CROP = "tf_crop_and_resize"
@@ -164,7 +165,7 @@ def _simplest_fraction(scale: float) -> Fraction:
 
 
 def _axes_from_sizes(x: Value, numbers: Sequence[int], wanted: Value, policy: str) -> list[_Axis]:
-    sizes, counts = [x.shape[n] for n in numbers], ir.dims(wanted)
+    sizes, counts = [x.shape[n] for n in numbers], per_axis(wanted)
     if len(counts) != len(sizes):
         raise ir.invalid(f"it needs {len(sizes)} sizes, and has {len(counts)}")
     ratios = list(zip(counts, sizes))

@@ -9,6 +9,7 @@ from engine.frontends.onnx.ops.gathering import require_within
 from engine.frontends.onnx.registry import operator
 from engine.frontends.onnx.windows import window_of
 from engine.ir import Dim, Expr, Shape, Value
+from engine.ir.content import per_axis
 
 
 def _checked(index: Expr, size: Dim) -> Expr:
@@ -141,7 +142,7 @@ def max_unpool(
     window = window_of(x.shape[2:], kernel_shape, strides, pads=pads)
     axes = zip(x.shape[2:], window.strides, window.taps, window.before, window.after)
     sizes = [(size - 1) * stride + taps - low - high for size, stride, taps, low, high in axes]
-    shape = [*x.shape[:2], *sizes] if output_shape is None else ir.dims(output_shape)
+    shape = [*x.shape[:2], *sizes] if output_shape is None else per_axis(output_shape)
     zeros = ir.full(shape, 0, x.dtype)
     rows = ir.elementwise(lambda place: _checked(place, zeros.size), indices)
     return _scattered(zeros, zeros.rank, rows, x, "none")

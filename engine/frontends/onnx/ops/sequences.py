@@ -8,6 +8,7 @@ from devices.kernel.dtypes import F32, I64
 from engine import ir
 from engine.errors import EngineError
 from engine.frontends.onnx.declared import declared_type
+from engine.frontends.onnx.ops.control import is_excused
 from engine.frontends.onnx.protos import dtype_of
 from engine.frontends.onnx.registry import operator
 from engine.graph.guards import NeedsInputs, Respecialise
@@ -121,8 +122,8 @@ def sequence_map(first: Value, *others: Value, body: Subgraph) -> list[Value]:
     try:
         with tracer().scope():  # Only to learn the dtypes, which a body need not declare.
             dtypes = [result.dtype for result in results_for(ir.constant(0, I64))]
-    except (EngineError, Respecialise):
-        if (tracer().samples.inputs is None and not count.known) or ir.static(count > 0):
+    except (EngineError, Respecialise) as error:
+        if not is_excused(error, lambda: count > 0):
             raise
         codes = [info.type.tensor_type.elem_type for info in body.proto.output]
         return [sequences.sequence_of([], dtype_of(code) if code else F32) for code in codes]

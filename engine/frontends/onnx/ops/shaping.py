@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from engine import ir
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Value
+from engine.ir.content import per_axis
 
 
 @operator("Identity")
@@ -16,7 +17,7 @@ def identity(x: Value) -> Value:
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     entries = [
         _entry(size, x.shape[axis] if axis < x.rank and not allowzero else 0)
-        for axis, size in enumerate(ir.dims(shape))
+        for axis, size in enumerate(per_axis(shape))
     ]
     ir.require(sum(missing for _, missing in entries) <= 1, "more than one size is -1")
     others = ir.product(size for size, _ in entries)
@@ -81,12 +82,12 @@ def concat(*parts: Value, axis: int) -> Value:
 
 @operator("Expand", since=8)
 def expand(x: Value, shape: Value) -> Value:
-    return ir.expand(x, ir.dims(shape))
+    return ir.expand(x, per_axis(shape))
 
 
 @operator("Tile", since=6)
 def tile(x: Value, repeats: Value) -> Value:
-    counts = ir.dims(repeats)
+    counts = per_axis(repeats)
     if len(counts) != x.rank:
         raise ir.invalid(f"there are {len(counts)} repeats for {x.rank} axes")
     for count in counts:

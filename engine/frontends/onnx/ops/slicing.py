@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from devices.kernel.dtypes import STRING
-from devices.kernel.symbolic import estimate
+from devices.kernel.symbolic import estimate, symbols_of
 from engine import ir
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
+from engine.ir.content import per_axis
+from engine.ir.sizes import assume_if_usual, clamped
 
 #: Exporters write "to the end" as the greatest int32 or int64, or thereabouts.
 _OPEN_ENDED = (1 << 31) - 1
@@ -55,8 +57,8 @@ def slice_by_inputs(
     x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
     chosen = None if axes is None else ir.static_ints(axes)
-    strides = None if steps is None else ir.dims(steps)
-    return _sliced(x, ir.dims(starts), ir.dims(ends), chosen, strides)
+    strides = None if steps is None else per_axis(steps)
+    return _sliced(x, per_axis(starts), per_axis(ends), chosen, strides)
 
 
 def _sliced(
@@ -92,9 +94,10 @@ def _positions(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim, Di
         )
         step = -stride
     # Fixed bounds may well cross on a short axis; computed ones are meant to fit it.
-    fixed = isinstance(start, int) and isinstance(end, int)
-    if not (ir.holds if fixed else ir.assume)(distance >= 0):
-        distance = ir.larger(distance, 0)
+    if isinstance(start, int) and isinstance(end, int):
+        distance = distance if ir.holds(distance >= 0) else ir.larger(distance, 0)
+    elif not assume_if_usual(distance >= 0):
+        distance = clamped(distance, ir.larger(distance, 0))
     return first, ir.ceil_div(distance, stride), step
 
 
@@ -102,13 +105,20 @@ def _clamped(bound: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
     """A bound that may count from the end, raised to `low` and then lowered to `high`."""
     if isinstance(bound, int) and abs(bound) >= _OPEN_ENDED and not isinstance(size, int):
         return high if bound > 0 else ir.smaller(low, high)
-    # No guard may fail merely because an axis has one element.
-    fits = ir.holds if isinstance(bound, int) and abs(bound) > 1 else ir.assume
+    # A bound that has other sizes in it than the axis has may well be meant to be clamped.
+    fits = assume_if_usual if {*symbols_of(bound)} <= {*symbols_of(size)} else ir.holds
+
+    def limit(position: Dim, limited: Dim) -> Dim:
+        return limited if isinstance(bound, int) else clamped(position, limited)
+
     if estimate(bound) < 0 and ir.assume(bound < 0):
         position = bound + size
-        return position if fits(position >= low) else ir.smaller(ir.larger(position, low), high)
+        if fits(position >= low):
+            return position
+        position = limit(position, ir.larger(position, low))
+        return position if high == size else ir.smaller(position, high)
     if ir.assume(bound >= 0):
-        return bound if fits(bound <= high) else ir.smaller(bound, high)
+        return bound if fits(bound <= high) else limit(bound, ir.smaller(bound, high))
     return ir.smaller(ir.larger(bound + size * (bound < 0), low), high)
 
 
@@ -130,7 +140,7 @@ def pad(
 ) -> Value:
     chosen = range(x.rank) if axes is None else ir.axes_of(ir.static_ints(axes), x.rank)
     fill = _blank(x) if value is None or value.size == 0 else ir.reshape(value, [])
-    return _padded(x, ir.dims(pads), chosen, mode, fill)
+    return _padded(x, per_axis(pads, 2), chosen, mode, fill)
 
 
 def _blank(x: Value) -> Value:
@@ -178,7 +188,7 @@ def _extended(x: Value, axis: int, before: Dim, after: Dim, mode: str) -> Value:
 @operator("CenterCropPad", since=18)
 def center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] | None = None) -> Value:
     chosen = range(x.rank) if axes is None else ir.axes_of(axes, x.rank)
-    wanted = dict(zip(chosen, ir.dims(shape), strict=True))
+    wanted = dict(zip(chosen, per_axis(shape), strict=True))
     growth = [wanted.get(axis, size) - size for axis, size in enumerate(x.shape)]
     before = [ir.larger(more, 0) // 2 - ir.larger(-more, 0) // 2 for more in growth]
     return ir.pad(x, before, [more - low for more, low in zip(growth, before)], _blank(x))

@@ -5,6 +5,7 @@ from engine import ir
 from engine.frontends.onnx import sampling
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
+from engine.ir.content import per_axis
 
 _MODES = {"bilinear": "linear", "bicubic": "cubic"}
 _CUBIC_COEFFICIENT = -0.75
@@ -67,7 +68,7 @@ def _reflected(position: Expr, size: Dim, align_corners: int) -> Expr:
 
 @operator("AffineGrid", since=20)
 def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
-    images, _, *sizes = ir.dims(size)
+    images, _, *sizes = per_axis(size)
     if theta.rank != 3:
         raise ir.invalid("theta must have 3 axes")
     for actual, wanted in zip(theta.shape, (images, len(sizes), len(sizes) + 1)):

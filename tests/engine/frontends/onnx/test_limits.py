@@ -7,8 +7,7 @@ from engine import EngineError, ModelError, UnsupportedError
 from engine.frontends.onnx.ops.detection import MOST_SAMPLES
 from engine.frontends.onnx.ops.signal import MAX_LENGTH
 from engine.graph.primitives import Map
-from engine.ir.maps import MAX_RANK
-from engine.ir.sizes import MOST_SIZES
+from engine.ir.sizes import MAX_RANK, MOST_SIZES
 from engine.ir.tracer import FOLD_FREELY
 from tests.engine.frontends.onnx.harness import Interpreted, check, f32, i64, normal, run
 

@@ -4,7 +4,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import engine
-from engine.frontends.onnx.validate import MAX_NESTING, MAX_NODES
+from engine.frontends.onnx.protos import MAX_NESTING
+from engine.frontends.onnx.validate import MAX_NODES
 from tests.engine.samples import proto
 
 
