@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import BinaryIO
 
 from devices.system.locks import locked_file
+from devices.system.partial_files import create_partial, remove_abandoned
 
 __all__ = ["DiskCache", "source_digest"]
 
-_OWN_FILE = re.compile(r"[0-9a-f]{64}\.(entry|blob|[0-9a-f]{16}\.partial)")
+_PUBLISHED = re.compile(r"[0-9a-f]{64}\.(entry|blob)")
+_PARTIAL = re.compile(r"[0-9a-f]{64}\.[0-9a-f]{16}\.partial")
 # The running total of bytes, which saves scanning the directory. It may only err on the high side.
 _LEDGER = "usage.ledger"
 _CHECKSUM_BYTES = 32
 # Eviction goes down to this share of the limit, so that the next puts need no scan.
 _LOW_WATER = 0.8
-# A partial file left alone for this long belongs to a writer that was killed.
-_ABANDONED_SECONDS = 3600
 
 
 class DiskCache:
@@ -35,6 +35,7 @@ class DiskCache:
     def __init__(self, directory: Path, limit: int = 8 << 30) -> None:
         self.directory = Path(directory)
         self.limit = limit
+        self._is_swept = False
 
     def get(self, key: str) -> bytes | None:
         """Return what `put` stored, or None if it is missing or damaged."""
@@ -74,7 +75,7 @@ class DiskCache:
 
         A failed write ends the block without an error, and `path` then finds nothing new.
         """
-        self._scan()  # Large files are what killed writers leave, and are rare enough to pay this.
+        self._sweep()  # Large files are what killed writers leave, and are rare enough to pay this.
         with self._publishing(self._file(key, ".blob"), sync=True) as file:
             yield file
 
@@ -89,7 +90,8 @@ class DiskCache:
 
     def clear(self) -> None:
         """Remove the cache's own files, and nothing else in the directory."""
-        for path in self._own_files():
+        self._sweep()
+        for path in self._published():
             _remove(path)
         _remove(self.directory / _LEDGER)
 
@@ -99,6 +101,8 @@ class DiskCache:
 
     @contextmanager
     def _publishing(self, path: Path, *, sync: bool) -> Iterator[BinaryIO]:
+        if not self._is_swept:
+            self._sweep()
         partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
         file = self._create(partial)
         try:
@@ -106,7 +110,6 @@ class DiskCache:
             file.flush()
             if sync:  # With no checksum, a power cut must not publish unwritten data.
                 os.fsync(file.fileno())
-            file.close()
             with suppress(OSError):
                 self._admit(partial, path)
         except OSError as error:
@@ -122,7 +125,7 @@ class DiskCache:
         try:
             # Private, because what is read from here is run as machine code.
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            return partial.open("xb")
+            return create_partial(partial)
         except OSError:
             return _Sink()
 
@@ -151,24 +154,25 @@ class DiskCache:
                 total -= size
         return total
 
+    def _sweep(self) -> None:
+        self._is_swept = True
+        remove_abandoned(self.directory, _PARTIAL)
+
     def _scan(self) -> list[tuple[int, int, Path]]:
-        """List (last use, bytes, path) of the published files, removing abandoned partial ones."""
+        """List (last use, bytes, path) of the published files."""
         files = []
-        for path in self._own_files():
+        for path in self._published():
             with suppress(OSError):
                 status = path.stat()
-                if path.suffix != ".partial":
-                    files.append((status.st_mtime_ns, status.st_size, path))
-                elif time.time() - status.st_mtime > _ABANDONED_SECONDS:
-                    path.unlink()
+                files.append((status.st_mtime_ns, status.st_size, path))
         return files
 
-    def _own_files(self) -> list[Path]:
+    def _published(self) -> list[Path]:
         try:
             names = os.listdir(self.directory)
         except OSError:
             return []
-        return [self.directory / name for name in names if _OWN_FILE.fullmatch(name)]
+        return [self.directory / name for name in names if _PUBLISHED.fullmatch(name)]
 
 
 class _Sink(io.BytesIO):

@@ -74,6 +74,7 @@ class Config:
     overflow: tuple[str, ...] | None = None
     #: An input's name with its shape, or a size's name with one number.
     max_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    compile_after_load: bool = True
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -323,6 +324,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "idle_limit": _size,
     "plan_memory": _boolean,
     "tune": _boolean,
+    "compile_after_load": _boolean,
     "max_call_depth": lambda value: _integer(value, 1, 2**31 - 1),
     "cache_dir": _directory,
     "cache_limit": _size,

@@ -113,6 +113,7 @@ def chat(
 @with_groups
 def compile_model(
     model: ModelName,
+    given: Inputs,
     settings: Settings,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Save the executable.")
@@ -127,14 +128,16 @@ def compile_model(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Compile a model into the cache, or into a file."""
+    """Compile a model into the cache, or into a file. With --inputs or --shape, run it once too."""
+    if arch is not None and (given.inputs or given.shape):
+        raise BadParameter("--inputs and --shape run the model, so they cannot go with --arch")
     if late_bound is not None and output is None:
         raise BadParameter("--late-bound needs --output")
     if portable and output is None:
         raise BadParameter("--portable needs --output")
     from engine.cli.running import compile_ahead
 
-    compile_ahead(model, settings, output, arch, late_bound, portable, as_json)
+    compile_ahead(model, given, settings, output, arch, late_bound, portable, as_json)
 
 
 @app.command()

@@ -1,7 +1,11 @@
 """`engine run` and `engine compile`."""
 
+import logging
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +18,7 @@ from engine.cli.loading import feeding, load, opened
 from engine.cli.options import Inputs, Settings
 from engine.cli.terminal import (
     counted,
+    note,
     progress,
     show,
     show_json,
@@ -23,6 +28,7 @@ from engine.cli.terminal import (
 )
 from engine.errors import ConfigError
 from engine.tools.comparison.differences import type_text
+from engine.vm.code import Code
 
 _SHOWN = 5
 
@@ -66,6 +72,7 @@ def run_once(
 
 def compile_ahead(
     name: str,
+    given: Inputs,
     settings: Settings,
     output: Path | None,
     arch: str | None,
@@ -80,11 +87,15 @@ def compile_ahead(
         if path.exists() and os.path.exists(name) and path.samefile(name):
             raise ConfigError(f"cannot write {path}: it is the model itself")
     start, compiles = time.perf_counter(), counters["compiles"]
+    warm = _warmed(name, given, keywords) if given.inputs or given.shape else None
     with progress() as advance:
-        executable = engine.compile(name, arch=arch, progress=advance, **keywords)
+        executable = warm or engine.compile(name, arch=arch, progress=advance, **keywords)
         if output is not None:
             executable.save(output, late_bound=late_bound, constants=side_file, portable=portable)
     code, device = executable.code, executable.config.device
+    if warm:  # A family's first variant is the one that was used last.
+        programs = (known[0].program for known in executable.variants.known.values() if known)
+        code = next((program for program in programs if isinstance(program, Code)), code)
     kernels = 0 if code is None else sum(len(code.kernels(n)) for n in range(len(code.devices)))
     report: dict[str, Any] = {
         "device": device,
@@ -98,12 +109,37 @@ def compile_ahead(
     if as_json:
         return show_json(report)
     if code is None:
-        show("This model's ranks or axes depend on its inputs, so it compiles at its first call.")
+        show("This model's ranks or axes depend on its inputs, so give --inputs or --shape.")
     else:
         done = f"{counted(kernels, 'kernel')} for {report['target']}"
         show(f"{done}: {report['compiled']} compiled now, in {time_text(report['seconds'])}.")
     if output is not None:
         show(f"Saved to {output} ({size_text(output.expanduser().stat().st_size)}).")
+
+
+def _warmed(name: str, given: Inputs, keywords: dict[str, Any]) -> engine.Executable:
+    """The model, with the variant that a call on the inputs needs."""
+    executable = opened(name, keywords | {"compile_after_load": True})
+    with feeding(executable, given) as feed, _variants_noted():
+        model = load(executable)
+        with progress("Running"):
+            model.run(feed)
+    return model.executable
+
+
+@contextmanager
+def _variants_noted() -> Iterator[None]:
+    log, handler = logging.getLogger("engine.variants"), BufferingHandler(1 << 30)
+    level = log.level
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+    for record in handler.buffer:
+        note(record.getMessage())
 
 
 def _summary(value: Any) -> dict[str, Any]:

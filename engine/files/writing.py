@@ -1,12 +1,16 @@
 """Writes a file so that it is whole or absent."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from devices.system.partial_files import create_partial, remove_abandoned
 from engine.errors import ModelError
+
+_PARTIAL = re.compile(r"\..{1,64}\.[0-9a-f]{12}\.partial", re.DOTALL)
 
 
 @contextmanager
@@ -15,9 +19,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     path = Path(os.path.realpath(os.path.expanduser(path)))
     if path.exists() and not path.is_file():
         raise ModelError(f"cannot write {path}: it is not a regular file")
+    remove_abandoned(path.parent, _PARTIAL)
     partial = path.with_name(f".{path.name[:64]}.{os.urandom(6).hex()}.partial")
     try:
-        with partial.open("xb") as file:
+        with create_partial(partial) as file:
             try:
                 yield file
                 file.flush()

@@ -31,6 +31,8 @@ from engine.ir.numbering import Numbering
 FOLD_LIMIT = 1 << 28
 #: A constant larger than this is folded only if it is not much larger than its operands.
 FOLD_FREELY = 4096
+#: A formatted constant larger than this is never folded: its readers decode it.
+MOST_WIDENED = 1 << 16
 
 _current: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
@@ -185,11 +187,15 @@ def _folds(node: Node) -> bool:
 
 
 def _faults(node: Node) -> bool:
-    """Whether folding raises. A formatted constant is not folded: its readers check it."""
-    checks = isinstance(node.op, Map) and any(part.op == "fault" for part in walk(node.op.body))
-    if (checks or isinstance(node.op, Scatter)) and not node.output.formatted:
+    """Whether folding raises."""
+    op, value = node.op, node.output
+    if value.formatted and (isinstance(op, Decode) or estimate(value.size) > MOST_WIDENED):
+        return False
+    if isinstance(op, Scatter) or (
+        isinstance(op, Map) and any(part.op == "fault" for part in walk(op.body))
+    ):
         try:
-            node.output.array()
+            value.array()
         except RunError:
             return True
     return False

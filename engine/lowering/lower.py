@@ -8,6 +8,7 @@ from devices.device import Target
 from devices.kernel.dtypes import on_host_only
 from devices.kernel.expr import Rewriter
 from devices.kernel.kernels import rewrite
+from devices.kernel.symbolic import estimate
 from engine.graph import control, primitives
 from engine.graph.equalities import Equalities
 from engine.graph.nodes import Block, Function, Module, Node
@@ -22,6 +23,8 @@ from engine.passes.hoist_checks import with_equality
 from engine.passes.place import Placement
 from engine.vm import instructions as ins
 from engine.vm.code import Code, FunctionCode, PlacedSegment
+
+_VAST_BYTES = 1 << 32
 
 
 def lower(
@@ -159,6 +162,8 @@ class _Lowering:
         if self.split or not isinstance(node.op, control.If | control.Loop):
             return None
         if not self.targets[node.device].native_control or self.out.new_symbols(values):
+            return None
+        if any(_is_vast(inner) for block in node.blocks for inner in block.nodes):
             return None
         inside = (self.segment_device(inner) for block in node.blocks for inner in block.nodes)
         return node.device if all(device == node.device for device in inside) else None
@@ -342,6 +347,12 @@ class _Lowering:
         binding = [value for value in values if self.out.new_symbols([value])]
         if binding:
             self.out.check(binding, [site] * len(binding))
+
+
+def _is_vast(node: Node) -> bool:
+    """Whether to ask for its memory only once it runs. A segment asks for all of its at once."""
+    sizes = (nbytes_of(v.type) for v in node.outputs if isinstance(v.type, TensorType))
+    return any(estimate(size) > _VAST_BYTES for size in sizes)
 
 
 def _condition(node: Node) -> ins.Condition:

@@ -13,9 +13,8 @@ from devices.system.mappings import drop_pages
 from devices.tensor import AnyTensor, Tensor
 from engine.config import HOST
 from engine.errors import ConfigError
-from engine.graph.guards import Respecialise
+from engine.graph.guards import Lost
 from engine.graph.nodes import Module
-from engine.graph.site import Site
 from engine.graph.types import Type
 from engine.host_functions import is_registered
 from engine.runtime.executable import Executable
@@ -58,7 +57,7 @@ class Binding:
             return runner
         with COMPILE_LOCK:
             if (program := variant.program) is None:
-                raise Respecialise(Site(), None, {})
+                raise Lost
             if variant not in self._runners:
                 self._runners[variant] = (
                     self._load(program) if isinstance(program, Code) else self._interpret(program)

@@ -1,6 +1,7 @@
 """Builds variants from a source, for one set of settings, or finds them already built."""
 
 import gc
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from devices.device import Progress, Target
 from devices.registry import get_backend, get_device
 from devices.system.locks import COMPILE_LOCK
 from engine.config import HOST, Config
+from engine.errors import RunError
 from engine.files.arrays import detached
 from engine.frontends.onnx.registry import USER_DOMAINS
 from engine.frontends.saved import SavedSource
@@ -28,6 +30,8 @@ from engine.vm.code import Code
 #: The settings that change what is compiled, apart from the device.
 OPTIONS = ("precision", "weights", "plan_memory", "placement")
 _COLLECT_BYTES = 1 << 20
+
+_log = logging.getLogger("engine.variants")
 
 
 class Compiler:
@@ -89,16 +93,26 @@ class Compiler:
             return []
         return [self.fit.built.pop(family)] if family in self.fit.built else self._stored(family)
 
-    def build_blind(self, family: Family) -> Variant | None:
+    def build_blind(self, family: Family, is_late: bool = False) -> Variant | None:
         """A variant for no call in particular, or None if tracing needs a call's inputs."""
         if self._needs_inputs(family):
             return None
         try:
-            return self.build(family, Samples())
+            return (self.build_late if is_late else self.build)(family, Samples())
         except NeedsInputs:
             if self._is_cached(family):
                 self.programs.enlist(self.name_of(family))
             return None
+
+    def build_late(self, family: Family, samples: Samples) -> Variant:
+        """`build`, for a model that is already loaded."""
+        if not (self.config.compile_after_load or family.interpreted):
+            raise RunError(
+                f"compile_after_load is off, and a new variant is needed: "
+                f"{samples.cause or family.describe()}. Run such inputs once with it on, as "
+                "`engine compile --inputs` does"
+            )
+        return self.build(family, samples)
 
     def build(self, family: Family, samples: Samples) -> Variant:
         with self.reading():
@@ -113,11 +127,16 @@ class Compiler:
                 code = self._lower(family, *self._trace(family, samples), self.fit.partition)
                 program = code = self._kept(family, code)
                 self.compile_kernels(code, self.cache)
+                self._report(family, samples)
         return Variant(lambda: program)
 
     def compile_kernels(self, code: Code, cache: DiskCache) -> None:
         for index, device in enumerate(code.devices):
             self.target(device).compile(code.kernels(index), cache, self._progress)
+
+    def _report(self, family: Family, samples: Samples) -> None:
+        name = self.source.description.name
+        _log.info("compiled a variant of %r: %s", name, samples.cause or family.describe())
 
     def _stored(self, family: Family) -> list[Variant]:
         reads: list[Callable[[], Code | None]] = []
@@ -156,6 +175,7 @@ class Compiler:
                 if code is not whole:
                     code = self._kept(subject, code)
                     self.compile_kernels(code, self.cache)
+                    self._report(subject, samples)
                     fit.built[subject] = Variant(lambda: code)
             if is_cached and fit.partition is not None:
                 disk.put(key, fit.record())

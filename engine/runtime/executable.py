@@ -78,10 +78,10 @@ class Executable:
         """The code generator for a device."""
         return self.compiler.target(device)
 
-    def usual(self, family: Family) -> Variant | None:
+    def usual(self, family: Family, is_late: bool = False) -> Variant | None:
         """A family's first variant, or None if there can be none before a call."""
         with self.compiler.reading():
-            return self.variants.first(family, lambda: self.compiler.build_blind(family))
+            return self.variants.first(family, lambda: self.compiler.build_blind(family, is_late))
 
     def share_with(self, other: Executable) -> None:
         """Keeps one store of variants with another of the same source, if they compile alike."""

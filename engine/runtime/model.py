@@ -136,7 +136,7 @@ class Model:
         def samples() -> dict[str, Any]:
             return {name: self._binding.to_host(value) for name, value in prepared.items()}
 
-        build = self.executable.compiler.build
+        build = self.executable.compiler.build_late
         try:
             return self.executable.variants.run(family, attempt, build, samples)
         except OutOfMemoryError as error:

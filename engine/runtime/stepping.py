@@ -104,7 +104,7 @@ class Stepper:
         self._is_plain = all(map(is_plain, self.signature.inputs))
         self._has_ranks = all(port.shape is not None for port in signature.inputs)
         self._forms: WeakKeyDictionary[Variant, _Form] = WeakKeyDictionary()
-        if self._has_ranks and (variant := executable.usual(self._family)):
+        if self._has_ranks and (variant := executable.usual(self._family, is_late=True)):
             self._form(variant)
 
     def step(self, cell: list[State], feed: Mapping[str, Any], poll: Poll | None) -> list[Any]:
@@ -138,7 +138,7 @@ class Stepper:
         if not self._has_ranks or len(prepared) != len(self.signature.inputs):
             given = prepared | dict(zip(self._names, current[0].held()))
             family = family_of(self.whole, given, family)
-        build = self._executable.compiler.build
+        build = self._executable.compiler.build_late
         results = self._executable.variants.run(family, attempt, build, samples)
         cell[0] = current[0]
         return results

@@ -35,6 +35,16 @@ class Family(NamedTuple):
     #: The positions of the outputs of "main" that are computed; none stands for all.
     wanted: tuple[int, ...] = ()
 
+    def describe(self) -> str:
+        """Why its first variant is needed."""
+        traits = {
+            "a stream": self.carrying is not None,
+            f"overriding {', '.join(self.overridden)}": self.overridden,
+            f"inputs of the ranks {list(self.ranks)}": self.ranks,
+            "a run with hooks": self.split,
+        }
+        return f"the first for {' and '.join(t for t, has in traits.items() if has) or 'the model'}"
+
 
 class Variant:
     """A program that is read only when it is first wanted."""
@@ -112,6 +122,7 @@ class Variants:
                 sizes={s: size for failure in failures for s, size in failure.sizes.items()},
                 refuted=frozenset(f.condition for f in failures if f.condition is not None),
                 general=number == _MOST_ATTEMPTS,
+                cause=failures[-1].describe() if failures else family.describe(),
             )
             try:
                 with COMPILE_LOCK:

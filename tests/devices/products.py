@@ -39,6 +39,7 @@ def request_for(body, array=None):
     groups = body.batch[0].extent if window else 1
     shape = (groups, *(counter.extent for counter in (*body.taps, body.k, body.n)))
     pixels = tuple(counter.extent for counter in body.m)
+    array = np.zeros((1, 1), dtype) if array is None else array
     return Request(Plain(dtype.name), body.arithmetic, dtype, array, shape, window, pixels)
 
 

@@ -119,10 +119,21 @@ with cache.writing("key") as file:
 """
     assert start(cache, script).wait(60) == -signal.SIGKILL
     assert cache.path("key").read_bytes() == b"old"
-    (left,) = partial_files(cache)
-    os.utime(left, (0, 0))
+    assert partial_files(cache)
     write(cache, "key", b"new")
     assert cache.path("key").read_bytes() == b"new" and not partial_files(cache)
+
+
+def test_the_first_small_entry_removes_what_was_abandoned_and_no_more(cache):
+    with cache.writing("live") as file:
+        (live,) = partial_files(cache)
+        os.utime(live, (0, 0))
+        (cache.directory / f"{'0' * 64}.{'0' * 16}.partial").write_bytes(b"half")
+        (other := cache.directory / "download.partial").touch()
+        DiskCache(cache.directory).put("key", b"small")
+        assert set(partial_files(cache)) == {live, other}
+        file.write(b"whole")
+    assert cache.path("live").read_bytes() == b"whole"
 
 
 def test_a_kill_while_holding_the_ledger(cache):

@@ -6,13 +6,18 @@ results back. The weights grow by as much as the products shrink, so where a lay
 and its time goes on reading weights, a smaller patch or the direct form is chosen.
 
 The smaller patch needs only sums and differences, so bytes go through it exactly, as int16.
+A patch of floats with an outlier in it is convolved directly instead: see `outliers`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from devices.cpu.codegen import costs, tiles
 from devices.cpu.codegen.builder import (
+    BIT,
+    BYTE,
     FLOAT,
     INT16,
     INT32,
@@ -20,19 +25,23 @@ from devices.cpu.codegen.builder import (
     Int,
     Type,
     Value,
+    Variable,
     ceil_div,
+    larger,
     smaller,
 )
 from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tasks
 from devices.cpu.codegen.maths import fma
 from devices.cpu.codegen.memory import Pointer
+from devices.cpu.codegen.outliers import Energies, restore_weights
 from devices.cpu.machine import Machine
 from devices.kernel.expr import const
 from devices.kernel.kernels import Kernel, Product
 from devices.kernel.product import Request
 from devices.kernel.symbolic import estimate, product
 
+Pixel = Callable[[Value, Value], Pointer]
 Transform = Callable[[Sequence[Value]], list[Value]]
 
 
@@ -41,6 +50,10 @@ class _Scheme:
     size: int  # the side of a patch of output
     inputs: Transform
     outputs: Transform
+    #: See `restore_weights`.
+    scales: tuple[int, int, int]
+    #: Rows of a patch's inputs, one of which is in each window; none if no error spreads.
+    witnesses: tuple[int, ...]
 
     @property
     def side(self) -> int:
@@ -66,11 +79,15 @@ _SCHEMES = (
         2,
         lambda d: [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]],
         lambda m: [m[0] + m[1] + m[2], m[1] - m[2] - m[3]],
+        (1, 1, 1),
+        (),
     ),
     _Scheme(  # at 2 and -2 as well
         4,
         _inputs_of_four,
         _outputs_of_four,
+        (4, -3, 1),
+        (2, 3),
     ),
 )
 _FEWEST_CHANNELS, _MOST_CHANNELS = 32, 1024
@@ -103,7 +120,8 @@ def patch_for(request: Request, machine: Machine) -> int:
     options |= {s.size: cycles(s.size, s.side**2, transforms) for s in _SCHEMES}
     if request.arithmetic == "int32":  # The direct form has bytes, and pairs of them.
         return 2 if k % 2 == 0 and options[2] < 0.75 * options[0] else 0
-    return min(options, key=options.__getitem__)
+    best = min(options, key=options.__getitem__)
+    return best if best and np.isfinite(request.codes).all() else 0
 
 
 class WinogradGenerator(Generator):
@@ -159,13 +177,19 @@ class WinogradGenerator(Generator):
         zeros, table = frame.filled(outer.expr(fill), self._k), frame.reserve(POINTER, self._most)
         weights = outer.buffers[body.weights.parts[0].attr].of(self._sum)
         results = frame.reserve(self._sum, self._scheme.size**2 * width)
+        direct = (
+            None if self._is_exact else _Direct(frame, self._scheme, self._most, self._k, width)
+        )
         for patch in fn.range(0, count):
-            self._transform_inputs(outer, first + patch, inputs, patch, zeros)
+            energies = self._transform_inputs(outer, first + patch, inputs, patch, zeros)
+            if direct and energies:
+                (direct.is_needed + patch).store(energies.has_outlier(self._k))
             (table + patch).store(inputs.at(0, patch).address)
         for panel in fn.range(group * panels // groups, (group + 1) * panels // groups):
             columns = tiles.panel_width(panel, self._n, width)
+            matrices = weights + panel * (self._positions * self._words * width)
             for position in fn.range(0, self._positions):
-                b = weights + (panel * self._positions + position) * (self._words * width)
+                b = matrices + position * (self._words * width)
                 start = position * inputs.plane * (32 // self._item.bits)
                 for strip, row, rows in tiles.strips(fn, count, self._tile_rows):
                     ahead = tiles.next_slab(
@@ -176,8 +200,14 @@ class WinogradGenerator(Generator):
                         sums.at(position, row).address, width, 0, *ahead,
                     )  # fmt: skip
                     tiles.call_tile(frame.helper, rows, ceil_div(columns, outer.width), *operands)
+            if direct:
+                direct.has_weights.set(fn.constant(BIT, 0))
             for patch in fn.range(0, count):
                 self._transform_outputs(fn.range(0, columns, outer.width), sums, patch, results)
+                if direct:
+                    with fn.when((direct.is_needed + patch).load()):
+                        pixel, corner = self._pixels(outer, first + patch, zeros)
+                        direct.convolve(pixel, corner, matrices, columns, results)
                 self._store(outer, first + patch, results, panel * width, columns)
 
     def _corner(self, outer: Emitter, patch: Int) -> tuple[Int, Int, Int]:
@@ -186,17 +216,12 @@ class WinogradGenerator(Generator):
         line, size = patch // across, self._scheme.size
         return line // down, line % down * size, patch % across * size
 
-    def _transform_inputs(
-        self, outer: Emitter, patch: Int, planes: "_Planes", row: Int, zeros: Pointer
-    ) -> None:
-        body, fn, side = self._body, outer.fn, self._scheme.side
+    def _pixels(self, outer: Emitter, patch: Int, zeros: Pointer) -> tuple[Pixel, list[Value]]:
+        """Where the pixels of a patch's image lie, and the row and column of its first input."""
+        body, fn = self._body, outer.fn
         assert body.rows.window is not None
         image, *corner = self._corner(outer, patch)
         height, width = map(outer.dim, body.rows.sizes)
-        ys, xs = (
-            [fn.integer(start - outer.dim(pad) + n) for n in range(side)]
-            for start, pad in zip(corner, body.rows.window.before)
-        )
 
         def pixel(y: Value, x: Value) -> Pointer:
             inside = fn.compare("ult", y, height) & fn.compare("ult", x, width)
@@ -207,23 +232,48 @@ class WinogradGenerator(Generator):
             )
             return Pointer(inside.select(place.address, zeros.address), zeros.element)
 
-        def transform(k: Int, lanes: int, mask: Value | None) -> None:
-            def item(y: Value, x: Value) -> Value:
-                return (pixel(y, x) + k).load(lanes, mask).convert("zext", self._item)
+        pads = map(outer.dim, body.rows.window.before)
+        return pixel, [fn.integer(start - pad) for start, pad in zip(corner, pads)]
 
-            columns = [self._scheme.inputs([item(y, x) for y in ys]) for x in xs]
+    def _transform_inputs(
+        self, outer: Emitter, patch: Int, planes: "_Planes", row: Int, zeros: Pointer
+    ) -> Energies | None:
+        body, fn, side = self._body, outer.fn, self._scheme.side
+        pixel, corner = self._pixels(outer, patch, zeros)
+        ys, xs = ([start + n for n in range(side)] for start in corner)
+
+        def transform(
+            k: Int, lanes: int, mask: Value | None, use: Callable[[Value], Value]
+        ) -> None:
+            columns = [
+                self._scheme.inputs([use((pixel(y, x) + k).load(lanes, mask)) for y in ys])
+                for x in xs
+            ]
             for y, line in enumerate(zip(*columns)):
                 for x, value in enumerate(self._scheme.inputs(line)):
                     (planes.at(y * side + x, row).of(self._item) + k).store(value)
 
         if not self._is_exact:
+            # A window that has a witness in its padding also has the nearest pixel of the image.
+            down, across = (
+                [
+                    fn.integer(larger(smaller(start + n, size - 1), 0))
+                    for n in self._scheme.witnesses
+                ]
+                for start, size in zip(corner, map(outer.dim, body.rows.sizes))
+            )
+            witnesses = [pixel(y, x) for y in down for x in across]
+            energies = Energies(fn, outer.width, len(witnesses))
             for here in outer.vectors(body.k, 0, self._k):
-                transform(here.lanes.first, outer.width, here.mask)
-            return
+                k, lanes = here.lanes.first, outer.width
+                transform(k, lanes, here.mask, energies.add)
+                energies.end_vector([(at + k).load(lanes, here.mask) for at in witnesses])
+            return energies
         # Masked loads of bytes are slow, so the last vector overlaps the one before it.
         lanes = 2 * outer.width
         for k in fn.range(0, self._k, lanes):
-            transform(smaller(k, self._k - lanes), lanes, None)
+            transform(smaller(k, self._k - lanes), lanes, None, lambda x: x.convert("zext", INT16))
+        return None
 
     def _transform_outputs(
         self, vectors: Iterator[Int], planes: "_Planes", row: Int, results: Pointer
@@ -253,6 +303,37 @@ class WinogradGenerator(Generator):
                     place = results + (lanes.lanes.first - first) + (y * size + x) * self._width
                     here = lanes.at(body.m, [image, top + y, left + x])
                     here.giving(place.load(lanes.lanes.count)).store(body.stores)
+
+
+class _Direct:
+    """Convolves a patch without the transforms. `is_needed` has a flag for each of a block's."""
+
+    def __init__(self, frame: Frame, scheme: _Scheme, patches: int, k: int, width: int) -> None:
+        self._frame, self._scheme, self._k, self._width = frame, scheme, k, width
+        self.is_needed = frame.reserve(BYTE, patches).of(BIT)
+        #: Whether the weights of the current panel have been restored.
+        self.has_weights = Variable(frame.emitter.fn.constant(BIT, 0))
+        self._table = frame.reserve(POINTER, 9 * scheme.size**2)
+        self._weights = frame.reserve(FLOAT, 9 * k * width)
+
+    def convolve(
+        self, pixel: Pixel, corner: list[Value], matrices: Pointer, columns: Int, results: Pointer
+    ) -> None:
+        frame, scheme, width, weights = self._frame, self._scheme, self._width, self._weights
+        fn, lanes, size = frame.emitter.fn, frame.emitter.width, scheme.size
+        with fn.when(~self.has_weights.get()):
+            restore_weights(matrices, weights, self._k * width, scheme.side, scheme.scales, lanes)
+            self.has_weights.set(fn.constant(BIT, 1))
+        for entry in fn.range(0, 9 * size**2):
+            tap, output = entry // size**2, entry % size**2
+            y, x = corner[0] + tap // 3 + output // size, corner[1] + tap % 3 + output % size
+            (self._table + entry).store(pixel(y, x).address)
+        for row in fn.range(0, size**2, size):  # Every machine has tiles of four rows.
+            operands = tiles.Operands(
+                (self._table + row).address, size**2, 9, 0, self._k, weights.address, width,
+                (results + row * width).address, width, 0, weights.address, 0,
+            )  # fmt: skip
+            tiles.call_tile(frame.helper, size, ceil_div(columns, lanes), *operands)
 
 
 class _Planes:

@@ -7,11 +7,8 @@ from devices.kernel.symbolic import estimate, product
 from engine.graph.nodes import Block, Node
 from engine.graph.primitives import Decode, Map
 from engine.graph.value import Value
-from engine.ir.tracer import FOLD_FREELY
+from engine.ir.tracer import FOLD_FREELY, MOST_WIDENED
 from engine.passes.indexing import has_loops
-
-#: A fold, such as a depthwise filter, would decode each element many times, so more is widened.
-_MOST_WIDENED_FOR_A_FOLD = 1 << 16
 
 
 def unfold_formats(block: Block) -> Block:
@@ -39,7 +36,8 @@ def unfold_formats(block: Block) -> Block:
     for node in block.nodes:
         if any(value.formatted for value in node.inputs):
             folds = isinstance(node.op, Map) and has_loops(node.op.body)
-            most = _MOST_WIDENED_FOR_A_FOLD if folds else FOLD_FREELY
+            # A fold, such as a depthwise filter, would decode each element many times.
+            most = MOST_WIDENED if folds else FOLD_FREELY
             node = replace(node, inputs=tuple(unfolded(v, node, most, {}) for v in node.inputs))
         nodes.append(node)
     return replace(block, nodes=tuple(nodes))

@@ -93,6 +93,35 @@ def test_winograd(any_cpu, k, n, side, pad, patch):
     close(run(body, [x, w], [blank(*wanted.shape)], [2])[0], wanted)
 
 
+@pytest.mark.parametrize(("k", "n", "side", "patch"), [(40, 72, 30, 4), (256, 256, 5, 2)])
+def test_an_outlier_stays_in_its_windows(any_cpu, k, n, side, patch):
+    w = random(1, 3, 3, k, n) / math.sqrt(9 * k)
+    w[0, :, :, :, :9] *= 1 - np.eye(9, dtype=F32).reshape(3, 3, 1, 9)  # Infinity times 0 is NaN.
+    body = convolution((side, side + 3), (side, side + 3), k, n, 3, 1, 1)
+    assert any_cpu.lanes != 8 or patch_for(request_for(body), any_cpu) == patch
+    for outlier in (np.inf, -np.inf, np.nan, 3e38, -1e20, 1e6):
+        x = random(2, side, side + 3, k)
+        x[0, 0, 0, 0] = x[0, -1, -1, -1] = x[1, :, 3, 5] = outlier
+        x[0, 5::7, 4::9, 33] = outlier
+        (got,) = run(body, [x, w], [blank(*x.shape[:3], n)], [2])
+        with np.errstate(all="ignore"):
+            wanted = convolved(x, w, 1, 1)
+        np.testing.assert_array_equal(
+            np.where(np.isfinite(got), 0, got), np.where(np.isfinite(wanted), 0, wanted)
+        )
+        windows = sliding_window_view(
+            np.pad(abs(x).max(3), [(0, 0), (1, 1), (1, 1)]), (3, 3), (1, 2)
+        )
+        scale = np.maximum(windows.max((3, 4))[..., None], 100)
+        assert (abs(got - np.nan_to_num(wanted)) < 1e-6 * scale)[np.isfinite(wanted)].all()
+
+
+def test_weights_that_are_not_finite_are_not_transformed():
+    body = convolution((56, 56), (56, 56), 64, 64, 3, 1, 1)
+    assert patch_for(request_for(body, np.float32([[1, 2]])), host())
+    assert not patch_for(request_for(body, np.float32([[1, np.inf]])), host())
+
+
 def test_winograd_at_any_size_of_image(any_cpu):
     body, w = convolution((S1, S2), (S1, S2), 32, 48, 3, 1, 1), random(1, 3, 3, 32, 48) / 17
     assert patch_for(request_for(body), any_cpu)

@@ -213,6 +213,22 @@ def test_compile_fills_the_cache_and_cache_clears_it(cli, tmp_path):
     assert [path.name for path in Path("c").rglob("*")] == ["mine.txt"]
 
 
+@pytest.mark.parametrize("given", ["--shape a=3 --shape b=1", "--inputs feed.json"])
+def test_compile_with_inputs_leaves_nothing_for_the_first_call(
+    cli, write_model, monkeypatch, given
+):
+    monkeypatch.setenv("ENGINE_CACHE_DIR", "cache")
+    monkeypatch.setenv("ENGINE_COMPILE_AFTER_LOAD", "false")
+    write_model("g (float[N] a, float[M] b) => (y) { y = Add(a, b) }")
+    Path("feed.json").write_text('{"a": [1, 2], "b": [3]}')
+    assert "compile_after_load is off" in cli.error(f"run model.onnx {given}")
+    assert 'node "y" (Add) assumed' in cli(f"compile model.onnx {given} -o warm.engine").err
+    cli(f"run model.onnx {given}")
+    cli("cache clear")
+    cli(f"run warm.engine {given}")
+    assert "--arch" in cli(f"compile model.onnx {given} --arch avx2", status=2).err
+
+
 def test_a_compiled_file_runs_without_the_model(cli):
     assert "itself" in cli.error("compile dense.onnx -o dense.onnx")
     assert "Saved to whole.engine" in cli("compile dense.onnx -o whole.engine").out

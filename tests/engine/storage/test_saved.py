@@ -13,6 +13,7 @@ import pytest
 
 import engine
 from engine.files.held import HeldFile
+from engine.files.writing import replacing
 from engine.storage import saved
 from engine.storage.container import Container, write_container
 from tests.engine.samples import (
@@ -251,6 +252,10 @@ def test_a_killed_save_leaves_the_old_file_whole(path, tmp_path):
         executable.save(sys.argv[2])"""
     run_python(code, tmp_path / "new.engine", path, status=-signal.SIGKILL)
     assert path.read_bytes() == old
+    assert list(path.parent.glob(".*.partial"))
+    with replacing(path.with_name("slow")):  # Its writer is alive, so the save must spare it.
+        compile(dense()).save(path)
+    assert not list(path.parent.glob(".*.partial"))
 
 
 def test_a_failed_save_leaves_nothing_behind(path, monkeypatch):

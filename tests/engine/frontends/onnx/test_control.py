@@ -5,7 +5,7 @@ import pytest
 
 import engine
 from devices.segment import Launch
-from tests.engine.frontends.onnx.harness import f32, i64, normal
+from tests.engine.frontends.onnx.harness import f32, i64, normal, run
 from tests.engine.vm.harness import ON_THE_HOST, check, instructions, load, native_trip
 
 YES, NO = np.array(True), np.array(False)
@@ -209,13 +209,22 @@ def test_invalid_control_flow_is_refused_at_load(text, cause):
         load(text)
 
 
-def test_deep_nests_of_changing_shapes_are_refused_quickly():
-    body = "v12 = Concat <axis = 0> (u12, u12)"
-    for n in reversed(range(12)):
-        body = f"""v{n} = Loop(n, "", u{n}) <body = b{n} (int64 i{n}, bool c{n}, float[?] u{n + 1})
-            => (bool d{n}, float[?] v{n + 1}) {{ d{n} = Identity(c{n})  {body} }}>"""
-    with pytest.raises(engine.UnsupportedError, match="256 tracings"):
-        load(f"g (int64 n, float[1] u0) => (float[?] v0) {{ {body} }}")
+@pytest.mark.parametrize(
+    "node",
+    [
+        """y = If(c) <then_branch = t (float[2] k = {3, 4}) => (float[2] a) { a = Add(x, k) },
+            else_branch = e () => (float[2] b) { b = Identity(x) }>""",
+        """y = Loop(n, c, x) <body = b (float[1] k = {3}, int64 i, bool on, float[2] v,
+            float[2] m = {0, 1}) => (bool on, float[2] w) { u = Add(v, k)  w = Add(u, m) }>""",
+        """y = Scan(x, rows) <num_scan_inputs = 1,
+            body = b (float[2] v, float[2] k = {3, 4}, float r) => (w) { w = Add(v, k) }>""",
+    ],
+)
+def test_a_subgraph_may_list_its_initialisers_among_its_inputs(node):
+    text = f"g (bool c, int64 n, float[2] x, float[1] rows) => (float[2] y) {{ {node} }}"
+    feed = {"c": np.array(True), "n": i64(1), "x": f32([1, 2]), "rows": f32([0])}
+    for executor in ("interpreter", "vm"):
+        assert run(text, feed, executor=executor)[0].tolist() == [4, 6]
 
 
 def test_scan_axes_and_directions(device):

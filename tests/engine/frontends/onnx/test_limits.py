@@ -9,7 +9,7 @@ from engine.frontends.onnx.ops.signal import MAX_LENGTH
 from engine.graph.primitives import Map
 from engine.ir.sizes import MAX_RANK, MOST_SIZES
 from engine.ir.tracer import FOLD_FREELY
-from tests.engine.frontends.onnx.harness import Interpreted, check, f32, i64, normal, run
+from tests.engine.frontends.onnx.harness import Interpreted, check, f32, i64, load, normal, run
 
 FILLED = "g () => (y) { y = ConstantOfShape(shape) }"
 
@@ -45,8 +45,27 @@ def test_rank():
         run(FILLED, {}, weights={"shape": np.ones(MAX_RANK + 1, np.int64)})
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(f"{op}(x, s)" for op in ("Reshape", "Expand", "Tile", "Unsqueeze", "Pad")),
+        *("ConstantOfShape(s)", "Slice(x, s, s)", 'Resize(x, "", "", s)', "Col2Im(z, s, s)"),
+    ],
+)
+def test_an_absurd_rank_is_refused_before_its_sizes_are_read(call, monkeypatch):
+    monkeypatch.delattr("engine.ir.content.read_sizes")
+    text = f"g (float[1] x, float[1,1,1] z, int64[n] s) => (y) {{ y = {call} }}"
+    with pytest.raises(ModelError, match=f"the limit is {MAX_RANK}"):
+        run(text, {"x": normal(1), "z": normal(1, 1, 1), "s": np.arange(60_000)})
+
+
+def test_an_absurd_rank_of_an_input():
+    with pytest.raises(ModelError, match=f"'x' has 5000 axes, and the limit is {MAX_RANK}"):
+        load(f"g (float[{','.join('n' * 5000)}] x) => (y) {{ y = Identity(x) }}")
+
+
 def test_sizes_read_from_a_tensor():
-    text = f"g (int64[{MOST_SIZES + 1}] s) => (y) {{ y = ConstantOfShape(s) }}"
+    text = f"g (int64[{MOST_SIZES + 1}] s) => (y) {{ y = Split(s, s) }}"
     with pytest.raises(UnsupportedError, match=f"more than {MOST_SIZES} elements"):
         run(text, {"s": np.ones(MOST_SIZES + 1, np.int64)})
 
