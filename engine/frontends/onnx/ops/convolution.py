@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from devices.kernel.symbolic import flatten, unflatten
 from engine import ir
 from engine.frontends.onnx import sampling
+from engine.frontends.onnx.phases import by_phases
 from engine.frontends.onnx.registry import operator
-from engine.frontends.onnx.windows import Window, halves, window_of
+from engine.frontends.onnx.windows import halves, window_of
 from engine.ir import Dim, Expr, Shape, Value
 from engine.ir.content import per_axis
 
@@ -80,64 +80,8 @@ def conv_transpose(
         counts = [size - low - high for size, low, high in zip(whole, cropped, window.after)]
     if group < 1 or ir.static_size(w.shape[0]) % group:
         raise ir.invalid(f"{group} groups do not divide the input channels")
-    y = _by_phases(ir.widened(x), ir.widened(w), window, group, cropped, counts)
+    y = by_phases(ir.widened(x), ir.widened(w), window, group, cropped, counts)
     return _biased(y, bias).cast(x.dtype)
-
-
-def _by_phases(
-    x: Value, w: Value, window: Window, groups: int, cropped: Shape, counts: Sequence[Dim]
-) -> Value:
-    """A transposed convolution as an ordinary one, whose channels are then interleaved.
-
-    Output `q * stride + phase` is the sum over j of `x[q - j]` times tap `j * stride + phase`, so
-    each phase is a convolution of stride 1 with its own share of the taps.
-    """
-    strides, features = window.strides, w.shape[1]
-    filters, dilations = _phase_filters(w, window, groups)
-    reaches = [(taps - 1) * step for taps, step in zip(filters.shape[2:], dilations)]
-    # Values of q that the crop would drop are not computed.
-    skipped = [ir.smaller(c // s, reach) for c, s, reach in zip(cropped, strides, reaches)]
-    ends = [ir.ceil_div(c + count, s) for c, count, s in zip(cropped, counts, strides)]
-    phased = ir.conv(
-        x,
-        filters,
-        strides=[1] * len(strides),
-        dilations=dilations,
-        before=[reach - skip for reach, skip in zip(reaches, skipped)],
-        after=[ir.larger(end - size, 0) for end, size in zip(ends, x.shape[2:])],
-        groups=groups,
-    )
-
-    def at(i: Shape) -> Expr:
-        places = [n + c for n, c in zip(i[2:], cropped)]
-        group, feature = unflatten(i[1], [groups, features])
-        phases = [place % stride for place, stride in zip(places, strides)]
-        channel = flatten([group, *phases, feature], [groups, *strides, features])
-        pixel = [place // stride - skip for place, stride, skip in zip(places, strides, skipped)]
-        return phased[(i[0], channel, *pixel)]
-
-    return ir.tabulate([x.shape[0], groups * features, *counts], at)
-
-
-def _phase_filters(w: Value, window: Window, groups: int) -> tuple[Value, list[int]]:
-    """`[groups * phases * features, channels / groups, *taps]`, and the dilations that are left."""
-    strides, inner, features = window.strides, w.shape[0] // groups, w.shape[1]
-    # With a stride, a dilation is spelled out as zeros between the taps.
-    spread = [d if s > 1 else 1 for d, s in zip(window.dilations, strides)]
-    lengths = [(taps - 1) * d // s + 1 for taps, d, s in zip(window.taps, spread, strides)]
-    rank = len(strides)
-
-    def at(i: Shape) -> Expr:
-        group, *phases, feature, channel = i[:-rank]
-        axes = zip(i[-rank:], lengths, strides, phases)
-        offsets = [(length - 1 - j) * stride + phase for j, length, stride, phase in axes]
-        taps = [offset // d for offset, d in zip(offsets, spread)]
-        on_a_tap = ir.product(ir.same(offset % d, 0) for offset, d in zip(offsets, spread))
-        return ir.when(on_a_tap, ir.padded(w, [group * inner + channel, feature, *taps], 0), 0)
-
-    filters = ir.tabulate([groups, *strides, features, inner, *lengths], at)
-    filters = ir.reshape(filters, [groups * ir.product(strides) * features, inner, *lengths])
-    return filters, [d // spelled for d, spelled in zip(window.dilations, spread)]
 
 
 @operator("CausalConvWithState", since=27)

@@ -16,6 +16,7 @@ from tests.engine.frontends.onnx.harness import (
     load,
     model_of,
     normal,
+    oracle,
     run,
 )
 
@@ -294,3 +295,24 @@ def test_a_size_that_only_a_later_node_shows_to_be_zero(body, axis, device):
     feed = {name: normal(*map(sizes.get, shape.split(","))) for name, shape in shapes.items()}
     feed["like"] = feed["a"]
     assert_same(engine.load(model_of(text), device=device).run(feed), run(text, feed))
+
+
+@each(
+    ("taps", "geometry"),
+    [
+        ((3, 3), "strides = [2, 2], pads = [1, 1, 1, 1], output_padding = [1, 1]"),
+        ((7, 2), "strides = [3, 3], pads = [4, 0, 2, 0]"),
+        ((3, 4), "strides = [2, 3], dilations = [2, 2], pads = [3, 1, 0, 2]"),
+        ((2, 5), "strides = [5, 1], dilations = [3, 2], group = 8"),
+    ],
+)
+def test_a_transposed_convolution_keeps_an_infinity_in_its_window(taps, geometry, device):
+    text = f"g (float[1,8,H,W] x) => (y) {{ y = ConvTranspose <{geometry}> (x, w) }}"
+    weights, feed = (
+        {"w": normal(8, 1 if "group" in geometry else 8, *taps)},
+        {"x": normal(1, 8, 6, 7)},
+    )
+    feed["x"][0, 1, 3, 3] = np.inf
+    want = oracle(text, weights=weights)(feed)
+    assert_same(run(text, feed, weights=weights), want)
+    assert_same(engine.load(model_of(text, weights=weights), device=device).run(feed), want)
