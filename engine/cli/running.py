@@ -96,6 +96,8 @@ def compile_ahead(
     if warm:  # A family's first variant is the one that was used last.
         programs = (known[0].program for known in executable.variants.known.values() if known)
         code = next((program for program in programs if isinstance(program, Code)), code)
+    for used in code.devices if code else [device]:
+        executable.target(used).compile_runtime(executable.compiler.cache)
     kernels = 0 if code is None else sum(len(code.kernels(n)) for n in range(len(code.devices)))
     report: dict[str, Any] = {
         "device": device,

@@ -207,6 +207,9 @@ def test_compile_fills_the_cache_and_cache_clears_it(cli, tmp_path):
     first, second = command("compile dense.onnx"), command("compile dense.onnx")
     assert first["compiled"] >= first["kernels"] == 1
     assert second["compiled"] == 0
+    stored = set(Path("c").iterdir())
+    run_python("engine.load('dense.onnx', threads=2)", cache_dir=tmp_path / "c")
+    assert set(Path("c").iterdir()) == stored
     Path("c/mine.txt").write_text("kept")
     used = command("cache")["bytes"]
     assert command("cache clear")["removed_bytes"] == used > 0

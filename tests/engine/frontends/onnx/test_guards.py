@@ -85,7 +85,7 @@ CAST = "s = Shape(x)  t = Cast <to = 6> (s)"
         (f"{CAST}  p = Add(t, t)  y = Less(p, t)", 2**30),
         (f"{CAST}  p = Neg(t)  q = Sub(p, t)  y = Cast <to = 7> (q)", 2**30 + 1),
         (f"{CAST}  y = Cast <to = 7> (t)", 2**32 + 3),
-        (f"{CAST}  p = Mul(t, t)  q = Cast <to = 7> (p)  y = ConstantOfShape(q)", 2**16),
+        (f"{CAST}  p = Mul(t, t)  q = Cast <to = 7> (p)  y = Slice(x, zero, q)", 2**16),
         ("s = Shape(x)  p = Mul(s, s)  q = Mul(p, p)  y = Div(q, s)", 70_000),
         ("s = Shape(x)  p = Add(s, most)  y = Min(p, s)", 5),
         ("s = Shape(x)  c = Concat <axis = 0> (s, s)  p = ReduceProd(c)  y = Max(p, s)", 2**32),
@@ -97,7 +97,7 @@ def test_sizes_wrap_as_their_dtype_does(body, size):
     if "ReduceProd" in body:  # ONNX Runtime's saturates.
         check(text, feeds[1], want=[i64([size])])
     else:
-        check(text, feeds, weights={"most": i64([2**63 - 1])})
+        check(text, feeds, weights={"most": i64([2**63 - 1]), "zero": i64([0])})
 
 
 def test_a_size_that_is_data_wraps():
