@@ -26,9 +26,11 @@ def layout_for(request: Request, machine: Machine, bfloat16: bool) -> tuple[Pane
         return Panels(width, 4, blocks.group_of(format) * format.bits // 8), "int8"
     if not isinstance(format, Plain):
         return Panels(width), "float32"
-    if bfloat16 and may_round:
+    patch = patch_for(request, machine)
+    # Bfloat16 doubles the speed of a product, and Winograd's larger form quarters its work.
+    if bfloat16 and may_round and patch != 4:
         return Panels(width, 2), "bfloat16"
-    return Panels(width, patch=patch_for(request, machine)), "float32"
+    return Panels(width, patch=patch), "float32"
 
 
 def _for_integers(request: Request, machine: Machine, width: int) -> Panels:
