@@ -58,7 +58,9 @@ class SlabGenerator(ProductGenerator):
         self.tile_rows = tiles.most_rows(machine, self.vectors, kind.spare)
         most, self._staged = _TABLE_ENTRIES // self._taps, self._staging()
         if self._staged is not None:
-            most = min(most, staging.STAGED_BYTES // staging.staged_pitch(form, self._staged[0]))
+            # Every processor that has the bfloat16 tile has a large second-level cache.
+            room = staging.STAGED_BYTES * (2 if self.helper == "tiles_bf16" else 1)
+            most = min(most, room // staging.staged_pitch(form, self._staged[0]))
             self._taps, self._k = 1, -(-self._taps * estimate(self._k) // kind.depth) * kind.depth
             self.rows_worth_sharing = 16 * self.tile_rows
         self._words = (self._k + kind.depth - 1) // kind.depth

@@ -73,6 +73,8 @@ def staged(
 
 def to_bfloat16(x: Value) -> Value:
     """Rounds to the nearest, and keeps NaN."""
+    if "avx512bf16" in x.fn.features and x.type.lanes >= 16:
+        return x.convert("fptrunc", Type("bfloat")).convert("bitcast", INT16)
     bits = x.convert("bitcast", INT32)
     rounded = bits + 0x7FFF + (bits >> 16 & 1)
     return (x.equals(x).select(rounded, bits | 0x400000) >> 16).convert("trunc", INT16)
