@@ -35,17 +35,18 @@ class _Block(nn.Module):
 
 
 class _Broken(nn.Module):
-    """Python looks at a value half way, which breaks the graph."""
+    """Dynamo's graph breaks half way. The exporter traces straight through."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.first, self.small, self.large = (
-            nn.Sequential(nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512)) for _ in range(3)
+        self.first, self.second = (
+            nn.Sequential(nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512)) for _ in range(2)
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.first(x)
-        return self.large(x) if x.abs().max() > 0.5 else self.small(x)
+        print(end="")
+        return self.second(x)
 
 
 def _convolution(before: int, after: int, side: int = 3, stride: int = 1) -> nn.Module:
@@ -70,7 +71,7 @@ def resnet18() -> tuple[nn.Module, list[tuple[Any, ...]]]:
 
 
 def graph_break() -> tuple[nn.Module, list[tuple[Any, ...]]]:
-    return _Broken(), [(torch.randn(rows, 512) * scale,) for rows, scale in ((16, 9), (40, 0.01))]
+    return _Broken(), [(torch.randn(rows, 512),) for rows in (16, 40)]
 
 
 _MODULES = {make.__name__: make for make in (minilm, resnet18, graph_break)}

@@ -5,9 +5,10 @@ import logging
 import math
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from importlib.metadata import version
 from importlib.util import find_spec
+from io import StringIO
 from typing import Any, NamedTuple
 
 import onnx
@@ -22,7 +23,7 @@ from engine.pytorch.tensors import as_array
 from engine.runtime.opening import Opened
 
 _OPSET = 21
-_MOST_LINES = 8
+_MOST_LINES = 6
 
 
 class Graph(NamedTuple):
@@ -90,7 +91,7 @@ def export(module: Any, inputs: Sequence[Any], open_axes: Sequence[Collection[in
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        lines = "\n".join(str(cause).strip().splitlines()[:_MOST_LINES])
+        lines = "\n".join(str(cause).strip().partition("\n\n")[0].splitlines()[:_MOST_LINES])
         raise UnsupportedError(
             f"PyTorch cannot export this to ONNX. {type(cause).__name__}: {lines}\n"
             'If Python decides by a tensor\'s values, use torch.compile(backend="tensor_engine").'
@@ -130,12 +131,12 @@ def _state(module: Any) -> dict[str, Any]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter remarks on its own insides, and on packages that the module does not use."""
+    """The exporter remarks on its own insides, and prints half a graph when it fails."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
             yield
     finally:
         logger.setLevel(level)

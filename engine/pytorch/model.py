@@ -4,13 +4,13 @@ import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from inspect import Parameter
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils._pytree import (
     tree_flatten,
-    tree_flatten_with_path,
     tree_leaves,
     tree_map,
     tree_unflatten,
@@ -23,7 +23,7 @@ from engine.config import Config, resolve
 from engine.errors import ConfigError, InputError
 from engine.files.held import PathLike
 from engine.graph.inputs import prepare
-from engine.pytorch.programs import Export, Programs, name_of
+from engine.pytorch.programs import Export, Programs, named_leaves
 from engine.pytorch.tensors import as_tensor, on_device_of, refuse_gradients
 from engine.pytorch.watching import Slots, Watch
 from engine.runtime import plain
@@ -161,8 +161,9 @@ class TorchModel(Model):
         arguments = tree_unflatten(leaves, structure)
         kinds = {p.name: p.kind for p in self._forward.parameters.values()}
         names = [
-            name_of(path[kinds[path[0].key] == inspect.Parameter.VAR_KEYWORD :])
-            for path, leaf in tree_flatten_with_path(arguments)[0]
+            name
+            for key, value in arguments.items()
+            for name, leaf in named_leaves(value, key * (kinds[key] != Parameter.VAR_KEYWORD))
             if torch.is_tensor(leaf)
         ]
         open_axes = [range(x.dim()) for x in leaves if torch.is_tensor(x)]

@@ -1,13 +1,13 @@
 """The models that serve one module: one for each range of sizes that PyTorch traced it for."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from devices.cache import DiskCache
 from devices.device import Progress
@@ -93,7 +93,7 @@ class Programs:
 
     def _export(self, inputs: Sequence[Any]) -> Export:
         rehearsal = self._rehearse(inputs)
-        paths, structure = tree_flatten_with_path(rehearsal.result)
+        paths, structure = list(named_leaves(rehearsal.result)), tree_flatten(rehearsal.result)[1]
         leaves = [_maker(path, leaf) for path, leaf in paths]
         written = sorted(rehearsal.written)
         dtypes = {n: _NUMBERS.get(type(x)) for n, (_, x) in enumerate(paths) if callable(leaves[n])}
@@ -147,13 +147,19 @@ class _Flat(_Whole):
         ] + [inputs[n] for n in self._written]
 
 
-def name_of(path: Iterable[Any]) -> str:
-    """That of a leaf of nested tuples, dicts and named tuples."""
-    return ".".join(str(astuple(step)[0]) for step in path)
+def named_leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """PyTorch's own paths fail on classes that were registered without keys, as many are."""
+    children, structure = tree_flatten(tree, lambda node: node is not tree)
+    if structure.is_leaf():
+        yield name, tree
+        return
+    keys = list(tree if isinstance(tree, Mapping) else getattr(tree, "_fields", ()))
+    for n, child in enumerate(children):
+        key = keys[n] if len(keys) == len(children) else n
+        yield from named_leaves(child, f"{name}.{key}" if name else str(key))
 
 
-def _output_name(path: Sequence[Any]) -> str:
-    name = name_of(path)
+def _output_name(name: str) -> str:
     return name if name and not name[0].isdigit() else f"output.{name}".rstrip(".")
 
 
@@ -166,7 +172,7 @@ def _apart(names: Sequence[str], taken: Sequence[str]) -> list[str]:
     return used[len(taken) :]
 
 
-def _maker(path: Sequence[Any], leaf: Any) -> Any:
+def _maker(path: str, leaf: Any) -> Any:
     if torch.is_tensor(leaf):
         return as_tensor
     if type(leaf) in _NUMBERS:

@@ -146,6 +146,19 @@ def test_arguments_and_results_keep_their_structure():
     assert (type(mean), rows) == (np.ndarray, 3)
 
 
+def test_a_result_of_a_registered_class_with_no_keys():
+    class Result(dict):
+        pass
+
+    torch.utils._pytree.register_pytree_node(
+        Result, lambda r: (list(r.values()), list(r)), lambda v, keys: Result(zip(keys, v))
+    )
+    model = loaded(Function(lambda x: Result(twice=2 * x)), torch.ones(2))
+    result = model(x=torch.ones(3))
+    assert (type(result), result["twice"].tolist()) == (Result, [2, 2, 2])
+    assert model.outputs[0].name == "twice"
+
+
 def test_an_exported_program_by_name_pickled_and_saved(tmp_path):
     net, image = Net(), torch.randn(3, 3, 4, 4)
     sizes = {"image": {0: torch.export.Dim("batch")}}
