@@ -24,6 +24,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -139,8 +140,8 @@ class Expr(Arithmetic):
         self.op, self.dtype, self.args, self.dims, self.attr = op, dtype, args, dims, attr
         sizes = [(dim.digest,) if isinstance(dim, Sym) else dim for dim in dims]
         self.digest: int = digest_of(op, name_of(dtype), [arg.digest for arg in args], sizes, attr)
-        self.depth: int = 1 + max((arg.depth for arg in args), default=0)
-        inner = NO_VARS.union(*(arg.vars for arg in args))
+        self.depth: int = 1 + max([arg.depth for arg in args]) if args else 1
+        inner = NO_VARS.union(*[arg.vars for arg in args])
         #: The loop counters that it depends on, less those that it binds.
         self.vars: frozenset[Sym] = (
             inner - vars_of(*dims) if op in ("fold", "iterate") else inner | vars_of(*dims)
@@ -177,7 +178,7 @@ class Expr(Arithmetic):
         return Expr, (self.op, self.dtype, self.args, self.dims, self.attr)
 
     def __hash__(self) -> int:
-        return hash(self.digest)
+        return self.digest
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.digest == other.digest
@@ -218,6 +219,7 @@ def lift(x: Expr | Scalar, dtype: DType) -> Expr:
     return index(x).cast(dtype) if isinstance(x, Sym) else const(x, dtype)
 
 
+@lru_cache(maxsize=1 << 12, typed=True)
 def load(slot: int, dtype: DType, *position: Dim) -> Expr:
     return Expr("load", dtype, dims=position, attr=slot)
 
@@ -249,7 +251,7 @@ def walk(*roots: Expr) -> Iterator[Expr]:
 def children(expr: Expr) -> list[Expr]:
     found = list(expr.args)
     for dim in expr.dims:
-        if isinstance(dim, Sym) and dim.varies:
+        if isinstance(dim, Sym) and dim.reads:
             found += [atom.args[0] for atom in symbolic.atoms(dim) if atom.op == "data"]
     return found
 

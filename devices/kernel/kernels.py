@@ -10,8 +10,8 @@ at that same offset, so all of an iteration's values are computed before any is 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cache, cached_property
 from typing import Any, TypeAlias, TypeVar
 
 from devices.kernel.dtypes import F32, I32, DType, name_of
@@ -183,9 +183,9 @@ def parts(record: Any) -> Iterator[Expr | Sym]:
     elif isinstance(record, tuple):
         for item in record:
             yield from parts(item)
-    elif is_dataclass(record):
-        for field in fields(record):
-            yield from parts(getattr(record, field.name))
+    else:
+        for name in _field_names(record.__class__):
+            yield from parts(getattr(record, name))
 
 
 def atoms_in(record: Any) -> list[Sym]:
@@ -210,10 +210,15 @@ def rewrite(record: T, rewriter: Rewriter) -> T:
     elif isinstance(record, Sym):
         new = rewriter.dim(record)
     elif isinstance(record, tuple):
-        new = tuple(rewrite(item, rewriter) for item in record)
-    elif is_dataclass(new) and not isinstance(new, type):
-        new = replace(new, **{f.name: rewrite(getattr(new, f.name), rewriter) for f in fields(new)})
+        new = tuple([rewrite(item, rewriter) for item in record])
+    elif names := _field_names(new.__class__):
+        new = type(new)(**{name: rewrite(getattr(new, name), rewriter) for name in names})
     return new  # type: ignore[no-any-return]
+
+
+@cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind)) if is_dataclass(kind) else ()
 
 
 def _key(part: Any) -> Any:

@@ -39,7 +39,7 @@ class Sym:
     | sum | (monomial, coefficient), ... | the polynomial; every other op is an atom |
     """
 
-    __slots__ = ("args", "digest", "op", "signed", "varies", "vars")
+    __slots__ = ("args", "digest", "op", "reads", "signed", "varies", "vars")
     __array_ufunc__ = None
 
     def __init__(self, op: str, *args: Any) -> None:
@@ -59,6 +59,8 @@ class Sym:
         )
         #: False when it depends on symbols alone, so that the host can work it out.
         self.varies: bool = op in ("var", "data") or any(part.varies for part in parts)
+        #: Whether any of its atoms is a tensor element.
+        self.reads: bool = op == "data" or (self.varies and any(part.reads for part in parts))
         #: For atoms: whether it may be negative.
         self.signed: bool = _may_be_negative(op, args)
 
@@ -75,7 +77,7 @@ class Sym:
         return Sym, (self.op, *self.args)
 
     def __hash__(self) -> int:
-        return hash(self.digest)
+        return self.digest
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sym) and self.digest == other.digest
@@ -233,16 +235,18 @@ def is_condition(x: Dim) -> bool:
 
 
 def vars_of(*dims: Dim) -> frozenset[Sym]:
-    return NO_VARS.union(*(dim.vars for dim in dims if isinstance(dim, Sym)))
+    return NO_VARS.union(*[dim.vars for dim in dims if isinstance(dim, Sym)])
 
 
 def atoms(x: Dim) -> Iterator[Sym]:
     """Every atom of `x`, nested ones too, without entering tensor elements."""
-    for monomial in terms(x):
-        for atom in monomial:
-            yield atom
-            if atom.op != "symbol":
-                for arg in atom.args[atom.op in ("var", "data") :]:
+    if not isinstance(x, Sym):
+        return
+    for atom in [a for monomial, _ in x.args for a in monomial] if x.op == "sum" else (x,):
+        yield atom
+        if atom.op != "symbol":
+            for arg in atom.args[atom.op in ("var", "data") :]:
+                if isinstance(arg, Sym):
                     yield from atoms(arg)
 
 
@@ -268,6 +272,11 @@ def strides_for(shape: Sequence[Dim]) -> Shape:
 
 
 def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    return _flattened(tuple(index), tuple(shape))
+
+
+@lru_cache(maxsize=1 << 12)
+def _flattened(index: Shape, shape: Shape) -> Dim:
     return total(i * stride for i, stride in zip(index, strides_for(shape), strict=True))
 
 
@@ -340,7 +349,7 @@ def nonnegative(x: Dim) -> bool:
 
 
 def _is_dim(x: object) -> bool:
-    return isinstance(x, Sym) or hasattr(x, "__index__")
+    return isinstance(x, (Sym, int)) or hasattr(x, "__index__")
 
 
 def _order(monomial: Monomial) -> tuple[int, list[int]]:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from devices.kernel.dtypes import STRING, DType
+from devices.kernel.dtypes import STRING, DType, name_of
 from devices.kernel.symbolic import Shape, Sym
 
 
 def dtype_text(dtype: DType) -> str:
-    return "string" if dtype == STRING else dtype.name
+    return "string" if dtype == STRING else name_of(dtype)
 
 
 @dataclass(frozen=True)

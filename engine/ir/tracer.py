@@ -170,10 +170,15 @@ def simplify(dims: Sequence[Dim]) -> Shape:
     if current is None or not current.scopes[-1].equalities:
         return tuple(dims)
     scope = current.scopes[-1]
+    known, simple = scope.simplified, []
     for dim in dims:
-        if isinstance(dim, Sym) and dim not in scope.simplified:
-            scope.simplified[dim] = substitute(dim, scope.equalities)
-    return tuple(scope.simplified.get(dim, dim) for dim in dims)
+        if not isinstance(dim, Sym):
+            simple.append(dim)
+        elif (found := known.get(dim)) is not None:
+            simple.append(found)
+        else:
+            simple.append(known.setdefault(dim, substitute(dim, scope.equalities)))
+    return tuple(simple)
 
 
 def _folds(node: Node) -> bool:

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count
 from typing import NamedTuple, TypeAlias
 
@@ -250,8 +251,7 @@ class Procedure:
         return x if isinstance(x, Value) else self.constant(INT, x)
 
     def sequence(self, type: Type, numbers: Sequence[int]) -> Value:
-        items = ", ".join(f"{type.element} {_literal(type, number)}" for number in numbers)
-        return Value(self, type.by(len(numbers)), f"<{items}>")
+        return Value(self, type.by(len(numbers)), _vector(type, tuple(numbers)))
 
     def alike(self, *operands: Operand) -> list[Value]:
         """The operands in one type: numbers take that of the values, and scalars are splat."""
@@ -369,6 +369,11 @@ class Procedure:
 def module_text(functions: Sequence[Procedure], *extra: str) -> str:
     declarations = {line: None for fn in functions for line in fn.declarations}
     return "\n".join([*(fn.definition for fn in functions), *declarations, *extra, ""])
+
+
+@lru_cache(maxsize=256)
+def _vector(type: Type, numbers: tuple[int, ...]) -> str:
+    return f"<{', '.join(f'{type.element} {_literal(type, number)}' for number in numbers)}>"
 
 
 def _literal(type: Type, number: float) -> str:
