@@ -1,12 +1,14 @@
 """Turns LLVM IR into object files, and loads object files into this process."""
 
 import ctypes
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from devices.cpu.emission import emitted
 from devices.cpu.machine import Machine, host
 from devices.device import DeviceError
 
@@ -31,6 +33,8 @@ def _target_machine(machine: Machine) -> Any:
 
 
 _compiler = cache(_target_machine)
+#: Those that generate code, each of which serves one thread at a time.
+_idle_compilers: defaultdict[Machine, list[Any]] = defaultdict(list)
 
 
 def _optimised(source: str, machine: Machine) -> Any:
@@ -54,8 +58,25 @@ def _optimised(source: str, machine: Machine) -> Any:
     return module
 
 
+def prepared(source: str, machine: Machine) -> Callable[[], bytes]:
+    """The slow part of `object_code`, as a job for any thread. It lets go of the GIL."""
+    module, idle = _optimised(source, machine), _idle_compilers[machine]
+
+    def finish() -> bytes:
+        try:
+            compiler = idle.pop()
+        except IndexError:
+            compiler = _target_machine(machine)
+        try:
+            return emitted(compiler, module)
+        finally:
+            idle.append(compiler)
+
+    return finish
+
+
 def object_code(source: str, machine: Machine) -> bytes:
-    return bytes(_compiler(machine).emit_object(_optimised(source, machine)))
+    return prepared(source, machine)()
 
 
 def assembly(source: str, machine: Machine) -> str:

@@ -2,7 +2,10 @@
 
 import ctypes
 import sys
+from collections import deque
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future
+from itertools import count
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -19,6 +22,7 @@ from devices.kernel.panels import Panels
 from devices.kernel.product import Arithmetic, Request
 from devices.kernel.symbolic import Dim, digest_of
 from devices.segment import Segment
+from devices.system.crew import Crew
 from devices.system.locks import COMPILE_LOCK
 from memory import HostSource
 
@@ -26,6 +30,8 @@ from memory import HostSource
 Code = Kernel | str
 #: Smaller tensors are plain NumPy arrays: a pool's bookkeeping would outlast a small model's run.
 SMALLEST_POOLED = 16 << 10
+#: Bounds the memory of the modules that wait for a thread.
+_MOST_WAITING = 48
 
 _loaded: WeakValueDictionary[tuple[Machine, Code], jit.Library] = WeakValueDictionary()
 
@@ -64,13 +70,15 @@ class CpuTarget(Target):
         self, kernels: Sequence[Kernel], cache: DiskCache, progress: Progress | None = None
     ) -> None:
         helpers = {self.generator(kernel).helper: None for kernel in kernels}
-        with COMPILE_LOCK:
-            self._objects([*filter(None, helpers), *dict.fromkeys(kernels)], cache, progress)
+        runtime = self._runtime if kernels else []
+        with COMPILE_LOCK:  # The helpers take longest, so they start first.
+            self._objects(
+                [*filter(None, helpers), *dict.fromkeys(kernels), *runtime], cache, progress
+            )
 
     def compile_runtime(self, cache: DiskCache) -> None:
-        if self.machine == host():  # numba compiles for no other
-            with COMPILE_LOCK:
-                self._objects(["run", "work"], cache, None)
+        with COMPILE_LOCK:
+            self._objects(self._runtime, cache, None)
 
     def load(self, codes: Sequence[Code], cache: DiskCache) -> dict[Code, jit.Library]:
         """The library that holds each. Programs share what is already in the process."""
@@ -88,20 +96,38 @@ class CpuTarget(Target):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
         return library.address(name)
 
+    @property
+    def _runtime(self) -> list[str]:
+        """The routines that launch kernels. They are written for this system alone."""
+        return ["run", "work"] if self.machine == host() else []
+
     def _objects(
         self, codes: Sequence[Code], cache: DiskCache, progress: Progress | None
     ) -> list[bytes]:
+        """Other threads only run LLVM's code generator. This one writes the IR and the cache."""
         objects = {code: cache.get(self._cache_key(code)) or b"" for code in codes}
         missing = [code for code, made in objects.items() if not made]
         counters["cache_hits"] += len(codes) - len(missing)
-        for done, code in enumerate(missing):
-            if progress:
-                progress(done, len(missing))
-            objects[code] = jit.object_code(self._source_of(code), self.machine)
+        jobs: deque[tuple[Code, Future[bytes]]] = deque()
+        done = count(1)
+
+        def keep_oldest() -> None:
+            code, job = jobs.popleft()
+            objects[code] = job.result()
             cache.put(self._cache_key(code), objects[code])
             counters["compiles"] += 1
+            if progress:
+                progress(next(done), len(missing))
+
         if progress and missing:
-            progress(len(missing), len(missing))
+            progress(0, len(missing))
+        with Crew() as crew:
+            for code in missing:
+                jobs.append((code, crew.start(jit.prepared(self._source_of(code), self.machine))))
+                while jobs and (jobs[0][1].done() or len(jobs) > _MOST_WAITING):
+                    keep_oldest()
+            while jobs:
+                keep_oldest()
         return list(objects.values())
 
     def _source_of(self, code: Code) -> str:

@@ -1,5 +1,6 @@
 """How the constant weights of a product are laid out for a device, whatever their format."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,7 +48,9 @@ class Panels:
         *_, width, run = packed
         return flatten((group, column // width, item // run, column % width, item % run), packed)
 
-    def pack(self, part: int, array: Array) -> Array:
+    def pack(
+        self, part: int, array: Array, copy: Callable[[Array, Array], None] = np.copyto
+    ) -> Array:
         """`array` may have any strides. Padding is zero."""
         if self.patch:
             array = _filtered(array, self.patch)
@@ -61,7 +64,7 @@ class Panels:
         target = packed.view(word)[:, :, : words.shape[2], :, 0]
         whole, rest = divmod(columns, self.width)
         panels = words[:, : columns - rest].reshape(groups, whole, self.width, words.shape[2])
-        target[:, :whole] = panels.swapaxes(2, 3)
+        copy(target[:, :whole], panels.swapaxes(2, 3))
         if rest:
             target[:, whole, :, :rest] = words[:, columns - rest :].swapaxes(1, 2)
         return packed

@@ -4,7 +4,8 @@ A thread that holds a lock may only take one from further down:
 
 1. `COMPILE_LOCK`, for all tracing, compiling and loading of code.
 2. A back end's own: the pool of workers, a GPU's modules, and then a GPU's queue.
-3. The standard library's, such as those of `logging` and `concurrent.futures`, and file locks.
+3. The standard library's, such as those of `logging` and `concurrent.futures`, a crew's, and file
+   locks.
 4. The list of allocators, and then each allocator, which `memory.allocator` holds across a fork.
 
 A fork takes 1, 3 and 4 in that order, so a child never inherits half a job. It does not wait for

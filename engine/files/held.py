@@ -21,6 +21,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 #: A file up to this size is kept in memory, and a larger one by its descriptor.
 _SMALL_BYTES = 1 << 20
 _CHUNK_BYTES = 1 << 18
+#: A whole file is hashed while other Python runs, and each chunk waits for the GIL twice.
+_WHOLE_FILE_CHUNK_BYTES = 8 << 20
 #: A file that changed more recently than this could change again within one tick of its clock.
 _SETTLED_NS = 3 * 10**9
 
@@ -71,8 +73,9 @@ class HeldFile:
     def hash(self, offset: int, length: int) -> str:
         """The SHA-256 of a range. It is streamed, since mapped pages would count as resident."""
         digest, end = hashlib.sha256(), offset + length
-        for start in range(offset, end, _CHUNK_BYTES):
-            digest.update(self.read(start, min(_CHUNK_BYTES, end - start)))
+        chunk = _WHOLE_FILE_CHUNK_BYTES if length == self.size else _CHUNK_BYTES
+        for start in range(offset, end, chunk):
+            digest.update(self.read(start, min(chunk, end - start)))
         return digest.hexdigest()
 
     def digest(self, cache: DiskCache) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,9 @@ import engine
 import memory
 from devices.cache import DiskCache, source_digest
 from devices.kernel.dtypes import Array
+from devices.system.collector import collecting_seldom
+from devices.system.crew import Crew
+from engine.errors import ModelError
 from engine.files.arrays import detached
 from engine.files.held import Folder, HeldFile
 from engine.graph.guards import Samples
@@ -23,6 +27,9 @@ from engine.storage.saved import Portable
 
 if TYPE_CHECKING:
     from engine.frontends.onnx.importer import OnnxGraph
+
+#: A larger file holds its own weights, and is not searched for others ahead of the parser.
+_LARGEST_BARE_MODEL = 16 << 20
 
 
 def release() -> str:
@@ -61,6 +68,7 @@ class OnnxSource(Source):
         digests = (held.digest(cache) for held in (file, *folder.files.values()))
         key = f"description {release()} {' '.join(digests)}"
         if (known := cache.get(key)) is None:
+            self._parse_and_digest(cache)
             known = encode((self._parsed().describe(), tuple(folder.files)))
             cache.put(key, known)
         self.description, locations = decode(known)
@@ -81,16 +89,35 @@ class OnnxSource(Source):
         """The model, and its external data by location."""
         return self._file, self._folder.files
 
+    def _parse_and_digest(self, cache: DiskCache) -> None:
+        """Hashes the external data while another thread imports onnx and parses the model."""
+        from engine.frontends.onnx.wire import data_locations
+
+        if self._file.size > _LARGEST_BARE_MODEL:
+            return
+        files = []
+        for location in data_locations(self._file.array().data):
+            with suppress(ModelError):  # The parser will say which tensor it is.
+                files.append(self._folder.open(location))
+        if files:
+            with Crew() as crew:
+                parsed = crew.start(self._parsed)
+                for file in files:
+                    file.digest(cache)
+                parsed.result()
+
     def _parsed(self) -> OnnxGraph:
         if self._graph is None:
-            self._graph = self._parse()
+            with collecting_seldom():
+                self._graph = self._parse()
         return self._graph
 
     def _parse(self) -> OnnxGraph:
         from engine.frontends.onnx.importer import OnnxGraph
-        from engine.frontends.onnx.protos import parse_model
+        from engine.frontends.onnx.protos import read_model
 
-        return OnnxGraph(parse_model(self._file.array().data, self._file.label), self._folder)
+        model, weights = read_model(self._file, self._folder)
+        return OnnxGraph(model, None, weights)
 
 
 class ModuleSource(Source):

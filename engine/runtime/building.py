@@ -11,7 +11,10 @@ from typing import Any
 from devices.cache import DiskCache
 from devices.device import Progress, Target
 from devices.registry import get_backend, get_device
+from devices.system.collector import collecting_seldom, trim_heap
+from devices.system.crew import Crew
 from devices.system.locks import COMPILE_LOCK
+from devices.system.mappings import drop_pages
 from engine.config import HOST, Config
 from engine.errors import RunError
 from engine.files.arrays import detached
@@ -79,7 +82,7 @@ class Compiler:
     @contextmanager
     def reading(self) -> Iterator[Source]:
         """Holds the compile lock, and afterwards lets go of the parsed source."""
-        with COMPILE_LOCK:
+        with COMPILE_LOCK, collecting_seldom():
             try:
                 yield self.source
             finally:
@@ -125,9 +128,10 @@ class Compiler:
                 detach_constants(program)
             else:
                 code = self._lower(family, *self._trace(family, samples), self.fit.partition)
-                program = code = self._kept(family, code)
-                self.compile_kernels(code, self.cache)
+                program = code = self._finished(family, code)
                 self._report(family, samples)
+                if _is_large(code):
+                    trim_heap()
         return Variant(lambda: program)
 
     def compile_kernels(self, code: Code, cache: DiskCache) -> None:
@@ -173,8 +177,7 @@ class Compiler:
                 code = fit.search(module, partial(self._lower, subject, module, lent), whole)
                 del module
                 if code is not whole:
-                    code = self._kept(subject, code)
-                    self.compile_kernels(code, self.cache)
+                    code = self._finished(subject, code)
                     self._report(subject, samples)
                     fit.built[subject] = Variant(lambda: code)
             if is_cached and fit.partition is not None:
@@ -199,18 +202,29 @@ class Compiler:
             module, self.config, arch=self.arch, split=family.split, lent=lent, partition=partition
         )
 
-    def _kept(self, family: Family, code: Code) -> Code:
+    def _finished(self, family: Family, code: Code) -> Code:
+        """Stores the code and its weights while its kernels are compiled."""
         self.source.close()
-        if sum(constant.array.nbytes for constant in code.constants) > _COLLECT_BYTES:
+        if _is_large(code):
             gc.collect()  # The graph has cycles, which hold the original weights.
-        if self._is_cached(family):
-            return self.programs.store(self.name_of(family), code)
-        return with_constants(code, detached)
+            drop_pages(constant.array for constant in code.constants)
+        with Crew() as crew:
+            if self._is_cached(family):
+                keep = partial(self.programs.store, self.name_of(family), code, crew.poll)
+            else:
+                keep = partial(with_constants, code, detached)
+            kept = crew.start(keep)
+            self.compile_kernels(code, self.cache)
+            return kept.result()
 
     def _is_cached(self, family: Family) -> bool:
         # Nothing can tell whether a user's operator still means what it did.
         is_stable = USER_DOMAINS.isdisjoint(self.source.description.domains)
         return is_stable and self.source.identity is not None and not family.interpreted
+
+
+def _is_large(code: Code) -> bool:
+    return sum(constant.array.nbytes for constant in code.constants) > _COLLECT_BYTES
 
 
 def _target(config: Config, arch: str | None, device: str) -> Target:

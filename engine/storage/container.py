@@ -3,20 +3,22 @@
 import hashlib
 import json
 import struct
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import BinaryIO
+from collections.abc import Callable, Iterable, Sequence
+from typing import BinaryIO, TypeVar
 
 from devices.kernel.dtypes import Array
+from devices.system.crew import in_parallel
 from engine.errors import ModelError
 from engine.files.arrays import ALIGNMENT, bytes_of
 from engine.files.held import HeldFile
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 MAGIC = b"\x89ENGINE\n"
 VERSION = 2
 #: The magic, the version, and the offset, length and SHA-256 of the table, which ends the file.
 _HEADER = struct.Struct("<8sQQQ32s")
-_HASHING_THREADS = 4
 _THREADED_BYTES = 16 << 20
 
 
@@ -24,12 +26,22 @@ def checksum(data: bytes | Array) -> str:
     return hashlib.sha256(data if isinstance(data, bytes) else bytes_of(data).data).hexdigest()
 
 
-def write_container(file: BinaryIO, sections: Iterable[tuple[str, bytes | Array]]) -> None:
+def checksums(arrays: Sequence[Array]) -> list[str]:
+    return _each(checksum, arrays, sum(array.nbytes for array in arrays))
+
+
+def _each(hashing: Callable[[T], R], items: Sequence[T], nbytes: int) -> list[R]:
+    return list(map(hashing, items)) if nbytes < _THREADED_BYTES else in_parallel(hashing, items)
+
+
+def write_container(
+    file: BinaryIO, sections: Iterable[tuple[str, bytes | Array]], named_by_checksum: bool = False
+) -> None:
     table, offset = {}, file.write(bytes(_HEADER.size))
     for name, data in sections:
         offset += file.write(bytes(-offset % ALIGNMENT))
         raw = data if isinstance(data, bytes) else bytes_of(data)
-        table[name] = offset, len(raw), checksum(raw)
+        table[name] = offset, len(raw), name if named_by_checksum else checksum(raw)
         offset += file.write(raw if isinstance(raw, bytes) else raw.data)
     text = json.dumps(table).encode()
     file.write(text)
@@ -76,14 +88,14 @@ class Container:
         wanted = [name for name in dict.fromkeys(names) if name not in self._checked]
         if missing := [name for name in wanted if name not in self.table]:
             raise self.damaged(f"its section {missing[0]!r} is missing")
-        if sum(self.table[name][1] for name in wanted) < _THREADED_BYTES:
-            sound = list(map(self._is_sound, wanted))
-        else:
-            with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-                sound = list(pool.map(self._is_sound, wanted))
+        sound = _each(self._is_sound, wanted, sum(self.table[name][1] for name in wanted))
         if not all(sound):
             raise self.damaged(f"its section {wanted[sound.index(False)]!r} fails its checksum")
         self._checked.update(wanted)
+
+    def trust(self) -> None:
+        """Takes every section as sound, for a file that the caller has just written."""
+        self._checked.update(self.table)
 
     def read(self, name: str) -> bytes:
         self.check([name])

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from devices.cache import DiskCache
+from devices.device import Poll
 from devices.kernel.dtypes import Array
 from engine.errors import ModelError, UnsupportedError
 from engine.files.arrays import detached
 from engine.files.held import HeldFile
 from engine.storage.codec import INLINE_BYTES, decode, encode
-from engine.storage.container import Container, checksum, write_container
+from engine.storage.container import Container, checksum, checksums, write_container
 from engine.vm.code import Code
 
 #: Variants of one family that are kept; the one used longest ago goes first.
@@ -57,13 +58,12 @@ class ProgramCache:
         code: Code = decode(document, self._fetch)
         return code
 
-    def store(self, family: str, code: Code) -> Code:
+    def store(self, family: str, code: Code, poll: Poll = lambda: None) -> Code:
         """Returns equal code, whose constants are mapped and are shared with other variants."""
         arrays = [constant.array for constant in code.constants]
-        sums = {
-            id(a): checksum(a) for a in arrays if not a.dtype.hasobject and a.nbytes > INLINE_BYTES
-        }
-        self._write_pack({sums[id(a)]: a for a in arrays if id(a) in sums})
+        large = {id(a): a for a in arrays if not a.dtype.hasobject and a.nbytes > INLINE_BYTES}
+        sums = dict(zip(large, checksums(list(large.values()))))
+        self._write_pack({sums[id(a)]: a for a in arrays if id(a) in sums}, poll)
         sizes = {sums[id(a)]: a.nbytes for a in arrays if id(a) in sums}
         if sum(size for digest, size in sizes.items() if digest not in self._homes) < _PACK_BYTES:
             with suppress(UnsupportedError):  # A host function's attribute may be anything.
@@ -72,7 +72,7 @@ class ProgramCache:
             code, lambda a: self._shared(a, sums[id(a)]) if id(a) in sums else detached(a)
         )
 
-    def _write_pack(self, arrays: Mapping[str, Array]) -> None:
+    def _write_pack(self, arrays: Mapping[str, Array], poll: Poll) -> None:
         evicted = [pack for pack in self._packs if self._cache.path(f"weights {pack}") is None]
         self._homes = {digest: pack for digest, pack in self._homes.items() if pack not in evicted}
         self._packs = {pack: opened for pack, opened in self._packs.items() if pack not in evicted}
@@ -80,10 +80,18 @@ class ProgramCache:
         if sum(array.nbytes for array in new.values()) < _PACK_BYTES:
             return
         pack = checksum(" ".join(new).encode())
+
+        def sections() -> Iterator[tuple[str, Array]]:
+            for section in new.items():
+                poll()
+                yield section
+
         if not self._open(pack, list(new)):
+            # A damaged file that could not be removed may not be replaced either.
+            is_fresh = self._cache.path(f"weights {pack}") is None
             with self._cache.writing(f"weights {pack}") as file:
-                write_container(file, new.items())
-            self._open(pack, list(new))
+                write_container(file, sections(), named_by_checksum=True)
+            self._open(pack, list(new), is_fresh)
 
     def _write_code(self, family: str, code: Code, sums: Mapping[int, str]) -> None:
         needed: dict[str, list[str]] = {}
@@ -100,12 +108,14 @@ class ProgramCache:
         self._cache.put(f"variant {(name := checksum(entry))}", entry)
         self.enlist(family, name)
 
-    def _open(self, pack: str, sums: list[str]) -> bool:
+    def _open(self, pack: str, sums: list[str], is_fresh: bool = False) -> bool:
         try:
             if pack not in self._packs:
                 if (path := self._cache.path(f"weights {pack}")) is None:
                     return False
                 self._packs[pack] = Container(HeldFile(path))
+            if is_fresh:
+                self._packs[pack].trust()
             self._packs[pack].check(sums)
         except ModelError:
             self._packs.pop(pack, None)

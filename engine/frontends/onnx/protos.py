@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 
 from devices.kernel.dtypes import STRING, Array, DType
 from engine.errors import ModelError, WrongFileError
-from engine.files.held import Folder
-from engine.frontends.onnx.nesting import subgraph_depth
+from engine.files.held import Folder, HeldFile
+from engine.frontends.onnx.wire import cut_weights, subgraph_depth
 from engine.graph.ports import Port
 
 #: The deepest that subgraphs and functions may nest.
@@ -56,6 +56,18 @@ def parse_model(data: bytes | memoryview, label: str) -> onnx.ModelProto:
     return model
 
 
+def read_model(file: HeldFile, folder: Folder) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """As `detach_weights` gives it. Large weights are left in the file, and not copied."""
+    whole = file.array()
+    lean, cut = cut_weights(whole.data)
+    start = whole.ctypes.data
+    raw = {}
+    for position, data in cut.items():  # As slices of the array, they are known to be of a file.
+        offset = np.frombuffer(data, np.uint8).ctypes.data - start
+        raw[position] = whole[offset : offset + len(data)]
+    return detach_weights(parse_model(lean, file.label), folder, raw)
+
+
 def _mend_text(message: object, *fields: str) -> None:
     """protobuf gives bytes for text that is not UTF-8. These fields only describe the model."""
     for field in fields:
@@ -86,16 +98,22 @@ def subgraphs_of(attributes: Sequence[onnx.AttributeProto]) -> Iterator[onnx.Gra
         yield from attribute.graphs
 
 
-def initializers_of(graph: onnx.GraphProto, folder: Folder | None = None) -> dict[str, Array]:
-    arrays = {tensor.name: to_array(tensor, folder) for tensor in graph.initializer}
+def initializers_of(
+    graph: onnx.GraphProto, folder: Folder | None = None, raw: Mapping[int, Array] | None = None
+) -> dict[str, Array]:
+    """`raw` has the data that was cut out of some, by their position."""
+    arrays = {
+        tensor.name: to_array(tensor, folder, raw.get(position) if raw else None)
+        for position, tensor in enumerate(graph.initializer)
+    }
     return arrays | {t.values.name: to_dense(t, folder) for t in graph.sparse_initializer}
 
 
 def detach_weights(
-    model: onnx.ModelProto, folder: Folder
+    model: onnx.ModelProto, folder: Folder, raw: Mapping[int, Array] | None = None
 ) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """Empties `model` into its main graph's weights and a copy that needs no other file."""
-    weights = initializers_of(model.graph, folder)
+    weights = initializers_of(model.graph, folder, raw)
     model.graph.ClearField("initializer")
     model.graph.ClearField("sparse_initializer")
     holders = [model.graph, *model.functions]
@@ -108,16 +126,21 @@ def detach_weights(
     return onnx.ModelProto.FromString(model.SerializeToString()), weights
 
 
-def to_array(tensor: onnx.TensorProto, folder: Folder | None = None) -> Array:
-    """External data is mapped, not read."""
+def to_array(
+    tensor: onnx.TensorProto, folder: Folder | None = None, data: Array | None = None
+) -> Array:
+    """External data is mapped, not read. `data` are bytes that stand for its raw data."""
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
         dtype, count = dtype_of(tensor.data_type), math.prod(tensor.dims)
-        if tensor.data_location == _EXTERNAL:
+        if is_external := tensor.data_location == _EXTERNAL:
             data = _external_bytes(tensor, folder or Folder(None))
+        if data is not None:
             if dtype != STRING and data.size == count * dtype.itemsize:
-                return np.require(data.view(dtype).reshape(tuple(tensor.dims)), requirements="A")
+                array = data.view(dtype).reshape(tuple(tensor.dims))
+                # Within a model, most are unaligned. NumPy can read them, and kernels get copies.
+                return np.require(array, requirements="A") if is_external else array
             packed = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type)
             packed.raw_data = data.tobytes()
             return numpy_helper.to_array(packed)

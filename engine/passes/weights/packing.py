@@ -26,6 +26,8 @@ from devices.kernel.narrow import storage_dtype
 from devices.kernel.panels import Panels, spilled
 from devices.kernel.product import Arithmetic, Packing, Request
 from devices.kernel.symbolic import Dim, estimate, flatten, unflatten
+from devices.system.crew import copy_in_parallel
+from devices.system.mappings import drop_pages
 from engine import ir
 from engine.graph.nodes import Block, Module, Node
 from engine.graph.primitives import Decode, Map, Packed, Product, Reshape, counters_for, index_of
@@ -38,6 +40,8 @@ from engine.passes.weights.halves import half_of_product
 _FEWEST_NARROWED = 1 << 16
 #: A smaller table that is also a product's weights is worth its own copy.
 _FEWEST_TIED = 1 << 12
+#: After packing a part of this many bytes, the model's file stops being resident.
+_SMALLEST_DROPPED = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,7 @@ class WeightPacker:
         key = (weights, node.device, panels, arithmetic)
         if key not in self._packed:
             parts = self._parts(encoding, node, panels, arithmetic)
+            drop_pages(part for part in encoding.parts if part.nbytes >= _SMALLEST_DROPPED)
             self._packed[key] = (
                 _described(encoding, parts, panels, shape, len(summed)),
                 [part.value for part in parts],
@@ -130,7 +135,7 @@ class WeightPacker:
             elif target.is_host:
                 array = _narrowed(source, number, encoding, target)
             stored = array.view(storage_dtype(array.dtype)).reshape(-1, columns, array.shape[1])
-            value = ir.constant(panels.pack(number, stored), name=name)
+            value = ir.constant(panels.pack(number, stored, copy_in_parallel), name=name)
             parts.append(_Part(value, array.dtype, source.dtype, panels))
             if panels.spills:
                 parts.append(_Part(ir.constant(spilled(value.array()), name=name), I32, I32, None))

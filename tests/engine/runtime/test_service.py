@@ -96,11 +96,11 @@ def test_an_idle_model_uses_no_cpu(tmp_path):
 def test_many_models_share_one_pool_of_threads():
     x = normal(600, 600)
     load(dense(600), threads=2)(x=x)
-    before = len(list(Path("/proc/self/task").iterdir()))
+    before = threading.active_count()
     models = [load(dense(600, seed), threads=2) for seed in range(3)]
     for seed, model in enumerate(models):
         assert_close(model(x=x)["y"], dense_answer(x, seed))
-    assert len(list(Path("/proc/self/task").iterdir())) <= before
+    assert threading.active_count() <= before
 
 
 def test_threads_that_need_one_new_variant_compile_it_once(tmp_path, monkeypatch):

@@ -16,7 +16,9 @@ from devices.cache import DiskCache
 from engine.config import resolve
 from engine.files import held as files
 from engine.frontends.onnx import protos
+from engine.storage import container
 from engine.storage.caches import RecordingCache
+from engine.storage.codec import INLINE_BYTES
 from tests.engine.samples import (
     assert_close,
     dense,
@@ -43,7 +45,7 @@ CHECK = """
 
 @pytest.fixture
 def cache(tmp_path):
-    """A folder that has only the native runner, which takes seconds to compile."""
+    """A folder that has only the native runner."""
     usual, fresh = RecordingCache(DiskCache(resolve().cache_dir)), DiskCache(tmp_path / "cache")
     get_device("cpu").target("fp32").compile_runtime(usual)
     for entry in usual.entries.items():
@@ -96,6 +98,14 @@ def test_a_second_process_compiles_nothing_and_imports_no_compiler(tmp_path, cac
     first, second = (run_python(code, tmp_path / "model.onnx", n, cache_dir=cache) for n in (1, 3))
     assert first.split()[1] == "True"
     assert second == f"{first.split()[0]} False"
+
+
+def test_new_weights_are_hashed_once(load, monkeypatch):
+    model, hashed, checksum = dense(WIDE).SerializeToString(), [], container.checksum
+    monkeypatch.setattr(container, "checksum", lambda x: hashed.append(len(x)) or checksum(x))
+    monkeypatch.setattr(container.Container, "_is_sound", lambda *_: hashed.append(None))
+    constants = load(model).executable.code.constants
+    assert len(hashed) == sum(constant.array.nbytes > INLINE_BYTES for constant in constants) > 0
 
 
 def test_a_repeated_shape_makes_no_raw_allocation(device):

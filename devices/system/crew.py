@@ -1,0 +1,110 @@
+"""Threads for the parts of a load that let go of the GIL: LLVM, hashing and copying."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future
+from functools import cache, partial
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from devices.kernel.dtypes import Array
+from devices.system.cores import usable_cores
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+#: The Python that feeds the threads could not keep more of them busy.
+_MOST_THREADS = 4
+#: The bytes of a copy that repay starting a thread.
+_PIECE_BYTES = 1 << 20
+
+
+@cache
+def _threads() -> int:
+    return min(usable_cores(), _MOST_THREADS)
+
+
+class Crew:
+    """Runs jobs in order, within a `with` block. A job must not take `COMPILE_LOCK`.
+
+    A thread ends as soon as it finds no job, so none is left for a fork or the exit to deal with.
+    Leaving the block drops the jobs that have not begun, and waits for the others. With one core,
+    or where no thread can be started, the caller does each job as it hands it in.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._working = 0
+        self._is_left = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._is_left = True
+            self._jobs.clear()
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join()
+
+    def start(self, job: Callable[[], R]) -> Future[R]:
+        future = Future[R]()
+        with self._lock:
+            self._jobs.append((future, job))
+            if self._working == _threads():
+                return future
+            self._working += 1
+        if _threads() == 1 or not self._hired():
+            self._work()
+        return future
+
+    def poll(self) -> None:
+        """For a long job to call now and then. It raises once nobody waits for the result."""
+        if self._is_left:
+            raise CancelledError
+
+    def _hired(self) -> bool:
+        self._threads.append(threading.Thread(target=self._work, name="engine-load", daemon=False))
+        try:
+            self._threads[-1].start()
+        except RuntimeError:
+            return False
+        return True
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._jobs:
+                    self._working -= 1
+                    return
+                future, job = self._jobs.popleft()
+            try:
+                future.set_result(job())
+            except Exception as error:
+                future.set_exception(error)
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    with Crew() as crew:
+        futures = [crew.start(partial(function, item)) for item in items]
+        return [future.result() for future in futures]
+
+
+def copy_in_parallel(target: Array, source: Array) -> None:
+    """`np.copyto` for equal shapes. Into new memory, most of its time goes on page faults."""
+    count = min(_threads(), target.nbytes // _PIECE_BYTES)
+    axis = next((axis for axis, size in enumerate(target.shape) if size >= count), None)
+    if count < 2 or axis is None:
+        np.copyto(target, source)
+        return
+    own, *others = zip(*(np.array_split(array, count, axis) for array in (target, source)))
+    with Crew() as crew:
+        futures = [crew.start(partial(np.copyto, *pair)) for pair in others]
+        np.copyto(*own)
+        for future in futures:
+            future.result()
