@@ -76,6 +76,13 @@ class CpuTarget(Target):
                 [*filter(None, helpers), *dict.fromkeys(kernels), *runtime], cache, progress
             )
 
+    def expect_runtime(self, cache: DiskCache) -> None:
+        if any(cache.get(self._cache_key(name)) is None for name in self._runtime):
+            from devices.cpu.runtime import ahead
+
+            with COMPILE_LOCK:
+                ahead.start()
+
     def compile_runtime(self, cache: DiskCache) -> None:
         with COMPILE_LOCK:
             self._objects(self._runtime, cache, None)
@@ -98,7 +105,7 @@ class CpuTarget(Target):
 
     @property
     def _runtime(self) -> list[str]:
-        """The routines that launch kernels. They are written for this system alone."""
+        """The routines that launch kernels. numba compiles for no other processor."""
         return ["run", "work"] if self.machine == host() else []
 
     def _objects(
@@ -135,9 +142,9 @@ class CpuTarget(Target):
             return self.source(code)
         if code.startswith("tiles"):
             return library_source(code, self.machine)
-        from devices.cpu.runtime.export import routine_source
+        from devices.cpu.runtime import ahead
 
-        return routine_source(code)
+        return ahead.source_of(code)
 
     def _cache_key(self, code: Code) -> str:
         here = Path(__file__).parent

@@ -170,7 +170,8 @@ def simplify(dims: Sequence[Dim]) -> Shape:
     if current is None or not current.scopes[-1].equalities:
         return tuple(dims)
     scope = current.scopes[-1]
-    known, simple = scope.simplified, []
+    known = scope.simplified
+    simple: list[Dim] = []
     for dim in dims:
         if not isinstance(dim, Sym):
             simple.append(dim)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from devices.cache import DiskCache
 from devices.device import Progress
+from devices.registry import get_device
 from engine.config import Config, resolve
 from engine.errors import ConfigError, ModelError
 from engine.files.held import Folder, HeldFile, PathLike
@@ -62,7 +63,7 @@ def open_executable(
     if isinstance(model, Executable):
         config = model.config if config is None else config
     chosen = resolve(config, **settings)
-    source = _open_source(model, chosen, constants)
+    source = _open_source(model, chosen, constants, arch)
     if constants is not None and (isinstance(model, Executable) or type(source) is not SavedSource):
         raise ConfigError("constants= is only for a file that was saved with late-bound constants")
     if isinstance(source, SavedSource) and not isinstance(model, Executable):
@@ -82,7 +83,9 @@ def open_executable(
     return executable
 
 
-def _open_source(model: Origin, config: Config, constants: Constants | None) -> Source:
+def _open_source(
+    model: Origin, config: Config, constants: Constants | None, arch: str | None
+) -> Source:
     if isinstance(model, Executable):
         return model.source
     if isinstance(model, Module):
@@ -90,7 +93,10 @@ def _open_source(model: Origin, config: Config, constants: Constants | None) -> 
     file, folder = open_files(model)
     if is_container(file):
         return SavedSource(file, constants)
-    return source_in(file, folder, DiskCache(config.cache_dir, config.cache_limit))
+    cache = DiskCache(config.cache_dir, config.cache_limit)
+    if arch is None and config.executor == "vm":
+        get_device(config.device).target(config.precision).expect_runtime(cache)
+    return source_in(file, folder, cache)
 
 
 def open_files(model: object) -> Opened:
