@@ -77,7 +77,7 @@ def call(builder: Any, address: Any, *words: Any) -> Any:
 def pause(builder: Any, _: Any) -> Any:
     if _X86:
         return _call(builder, "llvm.x86.sse2.pause", _VOID)
-    return _call(builder, "llvm.aarch64.hint", _VOID, _HALF(1))
+    return _call(builder, "llvm.aarch64.isb", _VOID, _HALF(15))  # `yield` takes no time on most.
 
 
 @_primitive

@@ -3,6 +3,15 @@
 A thread reads the job only after it has claimed a task, and the job cannot end before that task
 does, so a late worker never sees a stale job. The caller works too, and waits only for tasks that
 were claimed. One job runs at a time: a caller that finds the pool taken does its tasks alone.
+
+Nothing relies on x86's order of memory. What is plainly written is ordered by these pairs:
+
+- The job and its inputs: `publish` of a range, and the `swap_if` that claims a task from it.
+- Results and faults: a worker's `add` to the count of tasks done, and the caller's `observe` of it.
+- One caller's job and the next's: `publish` and `swap_if` of the pool's being taken.
+
+A caller publishes a range and then looks for a sleeper, who does the opposite. The `fence` keeps
+that store before that load, so at least one of them sees the other.
 """
 
 import time
@@ -68,7 +77,7 @@ def _drain(pool: int, seat: int, is_own: bool, scratch: int) -> int:
 def _help(pool: int, number: int, scratch: int) -> int:
     poke(scratch, 0)  # The note that a launch's tasks leave for each other.
     done = _drain(pool, _seat(pool, number), True, scratch)
-    threads = peek(pool + layout.JOB_THREADS)
+    threads = observe(pool + layout.JOB_THREADS)  # With no task claimed, it may be changing.
     for distance in range(1, threads):
         other = number + distance
         done += _drain(pool, _seat(pool, other - threads * (other >= threads)), False, scratch)
@@ -86,8 +95,8 @@ def run_tasks(pool: int, threads: int, function: int, given: int, tasks: int, sc
     poke(pool + layout.JOB_FUNCTION, function)
     poke(pool + layout.JOB_ARGUMENTS, given)
     poke(pool + layout.JOB_TASKS, tasks)
-    poke(pool + layout.JOB_THREADS, threads)
-    finished = peek(pool + layout.POOL_DONE)
+    publish(pool + layout.JOB_THREADS, threads)
+    finished = observe(pool + layout.POOL_DONE)  # A late worker may still be adding its zero.
     for number in range(threads):
         first, end = number * tasks // threads, (number + 1) * tasks // threads
         publish(_seat(pool, number) + layout.SEAT_RANGE, first | end << 32)
