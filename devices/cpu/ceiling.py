@@ -10,6 +10,7 @@ from functools import cache
 import llvmlite.binding as llvm
 import numpy as np
 
+from devices.cpu.machine import host_features
 from devices.device import Ceiling
 
 #: Enough independent sums to keep two multiply-add units with a latency of five cycles busy.
@@ -43,7 +44,7 @@ def measure(threads: int) -> Ceiling:
 
 def _instructions() -> list[_Instruction]:
     """Those that this processor has."""
-    has, found = llvm.get_host_cpu_features(), []
+    has, found = host_features(), []
     for lanes in (4, 8, 16):
         f32 = f"<{lanes} x float>"
         step = f"%bN = call {f32} @llvm.fmuladd.v{lanes}f32({f32} %x, {f32} %x, {f32} %aN)"
@@ -51,7 +52,8 @@ def _instructions() -> list[_Instruction]:
 
     def assembly(arithmetic: str, lanes: int, products_per_lane: int, text: str) -> None:
         i32 = f"<{lanes} x i32>"
-        step = f'%bN = call {i32} asm "{text}", "=x,0,x,~{{xmm15}}"({i32} %aN, {i32} %x)'
+        registers = "=w,0,w" if has.get("neon") else "=x,0,x,~{xmm15}"
+        step = f'%bN = call {i32} asm "{text}", "{registers}"({i32} %aN, {i32} %x)'
         found.append(_Instruction(arithmetic, lanes, "i32", products_per_lane, step))
 
     for feature, lanes, spare in ("avx2", 8, "%ymm15"), ("avx512bw", 16, "%zmm15"):
@@ -64,6 +66,12 @@ def _instructions() -> list[_Instruction]:
         assembly("int8", 16, 4, "vpdpbusd $2, $2, $0")
     if has.get("avx512bf16"):
         assembly("bf16", 16, 2, "vdpbf16ps $2, $2, $0")
+    if has.get("dotprod"):
+        assembly("int8", 4, 4, "sdot $0.4s, $2.16b, $2.16b")
+    if has.get("i8mm"):
+        assembly("int8", 4, 8, "smmla $0.4s, $2.16b, $2.16b")
+    if has.get("bf16"):
+        assembly("bf16", 4, 2, "bfdot $0.4s, $2.8h, $2.8h")
     return found
 
 
@@ -93,7 +101,7 @@ def _rate(instruction: _Instruction, threads: int) -> float:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
-    features = llvm.get_host_cpu_features().flatten()
+    features = host_features().flatten()
     machine = llvm.Target.from_default_triple().create_target_machine(
         llvm.get_host_cpu_name(), features
     )

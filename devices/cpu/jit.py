@@ -9,7 +9,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from devices.cpu.emission import emitted
-from devices.cpu.machine import Machine, host
+from devices.cpu.machine import Machine, host, host_features
 from devices.device import DeviceError
 
 LLVM_VERSION = llvm.llvm_version_info
@@ -23,7 +23,7 @@ def _target_machine(machine: Machine) -> Any:
     if (
         machine.features == host().features
     ):  # A virtual machine may hide what the model's name implies.
-        features = llvm.get_host_cpu_features().flatten()
+        features = host_features().flatten()
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()

@@ -30,6 +30,7 @@ class Panels:
     first part has runs of more than one item, and its items are padded to a multiple of `granule`.
     With a `patch`, the weights of a 3x3 window are first transformed for Winograd's filtering.
     With `spills`, signed bytes are followed by one more part: see `spilled`.
+    With `totals`, that part has the sum of each column's bytes, as one int32.
     """
 
     width: int
@@ -37,6 +38,7 @@ class Panels:
     granule: int = 1
     patch: int = 0
     spills: bool = False
+    totals: bool = False
 
     def shape(self, part: int, groups: int, columns: int, items: int) -> tuple[int, ...]:
         run, granule = (self.run, max(self.granule, self.run)) if part == 0 else (1, 1)

@@ -26,11 +26,18 @@ from devices.cpu.codegen.builder import (
 )
 from devices.cpu.codegen.maths import fma
 from devices.cpu.codegen.memory import Pointer
+from devices.cpu.codegen.tiles import Cell
 from devices.cpu.machine import Machine
 from devices.kernel.panels import LINE_BYTES
 
 PREFIX = "tiles_blocks"
 _TYPES = {"float32": FLOAT, "float16": HALF, "bfloat16": INT16, "uint8": BYTE, "int8": BYTE}
+_DOTS_OF_BYTES = {"bytes", "signed_bytes"}
+
+
+def word_bytes(machine: Machine, group_bytes: int) -> int:
+    """The bytes of a column's codes that lie together. Products of matrices take eight."""
+    return 8 if "byte_matrices" in machine.dots and group_bytes >= 8 else 4
 
 
 @dataclass(frozen=True)
@@ -53,18 +60,23 @@ class Blocks:
         bits, group, vectors, *dtypes = name.split("_")[2:]
         return Blocks(int(bits), int(group), int(vectors), *dtypes)
 
+    def word_bits(self, machine: Machine) -> int:
+        return 8 * word_bytes(machine, self.group * self.bits // 8)
+
     def height(self, machine: Machine) -> int:
         """Each vector of B needs a register for its word and one for a field."""
-        return min((machine.registers - 2 * self.vectors - 3) // self.vectors, 8)
+        most = min((machine.registers - 2 * self.vectors - 3) // self.vectors, 8)
+        return most - most % 2 if self.word_bits(machine) == 64 else most
 
     def element(self, machine: Machine) -> Type:
         """That of the staged rows. Sums of products of bytes fit in int16 only for short codes."""
         has_pairs = machine.lanes >= 8 and self.bits < 8
-        return BYTE if "bytes" in machine.dots or has_pairs else INT16
+        return BYTE if machine.dots & _DOTS_OF_BYTES or has_pairs else INT16
 
     def order(self, machine: Machine) -> list[int]:
         """The positions along k of a group's staged elements."""
-        in_word, fields = 32 // self.bits, self.element(machine).bits // self.bits
+        in_word = self.word_bits(machine) // self.bits
+        fields = self.element(machine).bits // self.bits
         return [
             word + step + field
             for word in range(0, self.group, in_word)
@@ -77,7 +89,9 @@ class Blocks:
         return self.group * self.element(machine).bits // 8 + 8
 
     def bias(self, machine: Machine) -> int:
-        """What the tiles add to each code, since the instruction for bytes wants them unsigned."""
+        """What the tiles add to each code, since x86 wants them unsigned, and Arm signed."""
+        if "signed_bytes" in machine.dots:
+            return -128 if (self.codes, self.bits) == ("uint8", 8) else 0
         return 128 if self.codes == "int8" and self.element(machine) == BYTE else 0
 
 
@@ -95,7 +109,8 @@ def library_source(name: str, machine: Machine) -> str:
     kind, functions = Blocks.named(name), []
     for rows in range(1, kind.height(machine) + 1):
         functions.append(Procedure(f"{name}_{rows}", machine.features, *[POINTER] * 5, INT, INT))
-        _Tile(functions[-1], machine, kind, rows).write()
+        tile = _MatrixTile if kind.word_bits(machine) == 64 else _Tile
+        tile(functions[-1], machine, kind, rows).write()
     entries = ", ".join(f"ptr @{fn.name}" for fn in functions)
     return module_text(functions, f"@{name} = constant [{len(functions)} x ptr] [{entries}]")
 
@@ -109,9 +124,9 @@ class _Tile:
         self.fn, self.machine, self.kind, self.rows = fn, machine, kind, rows
         self.given, self.lanes = Operands(*fn.parameters), machine.lanes
         self.width, self.element = kind.vectors * machine.lanes, kind.element(machine)
-        self.cells = [(row, vector) for row in range(rows) for vector in range(kind.vectors)]
+        self.cells = tiles.cells(rows, kind.vectors)
         self.words, self.fields = kind.group * kind.bits // 32, self.element.bits // kind.bits
-        self.in_shorts = self.element == BYTE and "bytes" not in machine.dots
+        self.in_shorts = self.element == BYTE and not machine.dots & _DOTS_OF_BYTES
         # A large tile needs its registers for the integer sums, and is not unrolled.
         self.is_small = 8 * len(self.cells) <= machine.registers
 
@@ -148,7 +163,7 @@ class _Tile:
         for cell, total in totals.items():
             places[cell].store(total.get())
 
-    def _sums(self, a: list[Pointer], b: Pointer) -> dict[tuple[int, int], Value]:
+    def _sums(self, a: list[Pointer], b: Pointer) -> dict[Cell, Value]:
         """The exact sums of one group."""
         fn, lanes = self.fn, self.lanes
         type = INT16.by(2 * lanes) if self.in_shorts else INT32.by(lanes)
@@ -156,13 +171,12 @@ class _Tile:
         unrolls = self.is_small and self.kind.vectors < 4  # LLVM loads all of the words first.
         for word in range(self.words) if unrolls else fn.range(0, self.words):
             start = b + word * self.width
-            for done in range(0, 4 * self.width, LINE_BYTES):
-                (start.of(BYTE) + (tiles.STREAM_AHEAD + done)).prefetch()
+            _prefetch(start, self.width)
             loaded = [(start + vector * lanes).load(lanes) for vector in range(self.kind.vectors)]
             for field in range(self.fields):
                 codes = [self._field(words, field) for words in loaded]
                 for row, place in enumerate(a):
-                    item = (place + (word * self.fields + field)).load().splat(lanes)
+                    item = (place + (word * self.fields + field)).load()
                     for vector, code in enumerate(codes):
                         sums[row, vector].set(self._added(code, item, sums[row, vector].get()))
         if not self.in_shorts:
@@ -172,6 +186,8 @@ class _Tile:
     def _added(self, codes: Value, items: Value, total: Value) -> Value:
         if self.in_shorts:  # At most 16 * 15 * 127 in all.
             return total + dots.of_byte_pairs(codes, items)
+        if "signed_bytes" in self.machine.dots:
+            return dots.of_signed_bytes(items, codes, total)
         if self.element == BYTE:
             return dots.of_bytes(codes, items, total)
         return dots.of_shorts(codes, items, total)
@@ -179,7 +195,7 @@ class _Tile:
     def _field(self, words: Value, field: int) -> Value:
         bits, size, is_signed = self.kind.bits, self.element.bits, self.kind.codes == "int8"
         if bits == size:
-            return words ^ 0x80808080 if is_signed else words
+            return words ^ 0x80808080 if self.kind.bias(self.machine) else words
         if is_signed:
             shorts = words.reinterpret(INT16.by(2 * self.lanes))
             return ((shorts if field else shorts << 8) >> 8).reinterpret(words.type)
@@ -194,3 +210,31 @@ class _Tile:
             return [(x.convert("zext", INT32) << 16).convert("bitcast", FLOAT) for x in vectors]
         op = {"uint8": "uitofp", "int8": "sitofp"}.get(dtype, "fpext")
         return [x.convert(op, FLOAT) for x in vectors]
+
+
+class _MatrixTile(_Tile):
+    """Its words have 64 bits, and it keeps a group's sums in squares: see `tiles.exchanged`."""
+
+    def _sums(self, a: list[Pointer], b: Pointer) -> dict[Cell, Value]:
+        fn, lanes, vectors = self.fn, self.lanes, self.kind.vectors
+        zero = fn.constant(INT32.by(lanes), 0)
+        sums = {cell: Variable(zero) for cell in tiles.cells(self.rows + self.rows % 2, vectors)}
+        for word in fn.range(0, self.words // 2):
+            start = b.of(INT) + word * self.width
+            _prefetch(start, self.width)
+            fields = [
+                tiles.pairs_of_rows([row.of(INT) + (word * self.fields + field) for row in a])
+                for field in range(self.fields)
+            ]
+            for number in range(2 * vectors):
+                words = (start + 2 * number).of(INT32).load(lanes)
+                for field, pairs in enumerate(fields):
+                    codes = self._field(words, field)
+                    for pair, total in zip(pairs, tiles.squares_under(sums, number)):
+                        total.set(dots.of_matrices("sext", pair, codes, total.get()))
+        return tiles.exchanged({cell: total.get() for cell, total in sums.items()})
+
+
+def _prefetch(words: Pointer, count: int) -> None:
+    for done in range(0, count * words.element.bits // 8, LINE_BYTES):
+        (words.of(BYTE) + (tiles.STREAM_AHEAD + done)).prefetch()

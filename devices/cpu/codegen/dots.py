@@ -1,4 +1,7 @@
-"""Dot products within 32-bit words: one instruction where there is one, and else spelled out."""
+"""Dot products within words: one instruction where there is one, and else spelled out.
+
+One of the factors is a vector, and the other is a single word, which meets every lane.
+"""
 
 from devices.cpu.codegen.builder import BYTE, FLOAT, INT16, INT32, Type, Value
 from devices.cpu.codegen.maths import fma
@@ -13,10 +16,13 @@ _PAIRS = {
 
 def of_shorts(a: Value, b: Value, total: Value | None = None) -> Value:
     """Adds the two products of int16 in each word."""
+    if "neon" in a.fn.features and total is not None and total.type.lanes == 4:
+        return _by_widening(*((a, b) if a.type.lanes == 1 else (b, a)), total)
+    a, b = a.fn.alike(a, b)
     lanes = a.type.lanes
     feature, name, _ = _PAIRS[lanes]
     if feature in a.fn.features:
-        sums = _instruction(name, a.type, *(x.reinterpret(INT16.by(2 * lanes)) for x in (a, b)))
+        sums = _x86(name, a.type, *(x.reinterpret(INT16.by(2 * lanes)) for x in (a, b)))
     else:
         low, high = map(Value.__mul__, _fields(a, INT16, "sext"), _fields(b, INT16, "sext"))
         sums = low + high
@@ -26,19 +32,41 @@ def of_shorts(a: Value, b: Value, total: Value | None = None) -> Value:
 def of_bytes(unsigned: Value, signed: Value, total: Value) -> Value:
     """Adds the four products of bytes in each word. It never saturates."""
     lanes = total.type.lanes
+    unsigned, signed = total.fn.alike(unsigned, signed)
     if {16: "avx512vnni", 8: "avxvnni"}.get(lanes) in total.fn.features:
-        return _instruction(f"avx512.vpdpbusd.{32 * lanes}", total.type, total, unsigned, signed)
-    products = map(Value.__mul__, _fields(unsigned, BYTE, "zext"), _fields(signed, BYTE, "sext"))
-    return sum(products, total)
+        return _x86(f"avx512.vpdpbusd.{32 * lanes}", total.type, total, unsigned, signed)
+    return _spelled_out("zext", unsigned, signed, total)
+
+
+def of_signed_bytes(word: Value, words: Value, total: Value) -> Value:
+    """`of_bytes` where both are signed."""
+    if "dotprod" in total.fn.features:
+        return _neon("sdot.v4i32.v16i8", BYTE.by(16), total, words, _from_lane(word, INT32, 0))
+    return _spelled_out("sext", word.splat(words.type.lanes), words, total)
+
+
+def of_matrices(widening: str, rows: Value, columns: Value, total: Value) -> Value:
+    """Adds two rows of eight bytes by two signed columns of eight to a square of four sums.
+
+    Both factors are vectors. `widening` is "sext" if the rows are signed too, and else "zext".
+    """
+    if "i8mm" in total.fn.features:
+        name = "smmla" if widening == "sext" else "usmmla"
+        return _neon(f"{name}.v4i32.v16i8", BYTE.by(16), total, rows, columns)
+    for n in (0, 1):
+        a, b = rows.shuffle(rows, [n, n, n + 2, n + 2]), columns.shuffle(columns, [n, n + 2] * 2)
+        total = _spelled_out(widening, a, b, total)
+    return total
 
 
 def of_byte_pairs(unsigned: Value, signed: Value) -> Value:
     """The int16 sums of neighbouring products. They saturate, so the caller keeps them small."""
+    unsigned, signed = signed.fn.alike(unsigned, signed)
     lanes, fn = signed.type.lanes, signed.fn
     feature, _, name = _PAIRS[lanes]
     a, b = (x.reinterpret(BYTE.by(4 * lanes)) for x in (unsigned, signed))
     if name and feature in fn.features:
-        return _instruction(name, INT16.by(2 * lanes), a, b)
+        return _x86(name, INT16.by(2 * lanes), a, b)
     products = a.convert("zext", INT16) * b.convert("sext", INT16)
     halves = (products.shuffle(products, range(half, 4 * lanes, 2)) for half in (0, 1))
     return fn.intrinsic("sadd.sat", *halves)
@@ -55,18 +83,61 @@ def widened_pairs(shorts: Value) -> Value:
     return of_shorts(shorts.reinterpret(words), shorts.fn.constant(words, 0x10001))
 
 
-def of_bfloats(a: Value, b: Value, total: Value) -> Value:
+def of_bfloats(word: Value, words: Value, total: Value) -> Value:
     """Adds the two products of bfloat16 in each word to a float32."""
     lanes = total.type.lanes
+    a, b = word.splat(lanes), words
+    if lanes == 4 and "bf16" in total.fn.features:
+        return _neon("bfdot.v4f32.v8bf16", Type("bfloat", 8), total, a, b)
     if lanes == 16 and "avx512bf16" in total.fn.features:
         pairs = (x.reinterpret(Type("bfloat", 2 * lanes)) for x in (a, b))
-        return _instruction("avx512bf16.dpbf16ps.512", total.type, total, *pairs)
+        return _x86("avx512bf16.dpbf16ps.512", total.type, total, *pairs)
     for x, y in ((a & -0x10000, b & -0x10000), (a << 16, b << 16)):
         total = fma(x.convert("bitcast", FLOAT), y.convert("bitcast", FLOAT), total)
     return total
 
 
-def _instruction(name: str, type: Type, *operands: Value) -> Value:
+def _spelled_out(widening: str, a: Value, signed: Value, total: Value) -> Value:
+    return sum(map(Value.__mul__, _fields(a, BYTE, widening), _fields(signed, BYTE, "sext")), total)
+
+
+def _by_widening(word: Value, words: Value, total: Value) -> Value:
+    """NEON multiplies half a register of int16 at a time, so the pairs are parted first."""
+    shorts = words.reinterpret(INT16.by(8))
+    parted = _opaque(shorts.shuffle(shorts, [0, 2, 4, 6, 1, 3, 5, 7]))
+    for n in (0, 1):
+        half = parted.shuffle(parted, range(4 * n, 4 * n + 4))
+        total += half.convert("sext", INT32) * _from_lane(word, INT16, n).convert("sext", INT32)
+    return _opaque(total)
+
+
+def _from_lane(word: Value, field: Type, number: int) -> Value:
+    """Four copies of a field of the word, which an instruction of NEON reads from its one lane.
+
+    Left to itself, LLVM makes the copies, which takes a register and a turn of a vector unit.
+    """
+    type = INT32.by(4)
+    loaded = word.fn.pure(type, f"insertelement {type} poison, {word}, i64 0", word)
+    fields = _opaque(loaded.reinterpret(field.by(128 // field.bits)))
+    return fields.shuffle(fields, [number] * 4)
+
+
+def _opaque(x: Value) -> Value:
+    """The same register of NEON, of whose contents LLVM knows nothing.
+
+    LLVM also keeps these in order. It would otherwise start on all of a tile's rows at once, and
+    run out of registers.
+    """
+    return x.fn.pure(x.type, f'call {x.type} asm sideeffect "", "=w,0"({x})', x)
+
+
+def _neon(name: str, factors: Type, total: Value, a: Value, b: Value) -> Value:
+    fn, operands = total.fn, (total, a.reinterpret(factors), b.reinterpret(factors))
+    text = fn.call_text(total.type, f"llvm.aarch64.neon.{name}", *operands)
+    return _opaque(fn.effect(total.type, text))
+
+
+def _x86(name: str, type: Type, *operands: Value) -> Value:
     fn = operands[0].fn
     return fn.effect(type, fn.call_text(type, f"llvm.x86.{name}", *operands))
 

@@ -1,6 +1,6 @@
 """Chooses how a processor wants a product's constant weights, and which arithmetic it uses."""
 
-from devices.cpu.codegen import blocks, tiles
+from devices.cpu.codegen import block_tiles, blocks, tiles
 from devices.cpu.codegen.winograd import patch_for
 from devices.cpu.machine import Machine
 from devices.kernel.dtypes import I16
@@ -23,7 +23,8 @@ def layout_for(request: Request, machine: Machine, bfloat16: bool) -> tuple[Pane
     may_round = estimate(product(request.shape[1:-1])) <= _DEEPEST_ROUNDED
     if request.arithmetic == "int8" and may_round and blocks.suits(request):
         assert isinstance(format, Codes)
-        return Panels(width, 4, blocks.group_of(format) * format.bits // 8), "int8"
+        nbytes = blocks.group_of(format) * format.bits // 8
+        return Panels(width, block_tiles.word_bytes(machine, nbytes), nbytes), "int8"
     if not isinstance(format, Plain):
         return Panels(width), "float32"
     patch = patch_for(request, machine)
@@ -38,6 +39,10 @@ def _for_integers(request: Request, machine: Machine, width: int) -> Panels:
         return Panels(width, 2)
     if "bytes" in machine.dots:
         return Panels(width, 4)
+    if "byte_matrices" in machine.dots:
+        return Panels(width, 8)
+    if "signed_bytes" in machine.dots:
+        return Panels(width, 4, totals=True)
     if patch := patch_for(request, machine):
         return Panels(width, 2, patch=patch)
     # Without VNNI, bytes are multiplied in pairs that saturate. Trained weights have few pairs

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from devices.cpu.codegen import costs, tiles
 from devices.cpu.codegen.builder import (
     Int,
+    Value,
     ceil_div,
 )
 from devices.cpu.codegen.emitter import Emitter
@@ -130,4 +131,9 @@ class ProductGenerator(Generator):
             for row in outer.fn.range(0, rows[1]):
                 place = sums + (lanes.lanes.first - first) + row * self.width
                 here = lanes.at([self.form.row], [rows[0] + row])
-                here.giving(place.load(lanes.lanes.count)).store(self.form.stores)
+                total = self.corrected(lanes, place.load(lanes.lanes.count))
+                here.giving(total).store(self.form.stores)
+
+    def corrected(self, outer: Emitter, sums: Value) -> Value:
+        """The product in the active columns, given what the tiles made of them."""
+        return sums

@@ -38,6 +38,8 @@ _SLAB_BYTES = 192 << 10
 #: A decoded slab stays in the first-level cache.
 _DECODED_SLAB_BYTES = 24 << 10
 _TABLE_ENTRIES = 1 << 16
+#: What is taken from rows of unsigned bytes, for a tile that wants them signed.
+_MIDDLE_BYTE = 128
 
 
 class _Slab(NamedTuple):
@@ -73,6 +75,10 @@ class SlabGenerator(ProductGenerator):
             return "tiles_i16"
         if (packing := self.body.weights.packing) and packing.panels.spills:
             return "tiles_i8_pairs"
+        if packing and packing.panels.totals:
+            return "tiles_i8_signed"
+        if "byte_matrices" in self.machine.dots:
+            return "tiles_i8_matrices"
         return "tiles_i8" if "bytes" in self.machine.dots else "tiles_i16_i8"
 
     def _staging(self) -> tuple[Type, Callable[[Value], Value]] | None:
@@ -81,9 +87,11 @@ class SlabGenerator(ProductGenerator):
             return INT16, staging.to_bfloat16
         if self.helper == "tiles_i16_i8":
             return INT16, lambda x: x.convert("zext", INT16)
+        if self.helper == "tiles_i8_signed":
+            return BYTE, lambda x: x - _MIDDLE_BYTE
         if not self.body.weights.packing or estimate(self._k) % self._kind.depth == 0:
             return None
-        if self._kind.depth == 4:
+        if self._kind.depth >= 4:
             return BYTE, lambda x: x
         return None if self._taps == 1 else (INT16, lambda x: x)
 
@@ -111,10 +119,16 @@ class SlabGenerator(ProductGenerator):
             with fn.when(~is_one):
                 self._by_tiles(frame, outer, prepared, rows, (panel, columns), sums, decoder)
 
+    def corrected(self, outer: Emitter, sums: Value) -> Value:
+        if self.helper != "tiles_i8_signed":
+            return sums
+        totals = self.part(outer, 1, 0) + outer.lanes.first  # They fill their last panel.
+        return sums + totals.load(outer.lanes.count) * _MIDDLE_BYTE
+
     def _slab_shape(self) -> tuple[int, int]:
         """The most taps and words in a slab. Slabs are of even sizes."""
         nbytes = _DECODED_SLAB_BYTES if self._decodes else _SLAB_BYTES
-        most, words = nbytes // (4 * self.width), self._words
+        most, words = nbytes // (self._kind.a_word.bits // 8 * self.width), self._words
         if not isinstance(words, int):
             return 1, most
         if words > most:

@@ -48,7 +48,7 @@ def staged(
     element: Type,
     convert: Callable[[Value], Value],
 ) -> Pointer:
-    """A table of one tap, whose rows hold all the taps of `table`'s, converted, and then zeros.
+    """A table of one tap, whose rows hold all the taps of `table`'s, converted, and a zero word.
 
     `rows` are the count of rows and the pitch of `table`.
     """

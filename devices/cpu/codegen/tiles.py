@@ -6,6 +6,7 @@ words of the elements that are neighbours along k: see `Kind`.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from devices.cpu.codegen import dots
@@ -31,9 +32,12 @@ from devices.cpu.codegen.memory import Pointer
 from devices.cpu.machine import Machine
 from devices.kernel.panels import LINE_BYTES
 
+#: A row of a tile, and a vector of its columns.
+Cell = tuple[int, int]
+
 
 class Kind(NamedTuple):
-    """A library of tiles. A 32-bit word of A has `depth` elements, as a word of B has."""
+    """A library of tiles. A word of A has `depth` elements, as a word of B has."""
 
     depth: int
     b_word: Type
@@ -41,6 +45,10 @@ class Kind(NamedTuple):
     multiply: Callable[[Value, Value, Value], Value]
     #: The registers that it needs besides those of B and the sums.
     spare: int = 1
+
+    @property
+    def a_word(self) -> Type:
+        return INT32 if self.b_word == INT16 else self.b_word
 
 
 KINDS = {
@@ -51,6 +59,8 @@ KINDS = {
     "tiles_i16_i8": Kind(2, INT16, INT32, dots.of_shorts),
     "tiles_i8": Kind(4, INT32, INT32, dots.of_bytes),
     "tiles_i8_pairs": Kind(4, INT32, INT32, dots.of_small_bytes, 3),
+    "tiles_i8_signed": Kind(4, INT32, INT32, dots.of_signed_bytes),
+    "tiles_i8_matrices": Kind(8, INT, INT32, partial(dots.of_matrices, "zext")),
 }
 #: Row pointers must stay in general registers.
 _MOST_ROWS = 8
@@ -116,6 +126,30 @@ def streams_for(vectors: int) -> int:
     return vectors if vectors != 3 else 1
 
 
+def cells(rows: int, vectors: int) -> list[Cell]:
+    return [(row, vector) for row in range(rows) for vector in range(vectors)]
+
+
+def exchanged(sums: dict[Cell, Value]) -> dict[Cell, Value]:
+    """From rows of four sums to the squares that `dots.of_matrices` adds to, or back.
+
+    The cell of an even row has the left square of that row and the next, whose cell has the right.
+    """
+    orders = (0, 1, 4, 5), (2, 3, 6, 7)
+    return {(r, v): sums[r & ~1, v].shuffle(sums[r | 1, v], orders[r % 2]) for r, v in sums}
+
+
+def squares_under(sums: dict[Cell, Variable], number: int) -> list[Variable]:
+    """For each pair of rows, the square of the pair of columns that has this number."""
+    return [total for (row, vector), total in sums.items() if 2 * vector + row % 2 == number]
+
+
+def pairs_of_rows(words: list[Pointer]) -> list[Value]:
+    """Two rows' 64-bit words in each register. An odd row at the end is taken twice."""
+    loaded = [word.of(INT32).load(2) for word in words]
+    return [x.shuffle(y, range(4)) for x, y in zip(loaded[::2], [*loaded[1::2], loaded[-1]])]
+
+
 class Operands(NamedTuple):
     """The arguments of a tile. Pitches count words, and k counts elements of A."""
 
@@ -160,7 +194,8 @@ def library_source(name: str, machine: Machine) -> str:
             ]
             types += [POINTER, INT, POINTER, INT] * (name == "tiles_i8_pairs")
             fn = Procedure(f"{name}_{rows}x{vectors}", machine.features, *types)
-            _Tile(fn, machine, rows, vectors, KINDS[name]).write()
+            tile = _MatrixTile if KINDS[name].b_word == INT else _Tile
+            tile(fn, machine, rows, vectors, KINDS[name]).write()
             functions.append(fn)
             entries.append(f"ptr @{fn.name}")
     table = f"@{name} = constant [{len(entries)} x ptr] [{', '.join(entries)}]"
@@ -175,8 +210,7 @@ class _Tile:
         count = len(Operands._fields)
         self.spills = Spills(*fn.parameters[count:]) if fn.parameters[count:] else None
         self.given, self.kind, self.depth = Operands(*fn.parameters[:count]), kind, kind.depth
-        self.word = FLOAT if kind.depth == 1 else INT32
-        self.cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
+        self.cells = self._cells()
         # A small tile sums alternate steps apart. A large one is not unrolled, or LLVM would
         # interleave its steps and run out of registers.
         is_large = len(self.cells) >= (_ENOUGH_SUMS if self.spills is None else 3)
@@ -185,19 +219,21 @@ class _Tile:
         self.sums = [{cell: Variable(zero) for cell in self.cells} for _ in range(sets)]
         self.b, self.ahead = Variable(self.given.b), Variable(self.given.ahead)
 
+    def _cells(self) -> list[Cell]:
+        return cells(self.rows, self.vectors)
+
     def write(self) -> None:
         fn, given, lanes = self.fn, self.given, self.machine.lanes
-        c = Pointer(given.c, self.kind.sum)
-        places = {(r, v): c + r * given.c_pitch + v * lanes for r, v in self.cells}
+        c, wanted = Pointer(given.c, self.kind.sum), cells(self.rows, self.vectors)
+        places = {(r, v): c + r * given.c_pitch + v * lanes for r, v in wanted}
         with fn.when(fn.integer(given.accumulate) > 0):
-            for cell, place in places.items():
-                self.sums[0][cell].set(place.load(lanes))
+            self._load(places)
         start, stop = (k // self.depth for k in (given.k_start, given.k_stop))
         unroll = len(self.sums)
         whole = stop - (stop - start) % unroll
         for tap in fn.range(0, given.taps):
             table = Pointer(given.table, POINTER) + tap * given.table_pitch
-            a = [Pointer((table + row).load(), self.word) for row in range(self.rows)]
+            a = [Pointer((table + row).load(), self.kind.a_word) for row in range(self.rows)]
             for k in fn.range(start, whole, unroll):
                 self._prefetch(unroll)
                 for n in range(unroll):
@@ -209,9 +245,19 @@ class _Tile:
                     self._step([(row + stop).of(INT16) for row in a], self.sums[0])
         if self.spills is not None:
             self._add_spills(self.spills)
+        self._store(places)
+
+    def _load(self, places: dict[Cell, Pointer]) -> None:
         for cell, place in places.items():
-            total, *others = (sums[cell].get() for sums in self.sums)
-            place.store(sum(others, total))
+            self.sums[0][cell].set(place.load(self.machine.lanes))
+
+    def _store(self, places: dict[Cell, Pointer]) -> None:
+        for cell, place in places.items():
+            place.store(self._total(cell))
+
+    def _total(self, cell: Cell) -> Value:
+        total, *others = (sums[cell].get() for sums in self.sums)
+        return sum(others, total)
 
     def _add_spills(self, spills: Spills) -> None:
         fn, given = self.fn, self.given
@@ -239,7 +285,7 @@ class _Tile:
             ahead.prefetch(level=2)
             self.ahead.set((ahead + self.given.ahead_step * steps // lines).address)
 
-    def _step(self, a: list[Pointer], sums: dict[tuple[int, int], Variable]) -> None:
+    def _step(self, a: list[Pointer], sums: dict[Cell, Variable]) -> None:
         lanes, b = self.machine.lanes, Pointer(self.b.get(), self.kind.b_word)
         columns = [(b + vector * lanes).load(lanes) for vector in range(self.vectors)]
         if self.kind.b_word == INT16:
@@ -247,7 +293,33 @@ class _Tile:
             columns = [x.reinterpret(INT32.by(lanes)) for x in pairs]
         self.b.set((b + self.given.b_pitch).address)
         for row, place in enumerate(a):
-            item = place.load().convert("zext", self.word).splat(lanes)
+            item = place.load().convert("zext", self.kind.a_word)
             for vector, column in enumerate(columns):
                 total = sums[row, vector]
                 total.set(self.kind.multiply(item, column, total.get()))
+
+
+class _MatrixTile(_Tile):
+    """Its registers hold the sums in squares: see `exchanged`."""
+
+    def _cells(self) -> list[Cell]:
+        return cells(self.rows + self.rows % 2, self.vectors)
+
+    def _load(self, places: dict[Cell, Pointer]) -> None:
+        last = self.rows - 1
+        rows = {(r, v): places[min(r, last), v].load(self.machine.lanes) for r, v in self.cells}
+        for cell, square in exchanged(rows).items():
+            self.sums[0][cell].set(square)
+
+    def _store(self, places: dict[Cell, Pointer]) -> None:
+        rows = exchanged({cell: self._total(cell) for cell in self.cells})
+        for cell, place in places.items():
+            place.store(rows[cell])
+
+    def _step(self, a: list[Pointer], sums: dict[Cell, Variable]) -> None:
+        b, pairs = Pointer(self.b.get(), INT), pairs_of_rows(a)
+        self.b.set((b + self.given.b_pitch).address)
+        for number in range(2 * self.vectors):
+            columns = (b + 2 * number).of(INT32).load(self.machine.lanes)
+            for pair, total in zip(pairs, squares_under(sums, number)):
+                total.set(self.kind.multiply(pair, columns, total.get()))

@@ -146,6 +146,9 @@ class WeightPacker:
                 memory = _memory_of(source.T if is_transposed else source)
                 if memory in self._tables:
                     self._ties[node.device, memory] = parts[-1], source.shape, is_transposed
+            if panels.totals:
+                totals = panels.pack(1, stored.sum(2, I32, keepdims=True))
+                parts.append(_Part(ir.constant(totals, name=name), I32, I32, panels))
         return parts
 
     def _unpacking(self, value: Value, reader: Node) -> Node | None:
