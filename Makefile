@@ -10,7 +10,7 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *12\.
 # The tests put generated kernels through NVRTC, which needs no GPU but has no build for macOS.
 TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
 
-.PHONY: run test lint test-install test-clients bench clean
+.PHONY: run test lint test-install test-clients test-arm bench clean
 
 run: $(VENV)/.run
 	$(BIN)/python examples/embed.py
@@ -32,6 +32,14 @@ test-clients: | $(BIN)/pip
 	$(BIN)/python -m venv $(VENV)/clients
 	$(VENV)/clients/bin/pip install --quiet --editable ".[clients]"
 	$(VENV)/clients/bin/python -m bench.clients
+
+# Under QEMU. EXTENT=sample runs a few cases of each tile.
+test-arm: build/arm/ready
+	$(BIN)/python -m pytest tests/arm/emulated.py --durations 5 \
+		$(if $(filter sample,$(EXTENT)),-m sample)
+
+build/arm/ready: .ci/arm $(VENV)/.dev
+	.ci/arm $(BIN)/python build/arm
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m pytest bench
