@@ -39,7 +39,8 @@ def loops_with(instruction, listing):
         ("i8mm", "neoverse-v1", "tiles_i8_matrices", "usmmla"),
         ("i8mm", "generic", BLOCKS.format("4_32_4"), "smmla"),
         ("i8mm", "apple-m2", BLOCKS.format("4_32_3"), "smmla"),
-        ("i8mm", "neoverse-v2", BLOCKS.format("8_32_4"), "smmla"),
+        ("i8mm", "generic", BLOCKS.format("2_32_2"), "smmla"),
+        ("i8mm", "neoverse-v2", BLOCKS.format("8_32_3"), "smmla"),
         ("i8mm", "neoverse-v1", "tiles_bf16", "bfdot"),
     ],
 )

@@ -65,8 +65,9 @@ class Blocks:
 
     def height(self, machine: Machine) -> int:
         """Each vector of B needs a register for its word and one for a field."""
-        most = min((machine.registers - 2 * self.vectors - 3) // self.vectors, 8)
-        return most - most % 2 if self.word_bits(machine) == 64 else most
+        if self.word_bits(machine) == 64:  # Here each pair of rows needs one for each field.
+            return min((machine.registers - 5) // (2 * self.vectors + 8 // self.bits) * 2, 8)
+        return min((machine.registers - 2 * self.vectors - 3) // self.vectors, 8)
 
     def element(self, machine: Machine) -> Type:
         """That of the staged rows. Sums of products of bytes fit in int16 only for short codes."""
