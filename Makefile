@@ -10,7 +10,7 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *12\.
 # The tests put generated kernels through NVRTC, which needs no GPU but has no build for macOS.
 TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
 
-.PHONY: run test lint test-install test-clients test-arm bench clean
+.PHONY: run test lint test-install test-clients test-arm test-windows bench clean
 
 run: $(VENV)/.run
 	$(BIN)/python examples/embed.py
@@ -22,10 +22,17 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	for system in win32 darwin; do \
+		$(BIN)/mypy --platform $$system --cache-dir .mypy_cache/$$system -p devices.system || exit; done
 	$(BIN)/lint-imports
 
 test-install: $(VENV)/.dev
 	.ci/install $(BIN)/python
+
+# Under Wine. EXTENT=sample takes about two minutes.
+EXTENT ?= all
+test-windows: $(VENV)/.dev
+	.ci/windows $(BIN)/python $(VENV)/windows $(EXTENT)
 
 # These libraries hold transformers at an old version, so they have an environment of their own.
 test-clients: | $(BIN)/pip

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from devices.system.files import open_to_read, replace
 from devices.system.locks import locked_file
 from devices.system.partial_files import create_partial, remove_abandoned
 
@@ -41,7 +42,8 @@ class DiskCache:
         """Return what `put` stored, or None if it is missing or damaged."""
         path = self._file(key, ".entry")
         try:
-            stored = path.read_bytes()
+            with open_to_read(path) as file:
+                stored = file.read()
         except OSError:
             return None
         data = stored[_CHECKSUM_BYTES:]
@@ -103,7 +105,7 @@ class DiskCache:
     def _publishing(self, path: Path, *, sync: bool) -> Iterator[BinaryIO]:
         if not self._is_swept:
             self._sweep()
-        partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
+        partial = _passing_name(path)
         file = self._create(partial)
         try:
             yield file
@@ -134,13 +136,16 @@ class DiskCache:
         if size > self.limit:
             return
         with locked_file(self.directory / _LEDGER) as ledger:
-            recorded = os.pread(ledger, 20, 0)
+            recorded = os.read(ledger, 20)
             total = int(recorded) if recorded.isdigit() else None
             if total is None or total + size > self.limit:
                 total = self._make_room(size)
-            os.pwrite(ledger, b"%020d" % (total + size), 0)
+            if total + size > self.limit:  # What fills it is in use, and cannot be removed yet.
+                return
+            os.lseek(ledger, 0, os.SEEK_SET)
+            os.write(ledger, b"%020d" % (total + size))
             _touch(partial)
-            partial.replace(path)
+            replace(partial, path, _passing_name(path))
 
     def _make_room(self, needed: int) -> int:
         """Evict if `needed` more bytes do not fit, and return the bytes that are left."""
@@ -150,8 +155,8 @@ class DiskCache:
             for _, size, path in files:
                 if total <= min(self.limit * _LOW_WATER, self.limit - needed):
                     break
-                _remove(path)
-                total -= size
+                if _remove(path):
+                    total -= size
         return total
 
     def _sweep(self) -> None:
@@ -193,9 +198,17 @@ def _touch(path: Path) -> None:
         os.utime(path, ns=(now, now))
 
 
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()
+def _passing_name(path: Path) -> Path:
+    return path.with_suffix(f".{os.urandom(8).hex()}.partial")
+
+
+def _remove(path: Path) -> bool:
+    """Whether it is gone. Not every system can remove a file that is mapped."""
+    try:
+        path.unlink(missing_ok=True)
+    except OSError:
+        return False
+    return True
 
 
 @functools.cache
@@ -203,10 +216,10 @@ def source_digest(*package_directories: str | os.PathLike[str]) -> str:
     """Hash the .py and .cuh files under the directories, so that keys change with the code."""
     digest = hashlib.sha256()
     for directory in map(Path, package_directories):
-        sources = sorted([*directory.rglob("*.py"), *directory.rglob("*.cuh")])
+        sources = sorted([*directory.rglob("*.py"), *directory.rglob("*.cuh")], key=Path.as_posix)
         if not sources:
             raise FileNotFoundError(f"no source files under {directory}")
         for path in sources:
-            digest.update(os.fsencode(path.relative_to(directory)) + b"\0")
+            digest.update(os.fsencode(path.relative_to(directory).as_posix()) + b"\0")
             digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()

@@ -1,6 +1,6 @@
 """Configuration: one frozen object, from arguments, ENGINE_* variables and a TOML file.
 
-This is the only module that reads the environment.
+This is the only module that reads settings from the environment.
 """
 
 import difflib
@@ -15,6 +15,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from devices.system.files import cache_home
 from engine.errors import ConfigError
 
 __all__ = ["Config", "DeviceConfig", "DeviceSettings", "device_name", "resolve"]
@@ -30,7 +31,7 @@ _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def _default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tensor-engine"
+    return cache_home() / "tensor-engine"
 
 
 @dataclass(frozen=True)

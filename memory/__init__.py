@@ -1,12 +1,15 @@
 """Allocators, the lifetime planner and allocation traces. Knows bytes, not devices."""
 
+from importlib import import_module
+from typing import Any
+
 from memory.allocator import Allocator, PolicyAllocator, Stats
 from memory.baselines import ExactSizeAllocator, NaiveAllocator
 from memory.errors import InvalidFreeError, OutOfMemoryError, TraceError
 from memory.planner import Lifetime, Plan, peak_live_bytes, plan
 from memory.pooled import PooledAllocator
 from memory.registry import allocator_names, create_allocator, register_allocator
-from memory.source import HostSource, Source
+from memory.source import Source
 from memory.trace import RecordingAllocator, Trace
 from memory.workloads import WORKLOADS
 
@@ -14,7 +17,6 @@ __all__ = [
     "WORKLOADS",
     "Allocator",
     "ExactSizeAllocator",
-    "HostSource",
     "InvalidFreeError",
     "Lifetime",
     "NaiveAllocator",
@@ -33,3 +35,10 @@ __all__ = [
     "plan",
     "register_allocator",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`HostSource` asks the operating system, so it lives in `devices`. This is its former name."""
+    if name == "HostSource":
+        return import_module("devices").HostSource
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -202,9 +202,10 @@ class _ForkGuard:
         self._lock = threading.Lock()
         self._allocators: weakref.WeakSet[PolicyAllocator] = weakref.WeakSet()
         self._held: list[PolicyAllocator] = []
-        os.register_at_fork(
-            before=self._pause, after_in_parent=self._resume, after_in_child=self._resume_child
-        )
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=self._pause, after_in_parent=self._resume, after_in_child=self._resume_child
+            )
 
     def watch(self, allocator: PolicyAllocator) -> None:
         with self._lock:

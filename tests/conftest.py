@@ -1,20 +1,30 @@
 """Settings for every test, and the `device` fixture."""
 
+import getpass
 import os
-import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from tests.systems import WINDOWS, heed_ctrl_c
+
 # One folder for all runs, so that kernels compile once, and the user's own cache is left alone.
-_CACHE = Path(tempfile.gettempdir()) / f"tensor-engine-tests-{os.getuid()}"
+_CACHE = Path(tempfile.gettempdir()) / f"tensor-engine-tests-{getpass.getuser()}"
 os.environ.setdefault("ENGINE_CACHE_DIR", str(_CACHE))
 # A test that wants its kernels timed says so. The others count launches, and need them to repeat.
 os.environ.setdefault("ENGINE_TUNE", "false")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-# A background job starts with Ctrl-C ignored, and would pass that on to the processes it starts.
-signal.signal(signal.SIGINT, signal.default_int_handler)
+heed_ctrl_c()
+
+#: The marks for what a system may lack, and whether this one has it.
+_NEEDS = {name: hasattr(os, name) for name in ("fork", "killpg", "openpty")} | {"gcc": not WINDOWS}
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        if not _NEEDS[mark.args[0]]:
+            pytest.skip(f"it needs {mark.args[0]}")
 
 
 @pytest.fixture

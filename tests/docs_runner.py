@@ -14,18 +14,21 @@ from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
+from tests.systems import WINDOWS
+
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"(<!-- not run: .+ -->\n+)?^ *```(\w*)\n((?s:.*?))^ *```$", re.MULTILINE)
+USES_GPU = re.compile(r"cuda(:\d|\"| |$)")
 
 
 def run_page(page):
-    text, namespace = page.read_text(), {"__name__": "__main__"}
+    text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
     for block in BLOCK.finditer(text):
         excuse, language, source = block.groups()
         line = text.count("\n", 0, block.start(3))
         if language == "python":
             code = compile("\n" * line + source, page, "exec")
-            if not excuse:
+            if not excuse and can_run(source):
                 with gpus_for(source):
                     exec(code, namespace)
         elif language == "toml":
@@ -39,15 +42,20 @@ def run_page(page):
                 run_command(shlex.split(command, comments=True))
 
 
+def can_run(source):
+    """The emulator needs g++."""
+    return not (WINDOWS and USES_GPU.search(source))
+
+
 def gpus_for(source):
     from tests import cuda_emulator
 
-    return cuda_emulator.install() if re.search(r"cuda(:\d|\"| |$)", source) else ExitStack()
+    return cuda_emulator.install() if USES_GPU.search(source) else ExitStack()
 
 
 def run_command(words):
     match words:
-        case ["engine", *arguments]:
+        case ["engine", *arguments] if can_run(" ".join(arguments)):
             run_engine(arguments)
         case ["make", *targets]:
             rules = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,9 +17,10 @@ from devices.device import Backend, Ceiling, Context, Device, DeviceError, Targe
 from devices.kernel.dtypes import Array, DType
 from devices.segment import Segment
 from devices.system.cores import default_threads, usable_cores
+from devices.system.host_memory import HostSource
 from devices.system.mappings import discard
 from devices.tensor import AnyTensor, Storage
-from memory import Allocator, HostSource
+from memory import Allocator
 
 _SMALLEST_SPARSE = 128 << 10
 
@@ -136,4 +138,7 @@ class CpuBackend(Backend):
         if arch is not None and arch not in ARCHITECTURES:
             known = ", ".join(ARCHITECTURES)
             raise DeviceError(f"{arch!r} is not a CPU architecture; they are {known}")
-        return CpuTarget(host() if arch is None else ARCHITECTURES[arch], precision)
+        machine = host() if arch is None else ARCHITECTURES[arch]
+        if machine.features <= host().features:  # It may run here, so it takes this system's ABI.
+            machine = replace(machine, triple=host().triple)
+        return CpuTarget(machine, precision)

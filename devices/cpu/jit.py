@@ -1,6 +1,5 @@
 """Turns LLVM IR into object files, and loads object files into this process."""
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -11,9 +10,9 @@ import llvmlite.binding as llvm
 from devices.cpu.emission import emitted
 from devices.cpu.machine import Machine, host, host_features
 from devices.device import DeviceError
+from devices.system import linking
 
 LLVM_VERSION = llvm.llvm_version_info
-_PROCESS = ctypes.CDLL(None)
 
 
 def _target_machine(machine: Machine) -> Any:
@@ -27,8 +26,9 @@ def _target_machine(machine: Machine) -> Any:
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(machine.triple).create_target_machine(
-        machine.cpu, features, opt=2, reloc="pic", codemodel="small", jit=True
+    triple, reloc, codemodel = linking.code_form(machine.triple)
+    return llvm.Target.from_triple(triple).create_target_machine(
+        machine.cpu, features, opt=2, reloc=reloc, codemodel=codemodel, jit=True
     )
 
 
@@ -41,7 +41,7 @@ def _optimised(source: str, machine: Machine) -> Any:
     """The generators hoist, unroll and vectorise for themselves, so a few quick passes do."""
     compiler = _compiler(machine)
     module = llvm.parse_assembly(source, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(compiler.target_data)
+    module.triple, module.data_layout = compiler.triple, str(compiler.target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_global_dead_code_eliminate_pass()
@@ -51,11 +51,16 @@ def _optimised(source: str, machine: Machine) -> Any:
     passes.add_strip_dead_prototype_pass()
     passes.run(module, llvm.create_pass_builder(compiler, llvm.create_pipeline_tuning_options()))
     for function in module.functions:
-        # The loader would leave every address unresolved, and say nothing.
-        outside = function.is_declaration and not function.name.startswith("llvm.")
-        if outside and not hasattr(_PROCESS, function.name):
-            raise DeviceError(f"generated code needs {function.name}, which this process lacks")
+        if function.is_declaration and not function.name.startswith("llvm."):
+            _address(function.name)
     return module
+
+
+def _address(name: str) -> int:
+    # The loader would leave every address unresolved, and say nothing.
+    if (address := linking.address_of(name)) is None:
+        raise DeviceError(f"generated code needs {name}, which this process lacks")
+    return address
 
 
 def prepared(source: str, machine: Machine) -> Callable[[], bytes]:
@@ -90,8 +95,10 @@ class Library:
         # In the global context: the collector could dispose of a private one before the engine.
         empty = llvm.parse_assembly("")
         self._engine = llvm.create_mcjit_compiler(empty, _target_machine(host()))
-        for code in objects:
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        for code in map(llvm.ObjectFileRef.from_data, objects):
+            for name in linking.names_to_bind(code):
+                llvm.add_symbol(name, _address(name))
+            self._engine.add_object_file(code)
         self._engine.finalize_object()
 
     def address(self, name: str) -> int:

@@ -23,8 +23,8 @@ from devices.kernel.product import Arithmetic, Request
 from devices.kernel.symbolic import Dim, digest_of
 from devices.segment import Segment
 from devices.system.crew import Crew
+from devices.system.host_memory import HostSource
 from devices.system.locks import COMPILE_LOCK
-from memory import HostSource
 
 #: Code is a kernel, or the name of a routine or of a library of tiles.
 Code = Kernel | str
@@ -153,5 +153,6 @@ class CpuTarget(Target):
         elif code.startswith("tiles"):
             version = f"{code} {source_digest(here.parent)}"
         else:  # These know the layout of Python's objects.
-            version = f"{code} {source_digest(here / 'runtime')} {sys.version}"
+            sources = source_digest(here / "runtime", here.parent / "system")
+            version = f"{code} {sources} {sys.version}"
         return f"object {version} {self.machine.key} {jit.LLVM_VERSION}"

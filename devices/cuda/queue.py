@@ -17,8 +17,9 @@ import numpy as np
 from devices.cuda.seam import Gpu
 from devices.device import DeviceError
 from devices.kernel.dtypes import Array
+from devices.system.host_memory import HostSource
 from devices.tensor import Storage
-from memory import Allocator, HostSource, NaiveAllocator, OutOfMemoryError, PooledAllocator
+from memory import Allocator, NaiveAllocator, OutOfMemoryError, PooledAllocator
 
 #: Exported blocks wait, until they are this many or this large, to share one synchronisation.
 MOST_RETURNED_BLOCKS, MOST_RETURNED_BYTES = 16, 64 << 20

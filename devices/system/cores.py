@@ -1,7 +1,9 @@
 """How many cores this process may use."""
 
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,22 +13,44 @@ _ROOT = Path("/")
 
 def usable_cores(root: Path = _ROOT) -> int:
     """The processors of this process's affinity, or fewer if a cgroup's quota pays for fewer."""
-    return max(1, min([len(_processors()), *_quotas(root)]))
+    if sys.platform == "linux":
+        return max(1, min([len(os.sched_getaffinity(0)), *_quotas(root)]))
+    if sys.platform == "win32":
+        import psutil
+
+        # The list is empty for a process whose threads are in several groups of processors.
+        return len(psutil.Process().cpu_affinity()) or os.cpu_count() or 1
+    return os.cpu_count() or 1
 
 
 def default_threads(root: Path = _ROOT) -> int:
     """One for each physical core. A second thread on a core would share its vector units."""
-    cores: set[object] = set()
-    for number in _processors():
-        siblings = root / f"sys/devices/system/cpu/cpu{number}/topology/thread_siblings_list"
-        cores.add(siblings.read_text() if siblings.exists() else number)
-    return min(len(cores), usable_cores(root))
+    usable = usable_cores(root)
+    return min(_physical_cores(root) or usable, usable)
 
 
-def _processors() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
+def _physical_cores(root: Path) -> int | None:
+    if sys.platform == "linux":
+        cores: set[object] = set()
+        for number in os.sched_getaffinity(0):
+            siblings = root / f"sys/devices/system/cpu/cpu{number}/topology/thread_siblings_list"
+            cores.add(siblings.read_text() if siblings.exists() else number)
+        return len(cores)
+    if sys.platform == "win32":
+        import psutil
+
+        return int(psutil.cpu_count(logical=False) or 0)
+    # Level 0 is the performance cores. Every launch would wait for a task on one of the others.
+    return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
+
+
+def _sysctl(name: str) -> int | None:
+    value = ctypes.c_int32()
+    size, none = ctypes.c_size_t(ctypes.sizeof(value)), ctypes.c_size_t(0)
+    read = getattr(ctypes.CDLL(None), "sysctlbyname", None)
+    if read is None or read(name.encode(), ctypes.pointer(value), ctypes.pointer(size), None, none):
+        return None
+    return value.value
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -12,8 +12,8 @@ A fork takes 1, 3 and 4 in that order, so a child never inherits half a job. It 
 2: a child starts with a new pool, and may not use a GPU.
 """
 
-import fcntl
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 
@@ -21,30 +21,53 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import thread as _pools  # noqa: F401
 from contextlib import contextmanager, suppress
 
+from devices.system import win32
+from devices.system.files import open_descriptor
 from memory import allocator as _allocators  # noqa: F401
 
+if sys.platform != "win32":
+    import fcntl
+
 COMPILE_LOCK = threading.RLock()
-os.register_at_fork(
-    before=COMPILE_LOCK.acquire,
-    after_in_parent=COMPILE_LOCK.release,
-    after_in_child=COMPILE_LOCK.release,
-)
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=COMPILE_LOCK.acquire,
+        after_in_parent=COMPILE_LOCK.release,
+        after_in_child=COMPILE_LOCK.release,
+    )
 
 
 def in_forked_child(reset: Callable[[], None]) -> None:
     """Has each forked child call `reset`, for state that belongs to the parent's threads."""
-    os.register_at_fork(after_in_child=reset)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=reset)
+
+
+def lock_file(descriptor: int, wait: bool = True) -> None:
+    """Keeps out other lockers, not readers. Without `wait`, one of those is a BlockingIOError."""
+    if sys.platform == "win32":
+        win32.lock(descriptor, wait)
+    else:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
+def unlock_and_close(descriptor: int) -> None:
+    # Closing alone would leave the lock with a child that was forked meanwhile, and Windows
+    # releases the locks of a closed file in its own time.
+    with suppress(OSError):
+        if sys.platform == "win32":
+            win32.unlock(descriptor)
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
 
 
 @contextmanager
 def locked_file(path: os.PathLike[str]) -> Iterator[int]:
     """The descriptor of a file, made if need be, that no other process or thread has locked."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    descriptor = open_descriptor(path, os.O_RDWR | os.O_CREAT)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        lock_file(descriptor)
         yield descriptor
     finally:
-        # Closing alone would leave the lock with a child that was forked meanwhile.
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+        unlock_and_close(descriptor)

@@ -2,15 +2,18 @@
 
 import ctypes
 import mmap
+import sys
 from collections.abc import Iterable
 
 import numpy as np
 
 from devices.kernel.dtypes import Array
+from devices.system import win32
 
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
+if sys.platform != "win32":
+    _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
 
 
 def discard(address: int, nbytes: int, small_pages: bool) -> None:
@@ -19,15 +22,28 @@ def discard(address: int, nbytes: int, small_pages: bool) -> None:
     With `small_pages`, a later write makes only one small page resident again, and not a huge one.
     """
     start, end = address + -address % mmap.PAGESIZE, address + nbytes
-    if (length := end - end % mmap.PAGESIZE - start) > 0:
+    if (length := end - end % mmap.PAGESIZE - start) <= 0:
+        return
+    if sys.platform == "win32":
+        win32.forget_pages(start, length)
+        win32.evict_pages(start, length)
+    elif sys.platform == "linux":
         _madvise(start, length, mmap.MADV_DONTNEED)
-        if advice := getattr(mmap, "MADV_NOHUGEPAGE" if small_pages else "MADV_HUGEPAGE", None):
-            _madvise(start, length, advice)
+        _madvise(start, length, mmap.MADV_NOHUGEPAGE if small_pages else mmap.MADV_HUGEPAGE)
+    else:
+        _madvise(start, length, mmap.MADV_FREE)  # There, MADV_DONTNEED keeps the contents.
+
+
+def anonymous(nbytes: int) -> mmap.mmap:
+    if sys.platform == "win32":
+        return mmap.mmap(-1, nbytes)
+    # Private, so that a forked child never writes into its parent's tensors.
+    return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
 
 
 def untouched(nbytes: int) -> Array:
     """Zeros that take no memory until they are used."""
-    return np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
+    return np.frombuffer(anonymous(nbytes), np.uint8)
 
 
 def map_file(descriptor: int, nbytes: int) -> Array:
@@ -49,5 +65,9 @@ def file_under(array: Array) -> mmap.mmap | None:
 def drop_pages(arrays: Iterable[Array]) -> None:
     """Makes the files under these arrays no longer resident. They are read again if needed."""
     for mapping in set(map(file_under, arrays)):
-        if mapping is not None:
+        if mapping is None:
+            continue
+        if sys.platform == "win32":
+            win32.evict_pages(np.frombuffer(mapping, np.uint8).ctypes.data, len(mapping))
+        else:
             mapping.madvise(mmap.MADV_DONTNEED)

@@ -3,24 +3,32 @@
 A writer holds a lock on its file, which the system releases when the process ends in any way.
 """
 
-import fcntl
 import os
 import re
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from devices.system.files import open_descriptor
+from devices.system.locks import lock_file, unlock_and_close
+
 #: Where the file system has no locks, a file left alone for this long is taken to be abandoned.
 _ABANDONED_SECONDS = 3600
+#: Only a plain file is opened: no link is followed, and no pipe waited for.
+if sys.platform == "win32":
+    _PLAINLY = 0
+else:
+    _PLAINLY = os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 def create_partial(path: Path) -> BinaryIO:
     """A new file, which `remove_abandoned` spares until it is closed. Rename it before that."""
     while True:
-        file = path.open("xb")
+        file = open(path, "xb", opener=open_descriptor)  # noqa: SIM115
         with suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
+            lock_file(file.fileno())
         if os.path.lexists(path):
             return file
         file.close()  # Another process removed it just before it was locked.
@@ -35,10 +43,10 @@ def remove_abandoned(folder: Path, names: re.Pattern[str]) -> None:
 
 
 def _remove_unless_locked(path: Path) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    descriptor = open_descriptor(path, os.O_WRONLY | _PLAINLY)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock_file(descriptor, wait=False)
         except BlockingIOError:
             return
         except OSError:
@@ -46,6 +54,4 @@ def _remove_unless_locked(path: Path) -> None:
                 return
         path.unlink()
     finally:
-        with suppress(OSError):  # Closing alone would leave it with a child forked meanwhile.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+        unlock_and_close(descriptor)

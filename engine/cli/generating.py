@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 
 import engine
+from devices.system.processes import END_OF_INPUT
 from engine.cli.options import Sampling, Settings
 from engine.cli.terminal import counted, note, progress, show_piece
 from engine.errors import InputError
@@ -24,7 +25,7 @@ _REASONS = {
 def continue_text(model: str, prompt: str, sampling: Sampling, settings: Settings) -> None:
     if prompt == "-":
         if sys.stdin.isatty():
-            note("Type the prompt, and end it with Ctrl-D.")
+            note(f"Type the prompt, and end it with {END_OF_INPUT}.")
         prompt = _decoded(sys.stdin.buffer.read()).removesuffix("\n")
     _stream(_open(model, sampling, settings).complete(prompt, **asdict(sampling)), [])
 
@@ -95,7 +96,7 @@ def _speed(what: str, tokens: int, seconds: float) -> str:
 
 
 def _typed_lines() -> Iterator[str]:
-    note("Ctrl-C stops a reply, and Ctrl-D ends the chat.")
+    note(f"Ctrl-C stops a reply, and {END_OF_INPUT} ends the chat.")
     with suppress(ImportError):
         import readline  # noqa: F401  Gives `input` line editing.
     try:

@@ -69,5 +69,7 @@ def manage_cache(clear: bool, config_file: Path | None, as_json: bool) -> None:
         show_json(report | ({"removed_bytes": before - used} if clear else {}))
     elif clear:
         show(f"Removed {size_text(before - used)} from {cache.directory}")
+        if used:
+            show(f"{size_text(used)} is in use, and was left.")
     else:
         show(f"{cache.directory}: {size_text(used)} of {size_text(cache.limit)}")

@@ -1,5 +1,6 @@
 """Writes to the terminal: results on stdout, all else on stderr, and no control character."""
 
+import errno
 import json
 import math
 import sys
@@ -12,7 +13,7 @@ from engine.errors import EngineError
 
 
 def show(text: str = "") -> None:
-    print(_printable(text, sys.stdout.encoding), flush=True)
+    _write(_printable(text, sys.stdout.encoding) + "\n")
 
 
 def show_piece(text: str) -> None:
@@ -20,7 +21,7 @@ def show_piece(text: str) -> None:
     if sys.stdout.isatty():
         text = "".join(c if c in "\n\t" or category(c) != "Cc" else escaped(c) for c in text)
     encoding = sys.stdout.encoding
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    _write(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def note(text: str) -> None:
@@ -29,7 +30,7 @@ def note(text: str) -> None:
 
 def show_json(report: Any) -> None:
     """Strict JSON, which has no NaN or infinity: those become null."""
-    print(json.dumps(_finite(report), indent=2))
+    _write(json.dumps(_finite(report), indent=2) + "\n")
 
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
@@ -96,6 +97,17 @@ def progress(task: str = "Compiling") -> Iterator[Callable[[int, int], None]]:
             display.update(bar, completed=done, total=total + 1, description=text)
 
         yield advance
+
+
+def _write(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except OSError as error:
+        from devices.system.processes import is_closed_pipe
+
+        if is_closed_pipe(error):  # Typer ends quietly on this number, and on no other.
+            raise OSError(errno.EPIPE, "the reader has left") from None
+        raise
 
 
 def _printable(text: str, encoding: str) -> str:

@@ -7,12 +7,13 @@ import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
 from devices.cache import DiskCache
 from devices.kernel.dtypes import Array
+from devices.system.files import changed_ns, open_to_read, read_at
 from devices.system.mappings import map_file
 from engine.errors import MissingFileError, ModelError
 
@@ -28,38 +29,47 @@ _SETTLED_NS = 3 * 10**9
 
 
 class HeldFile:
-    """The contents of a path as they were when it was opened, or plain bytes."""
+    """The contents of a path as they were when it was opened, of a nameless file, or bytes."""
 
-    def __init__(self, origin: Path | bytes, label: str | None = None) -> None:
+    def __init__(self, origin: Path | BinaryIO | bytes, label: str | None = None) -> None:
         self.label = label or ("the model" if isinstance(origin, bytes) else str(origin))
         self._data: bytes | None = None
         self._digest: str | None = None
+        self._path: Path | None = None
         self._mapped: weakref.ref[Array] | None = None
         if isinstance(origin, bytes):
             self._data, self.size = origin, len(origin)
             return
         try:
-            self._path = _absolute(origin)
-            with self._path.open("rb") as file:
-                self._status = os.fstat(file.fileno())
-                if stat.S_ISREG(self._status.st_mode) and self._status.st_size > _SMALL_BYTES:
-                    self._descriptor, self.size = os.dup(file.fileno()), self._status.st_size
-                    weakref.finalize(self, os.close, self._descriptor)
-                elif stat.S_ISCHR(self._status.st_mode):
-                    raise ValueError("it is a device")
-                else:
-                    self._data = file.read()
-                    self.size = len(self._data)
+            if isinstance(origin, Path):
+                self._path = _absolute(origin)
+                with open_to_read(self._path) as file:
+                    self._hold(file)
+            else:
+                origin.seek(0)
+                self._hold(origin)
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             kind = MissingFileError if isinstance(error, FileNotFoundError) else ModelError
             raise kind(f"cannot read {self.label}: {cause}") from None
 
+    def _hold(self, file: BinaryIO) -> None:
+        self._status = os.fstat(file.fileno())
+        if stat.S_ISREG(self._status.st_mode) and self._status.st_size > _SMALL_BYTES:
+            self._descriptor, self.size = os.dup(file.fileno()), self._status.st_size
+            weakref.finalize(self, os.close, self._descriptor)
+            self._changed = changed_ns(self._descriptor)
+        elif stat.S_ISCHR(self._status.st_mode):
+            raise ValueError("it is a device")
+        else:
+            self._data = file.read()
+            self.size = len(self._data)
+
     def read(self, offset: int, length: int) -> bytes:
         """Up to `length` bytes."""
         if self._data is not None:
             return self._data[offset : offset + length]
-        return os.pread(self._descriptor, length, offset)
+        return read_at(self._descriptor, length, offset)
 
     def array(self) -> Array:
         """All its bytes, read-only. A file stays mapped for as long as any view of them lives."""
@@ -93,15 +103,17 @@ class HeldFile:
             differs = self._digest is not None and self.hash(0, self.size) != self._digest
             if differs or now.st_size != self.size:
                 raise ModelError(f"{self.label} has changed since it was loaded; load it again")
-            self._status = now
+            self._status, self._changed = now, changed_ns(self._descriptor)
 
     def _remembered(self, cache: DiskCache) -> str:
-        key = f"file digest {self._path} {_stamp(self._status)}"
+        stamp = *_stamp(self._status), self._changed
+        key = f"file digest {self._path} {stamp}"
         if known := cache.get(key):
             return known.decode()
-        age = time.time_ns() - max(self._status.st_mtime_ns, self._status.st_ctime_ns)
+        age = time.time_ns() - max(self._status.st_mtime_ns, self._changed)
         digest = self.hash(0, self.size)
-        if age > _SETTLED_NS and _stamp(os.fstat(self._descriptor)) == _stamp(self._status):
+        now = *_stamp(os.fstat(self._descriptor)), changed_ns(self._descriptor)
+        if age > _SETTLED_NS and now == stamp:
             cache.put(key, digest.encode())
         return digest
 
@@ -111,7 +123,7 @@ class HeldFile:
             return self._data, self.label, None
         self._check_unchanged()
         with suppress(OSError):
-            if os.path.samestat(self._path.stat(), self._status):
+            if self._path and os.path.samestat(self._path.stat(), self._status):
                 return str(self._path), self.label, self._digest or self.hash(0, self.size)
         return self.array().tobytes(), self.label, None
 
@@ -149,7 +161,7 @@ class Folder:
 
 def check_location(location: str) -> None:
     # Links are not resolved: hub caches keep every file of a model as a link to elsewhere.
-    if not location or Path(location).is_absolute() or ".." in Path(location).parts:
+    if not location or Path(location).anchor or ".." in Path(location).parts:
         raise ModelError(f"its data file {location!r} is outside the model's folder")
 
 
@@ -158,4 +170,4 @@ def _absolute(path: Path) -> Path:
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns

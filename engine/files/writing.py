@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from devices.system.files import replace
 from devices.system.partial_files import create_partial, remove_abandoned
 from engine.errors import ModelError
 
@@ -20,15 +21,19 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     if path.exists() and not path.is_file():
         raise ModelError(f"cannot write {path}: it is not a regular file")
     remove_abandoned(path.parent, _PARTIAL)
-    partial = path.with_name(f".{path.name[:64]}.{os.urandom(6).hex()}.partial")
+    partial = _passing_name(path)
     try:
         with create_partial(partial) as file:
             try:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-                partial.replace(path)
+                replace(partial, path, _passing_name(path))
             finally:
                 partial.unlink(missing_ok=True)
     except OSError as error:
         raise ModelError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _passing_name(path: Path) -> Path:
+    return path.with_name(f".{path.name[:64]}.{os.urandom(6).hex()}.partial")

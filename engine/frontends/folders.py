@@ -35,7 +35,7 @@ class ModelFiles:
             self._repository, path = Repository.parse(origin)
             self._listed = self._repository.names()
         else:
-            path = os.path.abspath(os.path.expanduser(origin))
+            path = Path(os.path.abspath(os.path.expanduser(origin))).as_posix()
         folder, named = posixpath.split(path) if self._is_file(path) else (path, "")
         has_config = any(self._is_file(f"{folder}/{name}") for name in (CONFIG, GENAI))
         if posixpath.basename(folder) == _EXPORTS and not has_config:
@@ -96,11 +96,12 @@ class ModelFiles:
         return text + f"; add one of its folders: {', '.join(nested[:_MOST_LISTED])}" * bool(nested)
 
     def _names(self, below: str) -> list[str]:
-        folder = posixpath.join(self._folder, below).rstrip("/")
+        folder = posixpath.join(self._folder, below)
         if self._repository is None:
             found = os.listdir(folder) if os.path.isdir(folder) else []
         else:
-            found = [name for at, name in map(posixpath.split, self._listed) if at == folder]
+            listed = map(posixpath.split, self._listed)
+            found = [name for at, name in listed if at == folder.rstrip("/")]
         return [posixpath.join(below, name) for name in found]
 
     def _is_file(self, path: str) -> bool:

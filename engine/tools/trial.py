@@ -1,15 +1,14 @@
 """Times one runtime on one model in a new process, where nothing is warm and no peer spins."""
 
 import multiprocessing
-import re
-import resource
+import runpy
 import signal
-import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -73,7 +72,8 @@ def open_engine(model: str, keywords: Mapping[str, Any]) -> Runner:
 
 
 def peak_resident() -> int:
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # Linux's ru_maxrss starts at the parent's.
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+    """The module is run alone, since importing its package would add to a peer's memory."""
+    package = find_spec("devices")
+    assert package is not None and package.origin is not None
+    module = runpy.run_path(str(Path(package.origin).parent / "system" / "processes.py"))
+    return int(module["peak_resident"]())

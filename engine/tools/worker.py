@@ -9,6 +9,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from devices.system.processes import cause_of_exit
 from engine.errors import EngineError
 
 T = TypeVar("T")
@@ -65,9 +66,7 @@ class Worker:
                 answer = (f"it had not finished after {max(seconds, 0):.0f} s",)
         except (EOFError, ConnectionError):
             process.join(_SECONDS_TO_EXIT)
-            code = process.exitcode or 0
-            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            answer = (f"the process died ({cause})",)
+            answer = (f"the process died ({cause_of_exit(process.exitcode or 0)})",)
         self.stop()
         raise Failure(*answer)
 

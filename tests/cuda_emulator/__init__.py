@@ -8,6 +8,7 @@ from devices.cuda.backend import CudaBackend
 from devices.registry import get_backend, register_backend
 from tests.cuda_emulator.bindings import EmulatedLibraries
 from tests.cuda_emulator.machine import Machine, Violation
+from tests.systems import WINDOWS
 
 __all__ = ["Emulator", "Violation", "install"]
 
@@ -33,4 +34,8 @@ class Emulator(Machine):
 
 def install(devices=2, *, warp_order="forward", capacity=8 << 30, arch=90):
     """Makes `cuda:0` and so on exist in this process. `warp_order` may also be "backward"."""
+    if WINDOWS:
+        import pytest  # Processes that are not tests use the emulator too.
+
+        pytest.skip("the emulator needs g++")
     return Emulator(devices, warp_order, capacity, arch)

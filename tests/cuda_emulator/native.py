@@ -2,6 +2,7 @@
 
 import ctypes
 import ctypes.util
+import getpass
 import hashlib
 import os
 import re
@@ -14,7 +15,7 @@ from pathlib import Path
 from devices.cuda import codegen
 
 _HERE = Path(__file__).parent
-_CACHE = Path(tempfile.gettempdir()) / f"tensor-engine-emulator-{os.getuid()}"
+_CACHE = Path(tempfile.gettempdir()) / f"tensor-engine-emulator-{getpass.getuser()}"
 _FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-pipe", "-w", "-ffp-contract=off")
 _KERNEL_FLAGS = ("-nostdlib", "-fno-strict-aliasing", "-fno-exceptions", "-fno-math-errno")
 _METER_FLAGS = ("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0")

@@ -1,6 +1,5 @@
 """Builds kernels and segments by hand, and runs them on a device."""
 
-import ctypes
 import mmap
 import os
 from dataclasses import replace
@@ -18,6 +17,7 @@ from devices.kernel.symbolic import symbol
 from devices.segment import Launch, Ref, Segment
 from memory import Lifetime, create_allocator, plan
 from tests.devices.products import with_packed_weights
+from tests.systems import forbid_page
 
 S0, S1, S2, S3 = SIZES = tuple(symbol(f"s{n}") for n in range(4))
 #: Where `run` runs. The `any_device` fixture changes it; no target means the device's own.
@@ -88,8 +88,7 @@ def fenced(array):
     """A copy that ends at a page which cannot be touched, so that an overrun is a crash."""
     size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     block = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    fence = ctypes.c_void_p(block.ctypes.data + size)
-    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    forbid_page(block.ctypes.data + size)
     copy = np.ndarray(array.shape, array.dtype, block, size - array.nbytes)
     copy[...] = array
     return copy

@@ -1,7 +1,6 @@
 """The disk cache, with each fault really injected."""
 
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,11 +8,13 @@ from pathlib import Path
 import pytest
 
 from devices.cache import DiskCache, source_digest
+from tests.systems import KILLED
 
 PRELUDE = """
-import os, resource, signal, sys
+import os, sys, time
 from pathlib import Path
 from devices.cache import DiskCache
+from tests.systems import die, fill_the_disk, forbid_new_files
 os.chdir(sys.argv[1])
 cache = DiskCache(Path("."), limit=50_000)
 """
@@ -98,7 +99,7 @@ def test_racing_processes_see_whole_entries_within_the_limit(cache):
 mark = bytes([int(sys.argv[2])])
 Path(f"ready{sys.argv[2]}").touch()
 while len(list(Path().glob("ready*"))) < 3:
-    os.sched_yield()
+    time.sleep(0)
 for number in range(400):
     cache.put(str(number % 40), mark * 2000)
     found = cache.get(str(number * 7 % 40))
@@ -115,9 +116,9 @@ def test_a_kill_during_a_write(cache):
 with cache.writing("key") as file:
     file.write(b"half")
     file.flush()
-    os.kill(os.getpid(), signal.SIGKILL)
+    die()
 """
-    assert start(cache, script).wait(60) == -signal.SIGKILL
+    assert start(cache, script).wait(60) == KILLED
     assert cache.path("key").read_bytes() == b"old"
     assert partial_files(cache)
     write(cache, "key", b"new")
@@ -138,19 +139,15 @@ def test_the_first_small_entry_removes_what_was_abandoned_and_no_more(cache):
 
 def test_a_kill_while_holding_the_ledger(cache):
     script = """
-os.pwrite = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+os.write = die
 cache.put("key", b"lost")
 """
-    assert start(cache, script).wait(60) == -signal.SIGKILL
+    assert start(cache, script).wait(60) == KILLED
     cache.put("key", b"kept")
     assert cache.get("key") == b"kept"
 
 
-FULL_DISK = "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
-READ_ONLY = "os.chmod('.', 0o555)\nif os.getuid() == 0: os.setuid(65534)"
-
-
-@pytest.mark.parametrize("fault", [FULL_DISK, READ_ONLY], ids=["full", "read-only"])
+@pytest.mark.parametrize("fault", ["fill_the_disk(100)", "forbid_new_files()"])
 def test_a_disk_that_cannot_be_written_still_serves(cache, fault):
     cache.put("old", b"kept")
     (entry,) = cache.directory.glob("*.entry")

@@ -5,7 +5,6 @@ python -m tests.engine.mutations [COUNT] [FIRST_SEED]
 
 import faulthandler
 import random
-import resource
 import subprocess
 import sys
 import traceback
@@ -16,6 +15,7 @@ import onnx
 
 import engine
 from tests.engine.samples import ROOT, normal, proto
+from tests.systems import limit_memory
 
 MOST_BYTES = 6 << 30  # of address space
 MOST_SECONDS = 120  # for one mutation, with its compiling
@@ -121,7 +121,7 @@ def outcome(data):
 
 
 def work(first, end):
-    resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
+    limit_memory(MOST_BYTES)
     for seed in range(first, end):
         faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
         print(outcome(mutate(seed)), flush=True)

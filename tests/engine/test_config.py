@@ -8,6 +8,7 @@ import pytest
 
 from engine.config import Config, DeviceSettings, resolve
 from engine.errors import ConfigError
+from tests.systems import WINDOWS
 
 SAMPLE = """\
 device = "CUDA:0"
@@ -81,7 +82,8 @@ def test_the_cache_directory(file, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert resolve().cache_dir == tmp_path / "tensor-engine"
     monkeypatch.delenv("XDG_CACHE_HOME")
-    assert resolve().cache_dir == Path.home() / ".cache" / "tensor-engine"
+    monkeypatch.setenv("LOCALAPPDATA", str(local := tmp_path / "local"))
+    assert resolve().cache_dir == (local if WINDOWS else Path.home() / ".cache") / "tensor-engine"
     file.write_text('cache_dir = "kernels"')
     assert resolve(file).cache_dir == tmp_path / "kernels"
 

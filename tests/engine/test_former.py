@@ -1,8 +1,11 @@
 """What release 0.1.0 pickled still loads, and the modules that it had can still be imported."""
 
+import gc
 import importlib
+import pathlib
 import pickle
 import pickletools
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +21,12 @@ from tests.engine.samples import ROOT, assert_close, dense, dense_answer, normal
 
 OLD = Path(__file__).parent / "storage"
 X, Y = np.float32([[1, 1], [2, -1]]), np.float32([[4, 0], [0, 8]])
+
+
+@pytest.fixture(autouse=True)
+def paths_from_linux(monkeypatch):
+    """The old pickles were made there, and Windows cannot make the class of their paths."""
+    monkeypatch.setattr(pathlib, "PosixPath", type(Path()))
 
 
 def check_all(loaded):
@@ -80,7 +89,8 @@ def test_a_new_pickle_keeps_external_data(tmp_path):
 
     onnx.save(dense(), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
     data = pickle.dumps(engine.load(tmp_path / "m.onnx", device="cpu", cache_dir=tmp_path / "c"))
-    subprocess.run(["rm", "-r", *tmp_path.iterdir()], check=True)
+    gc.collect()  # Windows deletes no file that is mapped.
+    shutil.rmtree(tmp_path)
     assert_close(pickle.loads(data)(x=normal(2, 24))["y"], dense_answer(normal(2, 24)))
 
 

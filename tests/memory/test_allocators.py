@@ -1,10 +1,8 @@
 """Limits, reuse, host memory and plug-ins."""
 
 import ctypes
-import mmap
 import pickle
 import random
-from pathlib import Path
 
 import pytest
 
@@ -20,6 +18,7 @@ from memory import (
     register_allocator,
 )
 from memory.compare import compare
+from tests.systems import resident_bytes
 
 MIB = 1 << 20
 
@@ -123,18 +122,14 @@ def test_host_blocks_are_aligned_and_writable(nbytes):
     source.free(address, nbytes)
 
 
-@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux's /proc")
 def test_trim_returns_a_spike_to_the_system():
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
     pool = PooledAllocator(HostSource())
     address = pool.allocate(64 * MIB)
     ctypes.memset(address, 1, 64 * MIB)
     pool.free(address)
-    before = resident()
+    before = resident_bytes()
     pool.trim()
-    assert before - resident() > 60 * MIB
+    assert before - resident_bytes() > 60 * MIB
 
 
 PLUG_IN = """

@@ -222,6 +222,7 @@ def test_a_collected_allocator_returns_everything_once(name, source):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.needs("fork")
 def test_fork_while_another_thread_allocates(name, frequent_switches):
     allocator = create_allocator(name, HostSource())
     shared = allocator.allocate(1 << 20)
@@ -255,16 +256,24 @@ def test_fork_while_another_thread_allocates(name, frequent_switches):
 
 
 INTERRUPTED = """
-import itertools, random, signal
+import _thread, itertools, random, signal, sys, time
 from memory import HostSource, PooledAllocator
 
 pool = PooledAllocator(HostSource())
 generator = random.Random(0)
 live = {}
-signal.signal(signal.SIGALRM, signal.default_int_handler)
+sys.setswitchinterval(1e-5)
+
+def press_after(seconds):
+    if hasattr(signal, "setitimer"):
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+    else:
+        _thread.start_new_thread(lambda: (time.sleep(seconds), _thread.interrupt_main()), ())
+
 for _ in range(1000):
     try:
-        signal.setitimer(signal.ITIMER_REAL, generator.uniform(1e-5, 3e-4))
+        press_after(generator.uniform(1e-5, 3e-4))
         while True:
             size = generator.randrange(1, 9000)
             live[pool.allocate(size)] = size

@@ -8,8 +8,8 @@ from devices.cpu.runtime import layout
 from devices.kernel.dtypes import Array
 from devices.system.locks import in_forked_child
 from devices.system.mappings import untouched
+from devices.system.threads import prepare_to_wait
 
-_LIBC = ctypes.CDLL(None)
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
@@ -30,8 +30,7 @@ class Pool:
             while self.threads < threads:
                 number, self.threads = self.threads, self.threads + 1
                 seat = self.address + layout.POOL_SEATS + number * layout.SEAT_BYTES
-                _LIBC.pthread_mutex_init(ctypes.c_void_p(seat + layout.SEAT_MUTEX), None)
-                _LIBC.pthread_cond_init(ctypes.c_void_p(seat + layout.SEAT_CONDITION), None)
+                prepare_to_wait(seat + layout.SEAT_MUTEX, seat + layout.SEAT_CONDITION)
                 worker = threading.Thread(
                     target=self._work, args=(routine, number), name=f"engine-{number}", daemon=True
                 )

@@ -14,8 +14,6 @@ A caller publishes a range and then looks for a sleeper, who does the opposite. 
 that store before that load, so at least one of them sees the other.
 """
 
-import time
-
 from devices.cpu.runtime import layout
 from devices.cpu.runtime.intrinsics import (
     FLUSH_DENORMALS,
@@ -32,16 +30,16 @@ from devices.cpu.runtime.intrinsics import (
     publish,
     swap_if,
 )
+from devices.system.threads import CLOCK, FOREVER, LOCK, TIME_UTC, UNLOCK, WAIT, WAKE, YIELD
 
 #: How long a worker spins after its last task, before it sleeps.
 _SPIN_NANOSECONDS = 1_000_000
 _SPINS_BETWEEN_CHECKS = 512
-_CLOCK = time.CLOCK_MONOTONIC
 _LOW = (1 << 32) - 1
 
-_lock, _unlock = c_function("pthread_mutex_lock"), c_function("pthread_mutex_unlock")
-_wait, _signal = c_function("pthread_cond_wait"), c_function("pthread_cond_signal")
-_yield_core, _read_clock = c_function("sched_yield"), c_function("clock_gettime")
+_lock, _unlock = c_function(LOCK), c_function(UNLOCK)
+_wait, _signal = c_function(WAIT), c_function(WAKE)
+_yield_core, _read_clock = c_function(YIELD), c_function(CLOCK)
 
 
 @native
@@ -119,8 +117,8 @@ def run_tasks(pool: int, threads: int, function: int, given: int, tasks: int, sc
 
 @native
 def _now(scratch: int) -> int:
-    _read_clock(_CLOCK, scratch)
-    return peek(scratch) * 1_000_000_000 + peek(scratch + 8)
+    _read_clock(scratch, TIME_UTC)
+    return peek(scratch) * 1_000_000_000 + (peek(scratch + 8) & _LOW)
 
 
 @native
@@ -128,7 +126,7 @@ def _sleep(seat: int) -> None:
     _lock(seat + layout.SEAT_MUTEX)
     swap_if(seat + layout.SEAT_ASLEEP, 0, 1)
     while observe(seat + layout.SEAT_ASLEEP) and not _has_tasks(seat):
-        _wait(seat + layout.SEAT_CONDITION, seat + layout.SEAT_MUTEX)
+        _wait(seat + layout.SEAT_CONDITION, seat + layout.SEAT_MUTEX, FOREVER, 0)
     publish(seat + layout.SEAT_ASLEEP, 0)
     _unlock(seat + layout.SEAT_MUTEX)
 
@@ -149,7 +147,7 @@ def work(pool: int, number: int, scratch: int) -> int:
             idle_since = _now(scratch)
         elif spins % _SPINS_BETWEEN_CHECKS == 0:
             _yield_core(0)
-            if _now(scratch) - idle_since > _SPIN_NANOSECONDS:
+            if not 0 <= _now(scratch) - idle_since <= _SPIN_NANOSECONDS:  # Clocks get set back.
                 _sleep(seat)
                 spins = 0
     return 0

@@ -186,7 +186,7 @@ def _read_row(sizes: list[str], shifted: list[int]) -> list[str]:
 
 @cache
 def _header(name: str) -> str:
-    return Path(__file__).with_name(f"{name}.cuh").read_text()
+    return Path(__file__).with_name(f"{name}.cuh").read_text(encoding="utf-8")
 
 
 @lru_cache(maxsize=1 << 14)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from devices.device import DeviceError
+from devices.system.linking import CUDA_DRIVER, CUPY_SETS_SEARCH_PATH
 
 EXTRAS = 'pip install "tensor-engine[cuda13]" (or [cuda12] for a CUDA 12 driver)'
 
@@ -24,10 +25,10 @@ class Libraries:
     @functools.cached_property
     def runtime(self) -> Any:
         try:
-            ctypes.CDLL("libcuda.so.1")  # Far cheaper than asking CuPy.
+            ctypes.CDLL(CUDA_DRIVER)  # Far cheaper than asking CuPy.
         except OSError as error:
             raise DeviceError(
-                "no NVIDIA driver was found (libcuda.so.1): install one, give the container its "
+                f"no NVIDIA driver was found ({CUDA_DRIVER}): install one, give the container its "
                 'GPUs (docker run --gpus all), or use device="cpu"'
             ) from error
         return _from_cupy("cupy_backends.cuda.api.runtime")
@@ -97,6 +98,8 @@ class Libraries:
 
 def _from_cupy(module: str) -> Any:
     """`cupy.cuda` has the same modules, but takes a second longer to import than their home."""
+    if CUPY_SETS_SEARCH_PATH:
+        _import("cupy", "CuPy")
     try:
         return importlib.import_module(module)
     except ImportError:

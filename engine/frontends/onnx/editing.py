@@ -1,8 +1,7 @@
 """Models that differ from their files: with other weights, or with open sizes fixed."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryFile
 
 import onnx
 from onnx import helper, numpy_helper
@@ -50,7 +49,7 @@ def set_aside(arrays: Iterable[tuple[str, Array]], folder: Folder) -> list[onnx.
 
     So they take no memory, have no limit of size, and do not follow the caller's later writes.
     """
-    with NamedTemporaryFile() as file:
+    with TemporaryFile() as file:
         tensors = []
         for name, array in arrays:
             file.write(bytes(-file.tell() % ALIGNMENT))
@@ -58,7 +57,7 @@ def set_aside(arrays: Iterable[tuple[str, Array]], folder: Folder) -> list[onnx.
             if tensors[-1].external_data:
                 file.write(bytes_of(array).data)
         file.flush()
-        folder.files[_GIVEN] = HeldFile(Path(file.name), "the model's weights")
+        folder.files[_GIVEN] = HeldFile(file, "the model's weights")
     return tensors
 
 

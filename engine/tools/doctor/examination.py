@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import engine
 from devices import get_device, survey
 from devices.device import Ceiling
+from devices.system.processes import system_name
 from engine.config import Config
 from engine.tools.doctor.answers import TOLERANCES, check_family
 from engine.tools.doctor.samples import FAMILIES
@@ -103,10 +104,9 @@ class Examination:
 def _survey(name: str) -> _Survey:
     device = get_device(name)
     precisions = [each for each in TOLERANCES if device.target(each).precision == each]
-    system = f"{platform.system()} {platform.release()} on {platform.machine()}"
     facts = {
         "Tensor Engine": engine.__version__,
-        "system": f"{system}, {os.cpu_count()} cores, Python {platform.python_version()}",
+        "system": f"{system_name()}, {os.cpu_count()} cores, Python {platform.python_version()}",
         "packages": ", ".join(f"{each} {metadata.version(each)}" for each in _PACKAGES),
         "device": f"{device.name}: {device.description}",
         "precisions": ", ".join(precisions),

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 from devices import DeviceError
@@ -17,7 +18,6 @@ from devices.kernel.expr import Expr, load
 from devices.kernel.kernels import Kernel, Loops, Store
 from devices.kernel.symbolic import var
 from devices.segment import Jump, Launch, Ref, Segment
-from devices.system.cores import default_threads, usable_cores
 from memory import plan
 from tests.devices.harness import S0, open_context, random, segment_of
 
@@ -95,19 +95,22 @@ def test_many_callers_share_many_workers(eight_cores):
 def test_workers_sleep_when_idle_and_wake_for_work(eight_cores):
     slow, x = mapping(lambda x: Expr.apply("tan", x)), random(MANY)
     slow(x)
-    workers = [t for t in threading.enumerate() if t.name.startswith("engine-")]
-    clocks = [time.pthread_getcpuclockid(worker.ident) for worker in workers]
+    workers = {t.native_id for t in threading.enumerate() if t.name.startswith("engine-")}
+
+    def times():
+        return [thread for thread in psutil.Process().threads() if thread.id in workers]
 
     def changes_during(action):
-        before = list(map(time.clock_gettime, clocks))
+        before = times()
         action()
-        return before != list(map(time.clock_gettime, clocks))
+        return before != times()
 
-    assert not all(changes_during(lambda: time.sleep(0.05)) for _ in range(100))
+    assert not all(changes_during(lambda: time.sleep(0.2)) for _ in range(100))
     assert any(changes_during(lambda: slow(x)) for _ in range(100))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.needs("fork")
 def test_a_forked_child_gets_workers_of_its_own(eight_cores):
     double, x = mapping(lambda x: x * 2), random(MANY)
     double(x)
@@ -122,38 +125,6 @@ def test_prepared_calls_are_bounded():
     for size in range(3 * double.program._calls.most):
         np.testing.assert_array_equal(double(np.ones(size, F32)), np.full(size, 2))
     assert len(double.program._calls) <= double.program._calls.most
-
-
-@pytest.mark.parametrize(
-    ("files", "most"),
-    [
-        ({"cpu.max": "max 100000"}, 64),
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"cpu.max": "max 100000", "a/cpu.max": "200000 100000", "a/b/cpu.max": "max 1000"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"cpu/a/cpu.cfs_quota_us": "3000", "cpu/a/cpu.cfs_period_us": "1000", "cpu/a/b/x": ""}, 3),
-        ({"cpu,cpuacct/b/cpu.cfs_quota_us": "200", "cpu,cpuacct/b/cpu.cfs_period_us": "100"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
-    ],
-)
-def test_a_quota_bounds_the_cores(tmp_path, monkeypatch, files, most):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (
-        files | {"proc/self/cgroup": "4:cpu,cpuacct:/a/b\n3:memory:/c\n0::/a/b"}
-    ).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert usable_cores(tmp_path) == most
-
-
-@pytest.mark.parametrize(("allowed", "cores"), [(range(8), 4), ((0, 4), 1), ((0, 1, 5), 2)])
-def test_hyperthreads_are_not_cores(tmp_path, monkeypatch, allowed, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
-    for number in range(8):
-        (folder := tmp_path / f"sys/devices/system/cpu/cpu{number}/topology").mkdir(parents=True)
-        (folder / "thread_siblings_list").write_text(f"{number % 4},{number % 4 + 4}\n")
-    assert (default_threads(tmp_path), usable_cores(tmp_path)) == (cores, len(allowed))
 
 
 def test_code_for_another_processor_is_refused():

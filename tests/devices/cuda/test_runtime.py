@@ -184,6 +184,7 @@ def test_the_current_device_is_left_as_it_was(emulator):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.needs("fork")
 def test_use_after_fork_raises(any_gpu):
     doubler = Doubler()
     kept = doubler.start(random(4))

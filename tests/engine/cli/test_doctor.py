@@ -79,6 +79,7 @@ def plant_faults(emulator):
     emulator.duration = lambda what: 0.5 if "GEMM" in what else 1.0
 
 
+@pytest.mark.needs("gcc")
 def test_each_fault_of_a_gpu_is_reported_and_the_rest_goes_on(examine):
     families = ["maps and gathers", "folds of rows", "products in fp32"]
     out = examine(True, plant_faults, families, ["float32"])("doctor --device cuda", status=3).out

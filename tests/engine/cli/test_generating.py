@@ -2,8 +2,6 @@
 
 import io
 import os
-import pty
-import signal
 import subprocess
 import sys
 
@@ -11,6 +9,7 @@ import pytest
 
 from tests.engine.samples import ROOT
 from tests.language_models import write_json, write_reciter
+from tests.systems import OWN_CONSOLE, press_ctrl_c
 
 
 @pytest.fixture(autouse=True)
@@ -70,22 +69,23 @@ def endless(model):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
         command = [sys.executable, "-m", "engine.cli", *words]
         environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"}
-        started.append(subprocess.Popen(command, env=environment, **streams))
+        started.append(subprocess.Popen(command, env=environment, **OWN_CONSOLE, **streams))
         return started[-1]
 
     yield start
     for process in started:
         process.kill()
-        process.communicate()
+        with process:  # This closes its pipes and waits.
+            pass
 
 
 def test_ctrl_c_stops_cleanly(endless):
     process = endless("generate", "lm", "Say")
     assert process.stdout.read(3) == b"Fox"
-    process.send_signal(signal.SIGINT)
+    press_ctrl_c(process)
     out, err = process.communicate()
     assert process.returncode == 130 and out.endswith(b"\n")
-    assert err.endswith(b"; interrupted\n") and err.count(b"\n") == 1
+    assert err.rstrip().endswith(b"; interrupted") and err.count(b"\n") == 1
 
 
 def test_a_closed_pipe_stops_quietly(endless):
@@ -95,8 +95,9 @@ def test_a_closed_pipe_stops_quietly(endless):
     assert process.stderr.read() == b""
 
 
+@pytest.mark.needs("openpty")
 def test_at_a_terminal_ctrl_c_ends_only_the_reply(endless):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     process = endless("chat", "lm", stdin=theirs, stdout=theirs, stderr=theirs)
     os.close(theirs)
 
@@ -111,7 +112,7 @@ def test_at_a_terminal_ctrl_c_ends_only_the_reply(endless):
     for _ in range(2):
         os.write(ours, b"Hi\n")
         wait_for(rb"Fox\x1b")
-        process.send_signal(signal.SIGINT)
+        press_ctrl_c(process)
         wait_for(b"interrupted", b"> ")
     os.write(ours, b"\x04")
     assert process.wait() == 0

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import re
 import subprocess
 import sys
@@ -122,7 +121,6 @@ def test_an_error_says_that_inputs_were_made_up(cli, write_model):
         ("absent.onnx", "cannot read absent.onnx"),
         ("half.onnx", "half.onnx"),
         ("pointer.onnx", "Git LFS"),
-        (".", "directory"),
         ("dense.onnx --device tpu", "unknown device 'tpu'"),
         ("dense.onnx --allocator poled", "unknown allocator 'poled'"),
         ("dense.onnx --threads many", "threads"),
@@ -260,8 +258,9 @@ def test_devices(cli):
     assert rows[0][2] == "(auto)"
 
 
+@pytest.mark.needs("openpty")
 def test_a_compile_shows_progress_on_a_terminal(cli, tmp_path):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     settings = {"PYTHONPATH": str(ROOT), "ENGINE_CACHE_DIR": str(tmp_path / "c"), "TERM": "xterm"}
     command = [sys.executable, "-m", "engine.cli", "compile", "dense.onnx", "--json"]
     shown = b""

@@ -27,10 +27,13 @@ def test_the_choice_among_several_exports_is_told(tmp_path):
         "model",
     ]
     touch(tmp_path, "config.json", *(f"onnx/{name}.onnx" for name in names))
-    assert ModelFiles(tmp_path / "onnx/model_fp16.onnx").config.label == f"{tmp_path}/config.json"
+    assert (
+        ModelFiles(tmp_path / "onnx/model_fp16.onnx").config.label
+        == f"{tmp_path.as_posix()}/config.json"
+    )
     while len(names) > 1:
         with pytest.warns(UserWarning, match=f"using onnx/{names[-1]}.onnx; .*onnx/{names[0]}"):
-            assert ModelFiles(tmp_path).model == f"{tmp_path}/onnx/{names[-1]}.onnx"
+            assert ModelFiles(tmp_path).model == f"{tmp_path.as_posix()}/onnx/{names[-1]}.onnx"
         (tmp_path / f"onnx/{names.pop()}.onnx").unlink()
 
 

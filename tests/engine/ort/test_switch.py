@@ -1,5 +1,8 @@
 """`import onnxruntime` after the switch. Each test has a process, since it cannot be undone."""
 
+import os
+import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -9,8 +12,10 @@ import onnx
 import pytest
 
 from tests.engine.samples import dense
+from tests.systems import WINDOWS
 
 ROOT = Path(__file__).parents[3]
+NEEDED = r"engine|devices|memory|numpy|numba|llvmlite|onnx\b|google|ml_dtypes|typing_ext|psutil"
 USE = """
 import importlib.metadata, importlib.util, pickle, warnings
 import numpy as np
@@ -74,9 +79,11 @@ print(0 < np.abs(got - wanted).max() < 0.1 * np.abs(wanted).max())
 def test_with_no_onnxruntime_at_all(python, monkeypatch, tmp_path):
     (packages := tmp_path / "packages").mkdir()
     for path in Path(sysconfig.get_path("purelib")).iterdir():
-        if not path.name.startswith("onnxruntime"):
+        if WINDOWS and re.match(NEEDED, path.name):  # There, a link takes a privilege.
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, packages / path.name)
+        elif not WINDOWS and not path.name.startswith("onnxruntime"):
             (packages / path.name).symlink_to(path)
-    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{packages}")
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}{os.pathsep}{packages}")
     assert "No module named 'onnxruntime'" in python("-S", "-c", "import onnxruntime", status=1)
     types = """
 from onnxruntime.transformers.io_binding_helper import TypeHelper

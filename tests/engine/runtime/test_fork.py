@@ -1,5 +1,7 @@
 """A fork waits for a load in another thread, whatever locks that load takes next."""
 
+import pytest
+
 from tests.engine.samples import run_python
 
 SCRIPT = """
@@ -36,5 +38,6 @@ print(os.waitpid(child, 0)[1])
 """
 
 
+@pytest.mark.needs("fork")
 def test_a_fork_during_a_load_finishes_in_parent_and_child():
     assert run_python(SCRIPT) == "0"

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import shutil
 import sys
 import types
 
@@ -11,6 +12,7 @@ import pytest
 
 import engine
 from tests.engine.samples import assert_close, dense, dense_answer, normal, proto
+from tests.systems import WINDOWS
 
 X = normal(3, 24)
 DATA = dense().SerializeToString()
@@ -36,6 +38,7 @@ def test_a_model_may_be_a_path_bytes_or_a_proto(tmp_path, monkeypatch):
     path = tmp_path / "a módel.onnx"
     path.write_bytes(DATA)
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
     origins = [path, str(path), "~/a módel.onnx", DATA, bytearray(DATA), memoryview(DATA), dense()]
     for origin in [*origins, engine.compile(DATA, device="cpu")]:
         assert_close(load(origin)(x=X)["y"], dense_answer(X))
@@ -172,7 +175,8 @@ def hub(tmp_path, monkeypatch):
         asked.append((repo, name, revision))
         local = tmp_path / "snapshots" / "commit" / name
         local.parent.mkdir(parents=True, exist_ok=True)
-        local.symlink_to((tmp_path / "remote" / name).resolve(strict=True))
+        remote = (tmp_path / "remote" / name).resolve(strict=True)
+        shutil.copy(remote, local) if WINDOWS else local.symlink_to(remote)  # As the client does.
         return str(local)
 
     client = types.SimpleNamespace(hf_hub_download=download)

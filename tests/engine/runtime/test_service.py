@@ -8,7 +8,6 @@ import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -32,16 +31,13 @@ from tests.engine.samples import (
     transformer,
     transformer_answer,
 )
+from tests.systems import resident_bytes
 
 ENDLESS = {"trips": np.array(1 << 62), "x": np.zeros(2, np.float32)}
 
 
 def load(model, **settings):
     return engine.load(model, device="cpu", **settings)
-
-
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) << 12
 
 
 def test_eight_threads_make_ten_thousand_calls():
@@ -119,6 +115,7 @@ def test_threads_that_need_one_new_variant_compile_it_once(tmp_path, monkeypatch
     assert len(built) == 1
 
 
+@pytest.mark.needs("fork")
 def test_a_model_works_in_children_forked_while_it_runs(tmp_path):
     onnx.save(dense(600), tmp_path / "model.onnx")
     code = """

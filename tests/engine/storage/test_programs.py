@@ -3,7 +3,6 @@
 import gc
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +31,7 @@ from tests.engine.samples import (
     transformer,
     transformer_answer,
 )
+from tests.systems import KILLED, WINDOWS, is_within, mapped_files
 
 WIDE = 600  # Its weights are mapped from an entry of their own.
 X = normal(2, WIDE)
@@ -74,8 +74,7 @@ def parses(monkeypatch):
 
 
 def mappings_under(folder):
-    lines = Path("/proc/self/maps").read_text().splitlines()
-    return [line.split()[-1] for line in lines if str(folder) in line]
+    return [name for _, _, name in mapped_files() if is_within(folder, name)]
 
 
 def test_a_new_batch_size_or_length_compiles_nothing(load, parses):
@@ -204,7 +203,7 @@ def test_a_model_outlives_the_clearing_of_its_cache(load, cache):
         proto("g (float[] x) => (float[] y) { y = MatMul(x, w) }", {"w": normal(WIDE, WIDE)})
     )
     model(x=X)
-    shutil.rmtree(cache)
+    shutil.rmtree(cache, ignore_errors=WINDOWS)  # There, mapped files stay.
     for x in X, X[None]:
         assert_close(model(x=x)["y"], x @ normal(WIDE, WIDE))
 
@@ -220,9 +219,10 @@ def test_processes_race_to_fill_the_cache_and_survive_its_ruin(case, cache):
 
 def test_a_kill_during_a_write(case, cache, load):
     code = """
-    import os, signal
-    os.fsync = lambda file: (os.ftruncate(file, 1000), os.kill(os.getpid(), signal.SIGKILL))"""
-    run_python(code + CHECK, *case, cache_dir=cache, status=-signal.SIGKILL)
+    import os
+    from tests.systems import die
+    os.fsync = lambda file: (os.ftruncate(file, 1000), die())"""
+    run_python(code + CHECK, *case, cache_dir=cache, status=KILLED)
     assert list(cache.glob("*.partial"))
     assert_close(load(case[0])(x=X)["y"], dense_answer(X))
 
@@ -239,8 +239,8 @@ def test_a_cache_that_cannot_be_written_compiles_each_kernel_once(case):
 
 def test_a_full_disk(case, cache):
     code = """
-    import resource
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"""
+    from tests.systems import fill_the_disk
+    fill_the_disk(1000)"""
     assert run_python(code + CHECK, *case, cache_dir=cache) == "True"
     assert not list(cache.glob("*.partial"))
 

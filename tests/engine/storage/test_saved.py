@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import random
-import signal
 import struct
 from pathlib import Path
 
@@ -29,6 +28,7 @@ from tests.engine.samples import (
     transformer,
     transformer_answer,
 )
+from tests.systems import KILLED, is_within, mapped_files
 
 HERE = Path(__file__).parent
 X = normal(3, 24)
@@ -88,10 +88,7 @@ def test_weights_are_mapped_from_the_file(path):
     compile(transformer()).save(path)
     model = load(path)
     table = max((constant.array for constant in model.executable.code.constants), key=np.size)
-    line = next(
-        line for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line
-    )
-    start, end = (int(address, 16) for address in line.split()[0].split("-"))
+    start, end, _ = next(each for each in mapped_files() if is_within(path, each[2]))
     assert start <= table.ctypes.data < end and table.ctypes.data % 64 == 0
 
 
@@ -244,13 +241,13 @@ def test_a_killed_save_leaves_the_old_file_whole(path, tmp_path):
     compile(dense(seed=1)).save(tmp_path / "new.engine")
     old = path.read_bytes()
     code = """
-        import os, signal
+        from tests.systems import die
         executable = engine.compile(sys.argv[1])
         def write_half(file, sections):
-            file.write(bytes(100)), file.flush(), os.kill(os.getpid(), signal.SIGKILL)
+            file.write(bytes(100)), file.flush(), die()
         engine.storage.saved.write_container = write_half
         executable.save(sys.argv[2])"""
-    run_python(code, tmp_path / "new.engine", path, status=-signal.SIGKILL)
+    run_python(code, tmp_path / "new.engine", path, status=KILLED)
     assert path.read_bytes() == old
     assert list(path.parent.glob(".*.partial"))
     with replacing(path.with_name("slow")):  # Its writer is alive, so the save must spare it.

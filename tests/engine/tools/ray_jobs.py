@@ -2,7 +2,6 @@
 
 import os
 import runpy
-import signal
 import sys
 import time
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 import ray
 
 from engine.ray import Predictor
+from tests.systems import die
 
 
 class Watched(Predictor):
@@ -32,7 +32,7 @@ class Watched(Predictor):
         if self.victim and self.batches == 2:
             try:
                 (self.notes / "killed").touch(exist_ok=False)
-                os.kill(os.getpid(), signal.SIGKILL)
+                die()
             except FileExistsError:
                 pass
         seen = {"pid": os.getpid(), "threads": self.model.config.threads}

@@ -26,6 +26,7 @@ def run_jobs(folder):
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     settings = {
         "HOME": str(folder),
+        "USERPROFILE": str(folder),
         "PYTHONPATH": str(ROOT),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps it on loopback.
@@ -50,6 +51,7 @@ def run_jobs(folder):
     assert job.returncode == 0, (folder / "log").read_text()[-5000:]
 
 
+@pytest.mark.needs("killpg")
 def test_two_workers_give_what_one_process_does_even_if_one_is_killed(tmp_path):
     repo = stand_in.write_repo(tmp_path / "repo")
     model = engine.load(repo / "onnx/model.onnx", device="cpu")

@@ -1,13 +1,14 @@
 """A worker outlives nothing that went wrong in it, and its caller outlives everything."""
 
 import os
-import signal
 import time
 from functools import partial
 
+import psutil
 import pytest
 
 from engine.tools.worker import Failure, Worker
+from tests.systems import WINDOWS, die
 
 
 @pytest.mark.parametrize(
@@ -15,7 +16,7 @@ from engine.tools.worker import Failure, Worker
     [
         ((int, "x"), 60, "invalid literal"),
         ((os._exit, 7), 60, r"the process died \(exit status 7\)"),
-        ((signal.raise_signal, signal.SIGKILL), 60, r"the process died \(Killed"),
+        ((die,), 60, r"the process died \(" + ("exit status 15" if WINDOWS else "Killed")),
         ((time.sleep, 600), 0.01, "it had not finished after 0 s"),
     ],
 )
@@ -28,8 +29,7 @@ def test_a_failure_gets_a_new_process(call, seconds, text, tmp_path):
         assert os.path.samefile(worker.call(os.getcwd, seconds=60), tmp_path)
         second = worker.call(os.getpid, seconds=60)
     for pid in (first, second):
-        with pytest.raises(ProcessLookupError):
-            os.kill(pid, 0)
+        assert not psutil.pid_exists(pid)
 
 
 def test_a_setup_that_dies():

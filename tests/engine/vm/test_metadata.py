@@ -65,6 +65,7 @@ def test_names_stay_text(awkward):
     assert "重み1" in as_text(awkward)
 
 
+@pytest.mark.needs("gcc")
 def test_a_c_program_reads_the_header(awkward, tmp_path):
     (tmp_path / "model.h").write_text(as_header(awkward), "ascii")
     (tmp_path / "other.h").write_text(as_header(Metadata("", "", (), (), (), ()), "other"))

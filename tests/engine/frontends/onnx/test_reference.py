@@ -13,7 +13,7 @@ from engine.frontends.onnx.registry import OPERATORS, Operator
 def test_the_page_is_current():
     page = Path(__file__).parents[4] / "docs" / "operators.md"
     remedy = "run: python -m engine.frontends.onnx.reference > docs/operators.md"
-    assert page.read_text() == operators_page(), remedy
+    assert page.read_text("utf-8") == operators_page(), remedy
 
 
 def test_every_operator_of_onnxruntime_is_served_or_listed_as_missing():

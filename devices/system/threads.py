@@ -1,0 +1,26 @@
+"""The C functions with which native code waits, wakes and tells the time."""
+
+import ctypes
+import sys
+
+if sys.platform == "win32":
+    LOCK, UNLOCK = "AcquireSRWLockExclusive", "ReleaseSRWLockExclusive"
+    WAIT, WAKE = "SleepConditionVariableSRW", "WakeConditionVariable"
+    YIELD, CLOCK = "SwitchToThread", "_timespec64_get"
+else:
+    LOCK, UNLOCK = "pthread_mutex_lock", "pthread_mutex_unlock"
+    WAIT, WAKE = "pthread_cond_wait", "pthread_cond_signal"
+    YIELD, CLOCK = "sched_yield", "timespec_get"
+
+#: WAIT takes a condition, a mutex, this timeout and a zero. POSIX reads only the first two.
+FOREVER = 0xFFFFFFFF
+#: CLOCK takes an address and this. It writes seconds in 64 bits, then nanoseconds in at least 32.
+TIME_UTC = 1
+
+
+def prepare_to_wait(mutex: int, condition: int) -> None:
+    """Makes a mutex and a condition at these addresses, which each have 64 bytes of zeros."""
+    if sys.platform != "win32":
+        library = ctypes.CDLL(None)
+        library.pthread_mutex_init(ctypes.c_void_p(mutex), None)
+        library.pthread_cond_init(ctypes.c_void_p(condition), None)
