@@ -29,7 +29,7 @@ lint: $(VENV)/.dev
 test-install: $(VENV)/.dev
 	.ci/install $(BIN)/python
 
-# Under Wine. EXTENT=sample takes about two minutes.
+# Under Wine. EXTENT=sample runs a few tests of files, threads and the command.
 EXTENT ?= all
 test-windows: $(VENV)/.dev
 	.ci/windows $(BIN)/python $(VENV)/windows $(EXTENT)

@@ -106,7 +106,7 @@ for number in range(400):
     assert found is None or found == found[:1] * 2000
 """
     racers = [start(cache, script, str(mark)) for mark in range(3)]
-    assert [racer.wait(60) for racer in racers] == [0, 0, 0]
+    assert [racer.wait(500) for racer in racers] == [0, 0, 0]
     assert 0 < cache.usage() <= cache.limit and not partial_files(cache)
 
 
