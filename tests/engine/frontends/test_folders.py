@@ -73,8 +73,9 @@ def test_a_genai_folder_names_its_file_its_ports_and_its_defaults(tmp_path):
         engine.Generator(tmp_path)
 
 
-def test_a_saved_executable_in_the_models_folder(reciter, tmp_path):
-    reciter("abc").model.executable.save(tmp_path / "model.engine")
+def test_a_saved_executable_in_the_models_folder(tmp_path):
+    generator = engine.Generator(write_reciter(tmp_path, [*b"abc"]), device="cpu")
+    generator.model.executable.save(tmp_path / "model.engine")
     (tmp_path / "model.onnx").unlink()
     assert "".join(engine.Generator(tmp_path / "model.engine").complete("x")) == "abc"
 

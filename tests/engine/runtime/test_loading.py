@@ -76,7 +76,7 @@ def test_a_file_that_is_not_a_model_is_named_with_its_cause(tmp_path, contents, 
 def test_what_cannot_be_read_is_named(tmp_path):
     with pytest.raises(engine.ModelError, match=r"absent\.onnx: No such file"):
         load(tmp_path / "absent.onnx")
-    with pytest.raises(engine.ModelError, match="Is a directory"):
+    with pytest.raises(engine.ModelError, match="has no ONNX model"):
         load(tmp_path)
     with pytest.raises(engine.ModelError, match="it is a device"):
         load(os.devnull)
@@ -193,8 +193,8 @@ def test_a_hub_model_comes_with_the_data_of_the_same_commit(hub):
 
 
 def test_a_bad_hub_address_is_explained(hub, monkeypatch):
-    with pytest.raises(engine.ModelError, match="names no file"):
-        load("hf://owner/repo")
+    with pytest.raises(engine.ModelError, match="names no repository"):
+        load("hf://owner")
     with pytest.raises(engine.ModelError, match=r"cannot fetch other\.onnx from owner/repo"):
         load("hf://owner/repo/other.onnx")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
