@@ -1,6 +1,7 @@
 """Runs unchanged libraries on ONNX Runtime and through the switch, and compares their results.
 
-Each run has a process of its own. A time is the best of a job's later passes.
+Each run has a process of its own, in turns. A time is the best of a job's later passes, in the best
+round.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import numpy as np
 Job = Callable[[], object]
 _SENTENCES = [f"Parcel {n} left the depot {'very ' * n}late on Tuesday." for n in range(24)]
 _MINILM = "Xenova/all-MiniLM-L6-v2"
-_TOLERANCE, _PASSES = 5e-3, 5
+_TOLERANCE, _PASSES, _ROUNDS = 5e-3, 5, 3
 
 
 def rapidocr() -> Job:
@@ -109,7 +110,8 @@ def main() -> int:
 
 
 def _compare(name: str) -> str:
-    (wanted, theirs), (got, ours) = (_run(name, is_ours) for is_ours in (False, True))
+    runs = [_run(name, is_ours) for is_ours in (False, True) * _ROUNDS]
+    (wanted, theirs), (got, ours) = (min(runs[n::2], key=lambda run: run[1]) for n in range(2))
     if isinstance(wanted, np.ndarray):
         most = _TOLERANCE * np.linalg.norm(wanted)
         is_same = np.shape(got) == wanted.shape and np.linalg.norm(got - wanted) <= most

@@ -15,6 +15,7 @@ from bench.models.race import Rules, race
 from bench.models.runtimes import RUNTIMES
 from bench.models.work import work_of
 from devices.cpu import ceiling
+from devices.device import Ceiling
 from engine.tools.trial import in_new_process
 
 _COLUMNS = [*(f"{name} ms" for name in RUNTIMES), "ratio", "floor ms", "  bound", "share"]
@@ -53,15 +54,14 @@ def main() -> int:
 
     rules = Rules(arguments.threads, arguments.rounds, arguments.seconds, arguments.precision)
     best = in_new_process(ceiling.measure, rules.threads)
-    rates = ", ".join(f"{kind} {rate / 1e9:.0f} GOP/s" for kind, rate in best.rates.items())
-    print(f"Ceiling with threads={rules.threads}: {rates}, {best.bytes_per_second / 1e9:.1f} GB/s")
-    print(f"Precision {rules.precision}, best of {rules.rounds} rounds\n")
+    print(f"Threads {rules.threads}, precision {rules.precision}, best of {rules.rounds} rounds\n")
     _print_row("case", _COLUMNS)
     for path in cases:
         name = f"{path.parent.name}/{path.stem}"
         arithmetic = zoo.arithmetic_of(path.parent.name, rules.precision)
-        floor, bound = in_new_process(work_of, path).floor(best, arithmetic)
         result = race(path, rules)
+        best = _higher(best, in_new_process(ceiling.measure, rules.threads))
+        floor, bound = in_new_process(work_of, path).floor(best, arithmetic)
         ours, theirs = result.last["engine"], result.last["onnxruntime"]
         times = map(result.seconds.get, RUNTIMES)
         cells = ["-" if seconds is None else f"{seconds * 1e3:.4g}" for seconds in times]
@@ -75,9 +75,17 @@ def main() -> int:
             print(f"{name}: the ratio leaves out {peer}: {reason}", file=sys.stderr, flush=True)
         if not result.error <= result.tolerance:
             faults.append(f"{name} gives a wrong answer")
+    rates = ", ".join(f"{kind} {rate / 1e9:.0f} GOP/s" for kind, rate in best.rates.items())
+    print(f"\nCeiling: {rates}, {best.bytes_per_second / 1e9:.1f} GB/s")
     for fault in faults:
         print(fault, file=sys.stderr)
     return int(bool(faults))
+
+
+def _higher(old: Ceiling, new: Ceiling) -> Ceiling:
+    """One measured at a slow moment of a shared machine would be too low."""
+    rates = {kind: max(rate, new.rates[kind]) for kind, rate in old.rates.items()}
+    return Ceiling(rates, max(old.bytes_per_second, new.bytes_per_second))
 
 
 def _print_row(name: str, cells: list[str]) -> None:

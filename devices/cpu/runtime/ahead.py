@@ -12,7 +12,8 @@ from devices.system.cores import usable_cores
 
 _ROUTINES = ("run", "work")
 _PROGRAM = f"""
-import json, sys
+import gc, json, sys
+gc.disable()
 sys.path[:] = json.loads(sys.argv[1])
 from devices.cpu.runtime.export import routine_source
 print(json.dumps({{name: routine_source(name) for name in {_ROUTINES}}}), flush=True)
