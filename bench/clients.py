@@ -123,12 +123,13 @@ def _compare(name: str) -> str:
 
 
 def _run(name: str, on_engine: bool) -> tuple[object, float]:
-    with tempfile.NamedTemporaryFile() as report:
-        words = [*["-m", "engine.ort"] * on_engine, "-m", "bench.clients", "--report", report.name]
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report")
+        words = [*["-m", "engine.ort"] * on_engine, "-m", "bench.clients", "--report", str(report)]
         done = subprocess.run([sys.executable, *words, name], capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError((done.stderr.strip() or "its process died").splitlines()[-1])
-        result, seconds, is_ours = pickle.load(report)
+        result, seconds, is_ours = pickle.loads(report.read_bytes())
     if is_ours != on_engine:
         raise RuntimeError("the library ran on the other runtime")
     return result, seconds

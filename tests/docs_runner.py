@@ -93,4 +93,5 @@ def run_engine(arguments):
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # A console takes any text; a pipe may not.
     run_page(Path(sys.argv[1]))

@@ -24,8 +24,9 @@ def test_the_smallest_model_is_raced_and_a_missing_peer_is_reported(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "GOP/s" in done.stdout
-    name, ours, theirs, _, ratio, floor, *_ = done.stdout.splitlines()[-1].split()
+    *_, row, _, ceiling = done.stdout.splitlines()
+    assert "GOP/s" in ceiling
+    name, ours, theirs, _, ratio, floor, *_ = row.split()
     assert name == "mlp/1" and min(map(float, (ours, theirs, ratio, floor))) > 0
     assert "mlp/1: the ratio leaves out openvino: it is not installed" in done.stderr
 

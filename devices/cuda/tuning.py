@@ -114,7 +114,7 @@ class Tuner:
         operands: Sequence[Operand],
         scratch: int,
     ) -> None:
-        code, start = self._target.code(kernel), time.monotonic()
+        code, start = self._target.code(kernel), time.perf_counter()
         calls = [call for each in code.candidates(sizes) for call in each.calls]
         if not calls:
             return
@@ -129,7 +129,7 @@ class Tuner:
             _log.info("there is no room to tune kernel %s at %s", kernel.digest[:9], list(sizes))
         finally:
             self._session.allocator.trim()
-            self._spent += time.monotonic() - start
+            self._spent += time.perf_counter() - start
 
     def _compare(self, key: str, kernel: Kernel, sizes: tuple[int, ...], trial: Trial) -> None:
         code, found = self._target.code(kernel), self._findings[key]

@@ -24,6 +24,7 @@ def run(pytestconfig):
     return run
 
 
+@pytest.mark.needs("gcc")
 def test_targets_that_were_left_out_are_named(run):
     assert run("allocators") == [True] * 7
 
@@ -37,11 +38,13 @@ def test_the_decoders_bytes_are_those_that_its_products_read(tmp_path):
 
 
 @pytest.mark.skipif(not os.environ.get("ENGINE_TEST_THOROUGH"), reason="it takes a minute")
+@pytest.mark.needs("gcc")
 def test_the_decoder(run):
     assert run("decoder") == [False] + [True] * 6
 
 
 @pytest.mark.skipif(not find_spec("torch") or not find_spec("transformers"), reason="no PyTorch")
+@pytest.mark.needs("gcc")
 def test_the_race(run):
     assert run("fp16") == [True] + [False] * 6
 
@@ -59,5 +62,6 @@ def test_neither_a_crash_nor_a_hang_stops_the_rest_but_the_time_limit_does(capsy
 
 
 @pytest.mark.skipif(not os.environ.get("ENGINE_TEST_THOROUGH"), reason="it takes a minute")
+@pytest.mark.needs("gcc")
 def test_models_that_overflow(run):
     assert run("overflow") == [True] * 7

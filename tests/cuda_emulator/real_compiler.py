@@ -73,11 +73,10 @@ def check(sources):
 def instructions(source, arch):
     """How often each instruction, such as "LDG.E.128", is in the machine code."""
     files = distribution("nvidia-cuda-nvdisasm").files
-    (tool,) = (file.locate() for file in files if file.name == "nvdisasm")
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled(source, arch)[0] + b"\0")
-        file.flush()
-        listing = subprocess.check_output([tool, "-c", file.name], text=True)
+    (tool,) = (file.locate() for file in files if file.stem == "nvdisasm")
+    with tempfile.TemporaryDirectory() as folder:
+        (cubin := Path(folder, "kernel.cubin")).write_bytes(compiled(source, arch)[0] + b"\0")
+        listing = subprocess.check_output([tool, "-c", cubin], text=True)
     return Counter(re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+ )?([A-Z][\w.]*)", listing, re.M))
 
 

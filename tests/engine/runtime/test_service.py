@@ -143,8 +143,8 @@ def test_a_model_pickles(tmp_path, kind):
     if kind == "saved":
         engine.compile(path, device="cpu").save(path)
     model = load(path.read_bytes() if kind == "bytes" else path, threads=1)
-    if kind == "deleted":
-        path.unlink()
+    if kind == "deleted":  # Wine would keep the name for as long as the file is open.
+        path.rename(tmp_path / "gone").unlink()
     data, compiles = pickle.dumps(model), counters["compiles"]
     again = pickle.loads(data)
     assert_close(again(x=x)["y"], dense_answer(x))
