@@ -110,16 +110,21 @@ def main() -> int:
 
 
 def _compare(name: str) -> str:
-    runs = [_run(name, is_ours) for is_ours in (False, True) * _ROUNDS]
-    (wanted, theirs), (got, ours) = (min(runs[n::2], key=lambda run: run[1]) for n in range(2))
+    rounds = []
+    for _ in range(_ROUNDS):
+        (wanted, theirs), (got, ours) = (_run(name, is_ours) for is_ours in (False, True))
+        if not _is_same(got, wanted):
+            raise RuntimeError("the results differ")
+        rounds.append((theirs, ours))
+    theirs, ours = map(min, zip(*rounds))
+    return f"the same, {theirs / ours:.2f} times as fast"
+
+
+def _is_same(got: object, wanted: object) -> bool:
     if isinstance(wanted, np.ndarray):
         most = _TOLERANCE * np.linalg.norm(wanted)
-        is_same = np.shape(got) == wanted.shape and np.linalg.norm(got - wanted) <= most
-    else:
-        is_same = bool(wanted) and got == wanted
-    if not is_same:
-        raise RuntimeError("the results differ")
-    return f"the same, {theirs / ours:.2f} times as fast"
+        return np.shape(got) == wanted.shape and np.linalg.norm(got - wanted) <= most
+    return bool(wanted) and got == wanted
 
 
 def _run(name: str, on_engine: bool) -> tuple[object, float]:
