@@ -105,8 +105,10 @@ def _offer_library(module: Module, forms: list[Sums], kind: str | None) -> bool:
 
 def _offer_tensor_cores(module: Module, product: Sums, kind: str) -> None:
     is_tall, is_flat = 1 - _at_most(product, 64), _at_most(product, tensor_tile.FLAT.rows)
+    # Before sm_80 loads wait in registers, and the largest tile leaves none for a window's indexes.
+    has_room = module.arch >= 80 or len(product.depth) == 1
     for shape, usable in (
-        (tensor_tile.LARGE, is_tall * (product.column.extent > 64)),
+        (tensor_tile.LARGE, is_tall * (product.column.extent > 64) * int(has_room)),
         (tensor_tile.TALL, is_tall),
         (tensor_tile.FLAT, _at_most(product, 32)),
         (tensor_tile.SMALL, 1),

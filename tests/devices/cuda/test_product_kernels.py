@@ -226,6 +226,14 @@ def test_the_fixed_choice_follows_the_rows():
         assert (fixed_choice(fused, rows), fixed_choice(bare, rows)) == (name, "cublaslt")
 
 
+@pytest.mark.parametrize(("arch", "is_offered"), [(75, False), (80, True)])
+def test_windows_take_the_largest_tile_only_where_it_leaves_registers(arch, is_offered):
+    text = "g (float[N,64,9,7] x) => (y) { p = Conv(x, w) y = Tanh(p) }"
+    code = code_of(loader(text, {"w": normal(70, 64, 3, 3)}, precision="fp16"), arch)
+    names = {route.name for route in code.routes}
+    assert "mma 128x64" in names and ("mma 128x128" in names) == is_offered
+
+
 def test_an_image_compiles_no_kernel_for_a_few_rows():
     text = "g (float[N,64,9,7] x) => (y) { p = Conv(x, w) y = Tanh(p) }"
     code = code_of(loader(text, {"w": normal(70, 64, 1, 1)}, precision="fp16"))
