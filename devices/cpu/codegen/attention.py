@@ -19,6 +19,7 @@ from devices.cpu.codegen.builder import (
     larger,
     smaller,
 )
+from devices.cpu.codegen.denormals import flushing
 from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tasks
 from devices.cpu.codegen.maths import at_least, exp_of_negative, fma
@@ -98,12 +99,13 @@ class _Block:
             body.n, body.e
         )
         is_few = fn.integer(queries) <= (few_queries.MOST if is_direct else 0)
-        for key, columns in fn.spans(0, keys, _KEYS):
-            if is_direct:
-                with fn.when(is_few):
-                    self._directly(outer, first, queries, key, columns)
-            with fn.when(~is_few):
-                self._by_tiles(outer, next_head, first, queries, key, columns)
+        with flushing(fn):
+            for key, columns in fn.spans(0, keys, _KEYS):
+                if is_direct:
+                    with fn.when(is_few):
+                        self._directly(outer, first, queries, key, columns)
+                with fn.when(~is_few):
+                    self._by_tiles(outer, next_head, first, queries, key, columns)
         for row in fn.range(0, queries):
             self._finish(outer.at([body.m], [first + row]), row, fn.integer(keys) > 0)
 

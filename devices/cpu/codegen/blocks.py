@@ -2,6 +2,7 @@
 
 from devices.cpu.codegen import block_tiles
 from devices.cpu.codegen.builder import BYTE, FLOAT, INT32, Int, Value, smaller
+from devices.cpu.codegen.denormals import flushing
 from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.generator import Frame
 from devices.cpu.codegen.maths import ROUNDER, fma
@@ -90,5 +91,6 @@ class BlockGenerator(ProductGenerator):
                 a.address, codes, scales, zeros, sums.address, self._groups, self._groups_in_block
             )
             self.prefetch_epilogue(outer, strip, panel)
-            block_tiles.call_tile(frame.helper, strip[1], operands)
+            with flushing(outer.fn):
+                block_tiles.call_tile(frame.helper, strip[1], operands)
             self.epilogue(outer, sums, strip, panel, columns)

@@ -64,7 +64,8 @@ def exp_of_negative(x: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    fraction, bits = _split_exp(at_most(at_least(x, -104.0), 89.0))
+    # At -176 both halves below are zero, so a masked score costs no slow underflow.
+    fraction, bits = _split_exp(at_most((x < -104.0).select(-176.0, x), 89.0))
     # 2^n may be out of range where the result is not, so it is applied in two halves.
     both = bits + 127
     half = both >> 1
@@ -74,8 +75,10 @@ def exp(x: Value) -> Value:
 
 def log(x: Value) -> Value:
     root_half = 0x3F3504F3
-    bits = x.convert("bitcast", INT32) - root_half
+    is_denormal = x < 2.0**-126
+    bits = is_denormal.select(x * 2.0**23, x).convert("bitcast", INT32) - root_half
     n = (bits >> 23).convert("sitofp", FLOAT)
+    n = is_denormal.select(n - 23.0, n)
     f = ((bits & 0x7FFFFF) + root_half).convert("bitcast", FLOAT) - 1.0
     s = f / (f + 2.0)
     # log(1 + f) = 2 atanh(s), and 2 s = f - s f.

@@ -15,6 +15,7 @@ from devices.cpu.codegen.builder import (
     Value,
     ceil_div,
 )
+from devices.cpu.codegen.denormals import flushing
 from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tasks
 from devices.cpu.codegen.memory import Pointer
@@ -96,7 +97,7 @@ class ProductGenerator(Generator):
         outer = outer.at([item], [frame.task // groups // blocks])
         outer = outer.at(form.batch, [outer.dim(i) for i in unflatten(item, extents)])
         rows = tiles.block_of_rows(block, blocks, all_rows, self.tile_rows)
-        with frame.once_for(frame.task // groups):
+        with frame.once_for(frame.task // groups), flushing(fn, self.body.arithmetic == "int8"):
             prepared = self.prepare(frame, outer, rows)
         for panel in fn.range(group * panels // groups, (group + 1) * panels // groups):
             columns = tiles.panel_width(panel, all_columns, self.width)

@@ -23,6 +23,7 @@ from devices.cpu.codegen.builder import (
     smaller,
 )
 from devices.cpu.codegen.decoding import Decoder
+from devices.cpu.codegen.denormals import flushing
 from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.generator import Frame
 from devices.cpu.codegen.memory import Pointer
@@ -113,7 +114,8 @@ class SlabGenerator(ProductGenerator):
             return
         is_one = fn.integer(count).equals(1)
         with fn.when(is_one):
-            decoder.multiply_row(outer, panel, Pointer(prepared.load(), FLOAT), sums)
+            with flushing(fn):
+                decoder.multiply_row(outer, panel, Pointer(prepared.load(), FLOAT), sums)
             self.epilogue(outer, sums, (rows[0], 1), panel, columns)
         if not isinstance(count, int):
             with fn.when(~is_one):
@@ -184,7 +186,8 @@ class SlabGenerator(ProductGenerator):
                     self.prefetch_epilogue(outer, (first_row + start, height), panel)
                 spills = self._spills(outer, table + start, panel, left)
                 vectors = ceil_div(columns, outer.width)
-                tiles.call_tile(frame.helper, height, vectors, *operands, *spills)
+                with flushing(fn, self._kind.sum == FLOAT):
+                    tiles.call_tile(frame.helper, height, vectors, *operands, *spills)
                 with fn.when(left.equals(0)) if isinstance(left, Value) else nullcontext():
                     self.epilogue(outer, c, (first_row + start, height), panel, columns)
 

@@ -30,6 +30,7 @@ from devices.cpu.codegen.builder import (
     larger,
     smaller,
 )
+from devices.cpu.codegen.denormals import flushing
 from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tasks
 from devices.cpu.codegen.maths import fma
@@ -180,34 +181,39 @@ class WinogradGenerator(Generator):
         direct = (
             None if self._is_exact else _Direct(frame, self._scheme, self._most, self._k, width)
         )
-        for patch in fn.range(0, count):
-            energies = self._transform_inputs(outer, first + patch, inputs, patch, zeros)
-            if direct and energies:
-                (direct.is_needed + patch).store(energies.has_outlier(self._k))
-            (table + patch).store(inputs.at(0, patch).address)
+        with flushing(fn, not self._is_exact):
+            for patch in fn.range(0, count):
+                energies = self._transform_inputs(outer, first + patch, inputs, patch, zeros)
+                if direct and energies:
+                    (direct.is_needed + patch).store(energies.has_outlier(self._k))
+                (table + patch).store(inputs.at(0, patch).address)
         for panel in fn.range(group * panels // groups, (group + 1) * panels // groups):
             columns = tiles.panel_width(panel, self._n, width)
             matrices = weights + panel * (self._positions * self._words * width)
-            for position in fn.range(0, self._positions):
-                b = matrices + position * (self._words * width)
-                start = position * inputs.plane * (32 // self._item.bits)
-                for strip, row, rows in tiles.strips(fn, count, self._tile_rows):
-                    ahead = tiles.next_slab(
-                        b, self._words, width, strip, ceil_div(count, self._tile_rows)
-                    )
-                    operands = tiles.Operands(
-                        (table + row).address, 0, 1, start, start + self._k, b.address, width,
-                        sums.at(position, row).address, width, 0, *ahead,
-                    )  # fmt: skip
-                    tiles.call_tile(frame.helper, rows, ceil_div(columns, outer.width), *operands)
+            with flushing(fn, not self._is_exact):
+                for position in fn.range(0, self._positions):
+                    b = matrices + position * (self._words * width)
+                    start = position * inputs.plane * (32 // self._item.bits)
+                    for strip, row, rows in tiles.strips(fn, count, self._tile_rows):
+                        ahead = tiles.next_slab(
+                            b, self._words, width, strip, ceil_div(count, self._tile_rows)
+                        )
+                        operands = tiles.Operands(
+                            (table + row).address, 0, 1, start, start + self._k, b.address, width,
+                            sums.at(position, row).address, width, 0, *ahead,
+                        )  # fmt: skip
+                        tiles.call_tile(
+                            frame.helper, rows, ceil_div(columns, outer.width), *operands
+                        )
             if direct:
                 direct.has_weights.set(fn.constant(BIT, 0))
             for patch in fn.range(0, count):
-                self._transform_outputs(fn.range(0, columns, outer.width), sums, patch, results)
-                if direct:
-                    with fn.when((direct.is_needed + patch).load()):
-                        pixel, corner = self._pixels(outer, first + patch, zeros)
-                        direct.convolve(pixel, corner, matrices, columns, results)
+                with flushing(fn, not self._is_exact):
+                    self._transform_outputs(fn.range(0, columns, outer.width), sums, patch, results)
+                    if direct:
+                        with fn.when((direct.is_needed + patch).load()):
+                            pixel, corner = self._pixels(outer, first + patch, zeros)
+                            direct.convolve(pixel, corner, matrices, columns, results)
                 self._store(outer, first + patch, results, panel * width, columns)
 
     def _corner(self, outer: Emitter, patch: Int) -> tuple[Int, Int, Int]:

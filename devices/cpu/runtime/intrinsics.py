@@ -10,10 +10,12 @@ from numba import njit, types
 from numba.core.cgutils import alloca_once, get_or_insert_function
 from numba.extending import intrinsic
 
+from devices.cpu.runtime.layout import MXCSR_KEEPING
+
 _WORD, _HALF, _VOID = ir.IntType(64), ir.IntType(32), ir.VoidType()
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
-#: The bits of MXCSR or FPCR that treat denormals as zero.
-FLUSH_DENORMALS = 0x8040 if _X86 else 1 << 24
+#: MXCSR or FPCR as kernels expect it, whatever a library has set: round to nearest, keep denormals.
+FLOAT_MODE = MXCSR_KEEPING if _X86 else 0
 
 Routine = Callable[..., int]
 
@@ -81,16 +83,16 @@ def pause(builder: Any, _: Any) -> Any:
 
 
 @_primitive
-def exchange_float_mode(builder: Any, keep: Any, add: Any) -> Any:
-    """Sets the floating-point mode to `mode & keep | add`, and gives the old one."""
+def exchange_float_mode(builder: Any, mode: Any) -> Any:
+    """Sets the floating-point mode, and gives the old one."""
     if not _X86:
         old = _call(builder, "llvm.aarch64.get.fpcr", _WORD)
-        _call(builder, "llvm.aarch64.set.fpcr", _VOID, builder.or_(builder.and_(old, keep), add))
+        _call(builder, "llvm.aarch64.set.fpcr", _VOID, mode)
         return old
     place = alloca_once(builder, _HALF)
     address = builder.bitcast(place, ir.IntType(8).as_pointer())
     _call(builder, "llvm.x86.sse.stmxcsr", _VOID, address)
     old = builder.zext(builder.load(place), _WORD)
-    builder.store(builder.trunc(builder.or_(builder.and_(old, keep), add), _HALF), place)
+    builder.store(builder.trunc(mode, _HALF), place)
     _call(builder, "llvm.x86.sse.ldmxcsr", _VOID, address)
     return old

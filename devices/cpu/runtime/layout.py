@@ -29,3 +29,7 @@ POOL_SEATS, SEAT_BYTES = 512, 512
 # A seat's range of tasks is `next | end << 32`.
 SEAT_RANGE, SEAT_ASLEEP, SEAT_MUTEX, SEAT_CONDITION = 0, 128, 256, 384
 MOST_THREADS = 256
+
+#: x86's floating-point mode in a kernel, and inside its GEMM. Every exception is masked, and has
+#: its flag set already, since raising a flag is slow.
+MXCSR_KEEPING, MXCSR_FLUSHING = 0x1FBF, 0x9FFF

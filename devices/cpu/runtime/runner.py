@@ -2,7 +2,7 @@
 
 from devices.cpu.runtime import layout
 from devices.cpu.runtime.intrinsics import (
-    FLUSH_DENORMALS,
+    FLOAT_MODE,
     c_function,
     exchange_float_mode,
     native,
@@ -69,9 +69,9 @@ def run(_: int, given: int, count: int) -> int:
     operands, workspace = peek(given + 16), _from_python(peek(given + 24))
     workspace = workspace or state + layout.STATE_WORKSPACE
     thread = 0 if peek(table + layout.TABLE_HOLDS_LOCK) else _release_lock(0)
-    mode = exchange_float_mode(-1, FLUSH_DENORMALS)
+    mode = exchange_float_mode(FLOAT_MODE)
     status = _steps(table, state, operands, workspace)
-    exchange_float_mode(0, mode)
+    exchange_float_mode(mode)
     if thread:
         _take_lock(thread)
     return _to_python(status)

@@ -16,7 +16,7 @@ that store before that load, so at least one of them sees the other.
 
 from devices.cpu.runtime import layout
 from devices.cpu.runtime.intrinsics import (
-    FLUSH_DENORMALS,
+    FLOAT_MODE,
     add,
     c_function,
     call,
@@ -134,7 +134,7 @@ def _sleep(seat: int) -> None:
 @native
 def work(pool: int, number: int, scratch: int) -> int:
     """The whole life of a worker."""
-    exchange_float_mode(-1, FLUSH_DENORMALS)
+    exchange_float_mode(FLOAT_MODE)
     seat, spins, idle_since = _seat(pool, number), 0, 0
     while number > 0:
         if _has_tasks(seat):

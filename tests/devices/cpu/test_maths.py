@@ -11,8 +11,6 @@ from devices.kernel.kernels import Loops, Store
 from devices.kernel.symbolic import var
 from tests.devices.harness import S0, blank, fold, run
 
-TINY = np.finfo(F32).tiny
-
 
 def evaluate(name, x):
     i = var("i", S0)
@@ -27,13 +25,12 @@ def test_accuracy(any_cpu, name, ulps):
     every_size = np.arange(0, 1 << 32, 40009).astype(np.uint32).view(F32)
     special = [0, np.inf, -np.inf, np.nan, 1, 88.72, 88.73, -87.3, *(np.arange(999) * np.pi / 2)]
     x = np.concatenate([every_size, np.linspace(-12, 12, 50001), special], dtype=F32)
-    x = x[~((abs(x) < TINY) & (x != 0))]  # denormals count as zero
     with np.errstate(all="ignore"):
         exact = (np.vectorize(math.erf) if name == "erf" else getattr(np, name))(x.astype(float))
         rounded = exact.astype(F32)
     got, finite = evaluate(name, x), np.isfinite(rounded)
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
-    allowed = ulps * np.spacing(abs(rounded[finite]).clip(0, 3e38)) + TINY
+    allowed = ulps * np.spacing(abs(rounded[finite]).clip(0, 3e38))
     assert (abs(got[finite] - exact[finite]) <= allowed).all()
 
 

@@ -74,10 +74,18 @@ def test_a_poll_stops_an_endless_loop_and_the_next_run_starts_afresh():
     assert count == 5
 
 
-def test_denormals_are_flushed_in_a_run_and_only_then():
-    tiny = np.full(MANY, 1e-30, F32)
-    assert not mapping(lambda x: x * 1e-10)(tiny).any()
-    assert (tiny * F32.type(1e-10)).all()
+def test_a_run_keeps_denormals_whatever_mode_its_thread_has(eight_cores):
+    import torch
+
+    tiny, scaled = np.full(MANY, 1e-30, F32), mapping(lambda x: x * 1e-10)
+    want = tiny * F32.type(1e-10)
+    assert torch.set_flush_denormal(True)
+    try:
+        got = scaled(tiny)
+        assert not (tiny * F32.type(1e-10)).any()
+    finally:
+        torch.set_flush_denormal(False)
+    assert want.all() and (got == want).all()
 
 
 def test_many_callers_share_many_workers(eight_cores):
