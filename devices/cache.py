@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from devices.system.files import open_to_read, replace
+from devices.system.files import is_own, open_to_read, replace
 from devices.system.locks import locked_file
 from devices.system.partial_files import create_partial, remove_abandoned
 
@@ -30,7 +30,8 @@ class DiskCache:
     """Files by key, dropped by least recent use. On a read-only or full disk it stores nothing.
 
     Files appear by renaming and never change, so readers take no lock, and a mapping outlives the
-    eviction of its file.
+    eviction of its file. They hold weights and machine code, so they are private, and those that
+    another user wrote are ignored.
     """
 
     def __init__(self, directory: Path, limit: int = 8 << 30) -> None:
@@ -43,6 +44,8 @@ class DiskCache:
         path = self._file(key, ".entry")
         try:
             with open_to_read(path) as file:
+                if not is_own(os.fstat(file.fileno())):
+                    return None
                 stored = file.read()
         except OSError:
             return None
@@ -56,7 +59,7 @@ class DiskCache:
     def put(self, key: str, data: bytes) -> None:
         """Store a small entry with a checksum."""
         path = self._file(key, ".entry")
-        with self._publishing(path, sync=False) as file:
+        with self._publishing(path) as file:
             file.write(_checksum(path, data) + data)
 
     def path(self, key: str) -> Path | None:
@@ -66,10 +69,11 @@ class DiskCache:
         Another process may evict it before it is opened.
         """
         path = self._file(key, ".blob")
-        if not os.path.isfile(path):
-            return None
-        _touch(path)
-        return path
+        with suppress(OSError):
+            if path.is_file() and is_own(path.stat()):
+                _touch(path)
+                return path
+        return None
 
     @contextmanager
     def writing(self, key: str) -> Iterator[BinaryIO]:
@@ -78,7 +82,7 @@ class DiskCache:
         A failed write ends the block without an error, and `path` then finds nothing new.
         """
         self._sweep()  # Large files are what killed writers leave, and are rare enough to pay this.
-        with self._publishing(self._file(key, ".blob"), sync=True) as file:
+        with self._publishing(self._file(key, ".blob")) as file:
             yield file
 
     def discard(self, key: str) -> None:
@@ -102,7 +106,7 @@ class DiskCache:
         return self.directory / (digest + suffix)
 
     @contextmanager
-    def _publishing(self, path: Path, *, sync: bool) -> Iterator[BinaryIO]:
+    def _publishing(self, path: Path) -> Iterator[BinaryIO]:
         if not self._is_swept:
             self._sweep()
         partial = _passing_name(path)
@@ -110,8 +114,6 @@ class DiskCache:
         try:
             yield file
             file.flush()
-            if sync:  # With no checksum, a power cut must not publish unwritten data.
-                os.fsync(file.fileno())
             with suppress(OSError):
                 self._admit(partial, path)
         except OSError as error:
@@ -125,7 +127,6 @@ class DiskCache:
 
     def _create(self, partial: Path) -> BinaryIO:
         try:
-            # Private, because what is read from here is run as machine code.
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             return create_partial(partial)
         except OSError:

@@ -4,9 +4,11 @@ Each name is imported when it is first used, so that `import engine` costs nothi
 """
 
 import importlib
+import importlib.util
+import os
 from typing import TYPE_CHECKING, Any
 
-from engine import former
+from engine import pickle_names
 
 if TYPE_CHECKING:
     from devices import DeviceError
@@ -82,7 +84,20 @@ _HOMES = {name: "engine.errors" for name in __all__ if name.endswith("Error")} |
     "register_kind": "engine.values",
 }
 
-former.install()
+
+def _check_not_shadowed(package: str) -> None:
+    """The project's other two packages have common names, and lie beside this one."""
+    if (spec := importlib.util.find_spec(package)) is None:
+        return
+    found = [*(spec.submodule_search_locations or [spec.origin or package])]
+    ours = os.path.join(os.path.dirname(__path__[0]), package)
+    if os.path.realpath(found[0]) != os.path.realpath(ours):
+        raise ImportError(f"{found[0]} hides Tensor Engine's package {package!r}: rename it")
+
+
+_check_not_shadowed("devices")
+_check_not_shadowed("memory")
+pickle_names.register()
 
 if not TYPE_CHECKING:  # A type checker would let any misspelt name pass through this.
 

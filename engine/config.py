@@ -17,6 +17,7 @@ from typing import Any
 
 from devices.system.files import cache_home
 from engine.errors import ConfigError
+from memory.registry import find_allocator
 
 __all__ = ["Config", "DeviceConfig", "DeviceSettings", "device_name", "resolve"]
 
@@ -76,12 +77,22 @@ class Config:
     #: An input's name with its shape, or a size's name with one number.
     max_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
     compile_after_load: bool = True
+    trust_machine_code: bool = False
 
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
             if value is not None or setting.default is not None:
                 object.__setattr__(self, setting.name, _parse(setting.name, value))
+
+    def check_allocators(self) -> None:
+        """Also those of absent devices, so that a mistake shows before it reaches their machine."""
+        tables = ((f"devices: {name}: ", table.allocator) for name, table in self.devices)
+        for place, allocator in [("", self.allocator), *tables]:
+            try:
+                find_allocator(allocator or self.allocator)
+            except ValueError as error:
+                raise ConfigError(f"{place}{error}") from error
 
     def for_device(self, name: str) -> DeviceSettings:
         """Return a device's memory settings: its own table over the general ones."""
@@ -326,6 +337,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "plan_memory": _boolean,
     "tune": _boolean,
     "compile_after_load": _boolean,
+    "trust_machine_code": _boolean,
     "max_call_depth": lambda value: _integer(value, 1, 2**31 - 1),
     "cache_dir": _directory,
     "cache_limit": _size,

@@ -2,7 +2,11 @@
 
 import operator
 import random
+from collections import Counter, deque
 from collections.abc import Callable
+from contextvars import ContextVar
+from hashlib import sha256
+from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,9 +18,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 #: The interpreter registers this one, for the element types that no kernel has.
 PRIMITIVE = "primitive"
+SEEDED_KEY = "seeded_key"
 
 _functions: dict[str, Callable[..., Any]] = {}
 _keys: list[random.Random] = [random.SystemRandom()]
+#: The number of the call that is running, and how often each seeded node has drawn in it.
+_call: ContextVar[tuple[int, Counter[str]]] = ContextVar("call")
 
 
 def host_function(name: str) -> Callable[[F], F]:
@@ -37,6 +44,42 @@ def host_function(name: str) -> Callable[[F], F]:
 def _random_key() -> Array:
     """It is here so that a cached model that draws numbers starts without the operators."""
     return np.array(_keys[0].getrandbits(64), U64)
+
+
+@host_function(SEEDED_KEY)
+def _seeded_key(seed: float, node: str) -> Array:
+    """The next key of a node's own series."""
+    number, draws = _call.get((0, Counter()))
+    draws[node] += 1
+    return np.frombuffer(sha256(f"{seed} {number} {draws[node]}".encode()).digest(), U64)[
+        0, ...
+    ].copy()
+
+
+class RandomSeries:
+    """Numbers a model's calls, so that its seeded operators draw anew in each, and repeatably."""
+
+    def __init__(self) -> None:
+        self._numbers = count()
+        #: Those of calls that failed. One that a guard stops is tried again with the same number.
+        self._unused: deque[int] = deque()
+
+    def numbering(self, invoke: Callable[..., Any]) -> Callable[..., Any]:
+        def numbered(*arguments: Any, **options: Any) -> Any:
+            try:
+                number = self._unused.pop()
+            except IndexError:
+                number = next(self._numbers)
+            token = _call.set((number, Counter()))
+            try:
+                return invoke(*arguments, **options)
+            except BaseException:
+                self._unused.append(number)
+                raise
+            finally:
+                _call.reset(token)
+
+        return numbered
 
 
 def seed_keys(seed: int) -> None:

@@ -1,8 +1,5 @@
 """Allocators, the lifetime planner and allocation traces. Knows bytes, not devices."""
 
-from importlib import import_module
-from typing import Any
-
 from memory.allocator import Allocator, PolicyAllocator, Stats
 from memory.baselines import ExactSizeAllocator, NaiveAllocator
 from memory.errors import InvalidFreeError, OutOfMemoryError, TraceError
@@ -35,10 +32,3 @@ __all__ = [
     "plan",
     "register_allocator",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """`HostSource` asks the operating system, so it lives in `devices`. This is its former name."""
-    if name == "HostSource":
-        return import_module("devices").HostSource
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -29,7 +29,7 @@ def create_allocator(
     name: str, source: Source, *, limit: int | None = None, idle_limit: int | None = None
 ) -> Allocator:
     """Build a registered allocator, or "package.module:Class". A bad name is a ValueError."""
-    factory = _factories.get(name) or _import_factory(name)
+    factory = find_allocator(name)
     try:
         allocator = factory(source, limit=limit, idle_limit=idle_limit)
     except TypeError as error:
@@ -43,7 +43,10 @@ def create_allocator(
     return allocator
 
 
-def _import_factory(name: str) -> Callable[..., Allocator]:
+def find_allocator(name: str) -> Callable[..., Allocator]:
+    """Return what builds an allocator of this name, or raise ValueError."""
+    if name in _factories:
+        return _factories[name]
     if ":" not in name:
         raise ValueError(
             f"unknown allocator {name!r}: use {', '.join(_factories)}, "

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,11 +55,14 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace as JSON. An existing file is replaced whole, or not at all."""
-        path = Path(path)
+        path = Path(os.path.realpath(path))
         document = {"format": _FORMAT, "version": _VERSION, "events": self.events}
         temporary = path.parent / f".{os.urandom(8).hex()}.trace"
         try:
             try:
+                if path.exists():
+                    temporary.touch(0o600)
+                    shutil.copymode(path, temporary)
                 temporary.write_text(json.dumps(document) + "\n", encoding="utf-8")
                 temporary.replace(path)
             finally:

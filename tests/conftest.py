@@ -18,7 +18,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 heed_ctrl_c()
 
 #: The marks for what a system may lack, and whether this one has it.
-_NEEDS = {name: hasattr(os, name) for name in ("fork", "killpg", "openpty")} | {"gcc": not WINDOWS}
+_NEEDS = {name: hasattr(os, name) for name in ("fork", "killpg", "openpty", "getuid")} | {
+    "gcc": not WINDOWS
+}
 
 
 def pytest_runtest_setup(item):

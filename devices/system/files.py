@@ -1,6 +1,8 @@
 """Files that are read, renamed and deleted by several processes at once."""
 
+import ctypes
 import os
+import stat
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -8,12 +10,18 @@ from typing import BinaryIO
 
 from devices.system import win32
 
+#: The magic numbers of ext4, XFS, Btrfs, F2FS, overlayfs and NFS. tmpfs, for one, is not such.
+_TRACKING_MAPPED_WRITES = {0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x794C7630, 0x6969}
+#: Linux moves under 2 GiB in a call.
+_MOST_BYTES = 1 << 30
+_COPY_BYTES = 8 << 20
 
-def open_descriptor(path: str | os.PathLike[str], flags: int) -> int:
-    """A binary file, which can be renamed or deleted while it is open."""
+
+def open_descriptor(path: str | os.PathLike[str], flags: int, mode: int = 0o600) -> int:
+    """A binary file, which can be renamed or deleted while it is open. `mode` is for a new one."""
     if sys.platform == "win32":
         return win32.open_descriptor(path, flags)
-    return os.open(path, flags, 0o666)
+    return os.open(path, flags, mode)
 
 
 def open_to_read(path: Path) -> BinaryIO:
@@ -24,14 +32,52 @@ def read_at(descriptor: int, length: int, offset: int) -> bytes:
     """Up to `length` bytes. Any number of threads may read one descriptor."""
     if sys.platform == "win32":
         return win32.read_at(descriptor, length, offset)
-    return os.pread(descriptor, length, offset)
+    starts = range(0, length, _MOST_BYTES)
+    return b"".join(os.pread(descriptor, min(length - n, _MOST_BYTES), offset + n) for n in starts)
 
 
-def changed_ns(descriptor: int) -> int:
-    """When a file last changed in any way. Unlike its modification time, no copy preserves it."""
+def copy_contents(descriptor: int, target: BinaryIO, length: int) -> None:
+    """The first `length` bytes, or as many as there are."""
+    for start in range(0, length, _COPY_BYTES):
+        target.write(read_at(descriptor, min(length - start, _COPY_BYTES), start))
+    target.flush()
+
+
+def timestamps_every_write(descriptor: int) -> bool:
+    """Whether any write to a file from now on will change its timestamps.
+
+    A write through a mapping does so only if it faults. Linux's usual file systems make a page
+    fault again once it has been written back, so this writes the file back.
+    """
+    if sys.platform != "linux":
+        return False
+    statfs = (ctypes.c_ulong * 32)()  # Its first field is the file system's magic number.
+    if ctypes.CDLL(None).fstatfs(descriptor, statfs) or statfs[0] not in _TRACKING_MAPPED_WRITES:
+        return False
+    try:
+        os.fdatasync(descriptor)
+    except OSError:
+        return False
+    return True
+
+
+def is_own(status: os.stat_result) -> bool:
+    """Whether a file was written by this user or by root."""
     if sys.platform == "win32":
-        return win32.changed_ns(descriptor)  # There, st_ctime is when the file was made.
-    return os.fstat(descriptor).st_ctime_ns
+        return True
+    return status.st_uid in (0, os.geteuid())
+
+
+def copy_permissions(status: os.stat_result, descriptor: int) -> None:
+    """Gives an open file another's owner, group and mode, as far as this user may."""
+    if sys.platform == "win32":
+        return
+    for owner in (status.st_uid, -1):
+        with suppress(OSError):
+            os.fchown(descriptor, owner, status.st_gid)
+    has_group = os.fstat(descriptor).st_gid == status.st_gid
+    with suppress(OSError):  # Not every file system has modes.
+        os.fchmod(descriptor, status.st_mode & 0o777 & ~(0 if has_group else stat.S_IRWXG))
 
 
 def replace(new: Path, path: Path, aside: Path) -> None:

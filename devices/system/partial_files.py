@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,10 +24,10 @@ else:
     _PLAINLY = os.O_NOFOLLOW | os.O_NONBLOCK
 
 
-def create_partial(path: Path) -> BinaryIO:
+def create_partial(path: Path, mode: int = 0o600) -> BinaryIO:
     """A new file, which `remove_abandoned` spares until it is closed. Rename it before that."""
     while True:
-        file = open(path, "xb", opener=open_descriptor)  # noqa: SIM115
+        file = open(path, "xb", opener=partial(open_descriptor, mode=mode))  # noqa: SIM115
         with suppress(OSError):
             lock_file(file.fileno())
         if os.path.lexists(path):

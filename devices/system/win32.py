@@ -24,7 +24,6 @@ if sys.platform == "win32":
     _read = _function("ReadFile", _BOOL, _HANDLE, c_void_p, _DWORD, c_void_p, c_void_p)
     _lock = _function("LockFileEx", _BOOL, _HANDLE, *[_DWORD] * 4, c_void_p)
     _unlock = _function("UnlockFileEx", _BOOL, _HANDLE, *[_DWORD] * 3, c_void_p)
-    _query = _function("GetFileInformationByHandleEx", _BOOL, _HANDLE, _DWORD, c_void_p, _DWORD)
     _allocate = _function("VirtualAlloc", c_void_p, c_void_p, c_size_t, _DWORD, _DWORD)
     _unpin = _function("VirtualUnlock", _BOOL, c_void_p, c_size_t)
 
@@ -37,8 +36,6 @@ if sys.platform == "win32":
     #: A lock keeps even readers from its bytes, so it is on one that no file reaches.
     _LOCKED_BYTE = 1 << 62
     _MOST_READ = 1 << 30
-    #: The times of files count tenths of a microsecond from 1601.
-    _TICKS_BEFORE_1970 = 11_644_473_600 * 10**7
 
     def _at(offset: int) -> Any:
         """An OVERLAPPED, which is how a call is given a position in a file."""
@@ -70,12 +67,6 @@ if sys.platform == "win32":
                 break
             length, offset = length - count.value, offset + count.value
         return b"".join(pieces)
-
-    def changed_ns(descriptor: int) -> int:
-        basic = (c_int64 * 5)()  # A FILE_BASIC_INFO, whose fourth field is ChangeTime.
-        if not _query(msvcrt.get_osfhandle(descriptor), 0, basic, ctypes.sizeof(basic)):
-            raise ctypes.WinError(ctypes.get_last_error())
-        return (int(basic[3]) - _TICKS_BEFORE_1970) * 100
 
     def lock(descriptor: int, wait: bool) -> None:
         flags = _EXCLUSIVE | (0 if wait else _FAIL_IMMEDIATELY)

@@ -11,7 +11,7 @@ from engine.cli.options import Settings
 from engine.cli.terminal import show, show_json, show_table, size_text
 from engine.config import resolve, resolve_with_origins
 from engine.errors import ConfigError
-from engine.runtime import plain
+from engine.runtime import pickling
 
 
 def show_settings(settings: Settings, as_json: bool) -> None:
@@ -19,7 +19,8 @@ def show_settings(settings: Settings, as_json: bool) -> None:
     file = given.pop("config")
     del given["constants"]
     config, origins = resolve_with_origins(file, given, "the command line")
-    values = plain.of_config(config)
+    config.check_allocators()
+    values = pickling.of_config(config)
     if as_json:
         return show_json({key: {"value": v, "from": origins[key]} for key, v in values.items()})
     texts = {key: _text(key, value) for key, value in values.items()}

@@ -45,6 +45,10 @@ class Settings:
     max_shape: Annotated[
         Names, Option(metavar="NAME=8x512", help="The largest input, or size, to plan memory for.")
     ] = None
+    trust_machine_code: Annotated[
+        bool | None,
+        Option("--trust-machine-code", help="Load a saved executable from anywhere, by any name."),
+    ] = None
     config: ConfigFile = None
     constants: Annotated[
         Path | None, Option(metavar="FILE", help="The file of late-bound constants.")
@@ -57,6 +61,7 @@ class Settings:
         lists = {"placement": self.place, "overflow": self.overflow, "max_shapes": self.max_shape}
         common |= {key: ",".join(given) if given else None for key, given in lists.items()}
         common["memory_limit"] = self.memory_limit
+        common["trust_machine_code"] = self.trust_machine_code or None
         names = ("device", "allocator", "threads")
         choices = [listed(getattr(self, name)) or [None] for name in names]
         return [common | dict(zip(names, chosen)) for chosen in product(*choices)]

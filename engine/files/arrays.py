@@ -16,15 +16,21 @@ def bytes_of(array: Array) -> Array:
 
 def aligned(array: Array) -> Array:
     """The array itself if it starts on a cache line, and else a copy that does."""
-    return _copy(array) if array.ctypes.data % ALIGNMENT and not array.dtype.hasobject else array
+    return (
+        aligned_copy(array)
+        if array.ctypes.data % ALIGNMENT and not array.dtype.hasobject
+        else array
+    )
 
 
 def detached(array: Array) -> Array:
     """Like `aligned`, but never a view of a file, since any view keeps all of a file mapped."""
-    return aligned(array) if file_under(array) is None else _copy(array)
+    return aligned(array) if file_under(array) is None else aligned_copy(array)
 
 
-def _copy(array: Array) -> Array:
+def aligned_copy(array: Array) -> Array:
+    if array.dtype.hasobject:
+        return array.copy()
     block = np.empty(array.nbytes + ALIGNMENT, np.uint8)
     copy: Array = np.ndarray(array.shape, array.dtype, block, -block.ctypes.data % ALIGNMENT)
     copy[...] = array

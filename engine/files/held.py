@@ -1,19 +1,21 @@
-"""A model's files, held so that they can be read later even if they are deleted or replaced."""
+"""A model's files, which give the bytes that they had when they were opened, or an error."""
 
 import hashlib
 import os
 import stat
+import threading
 import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from tempfile import TemporaryFile
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
 from devices.cache import DiskCache
 from devices.kernel.dtypes import Array
-from devices.system.files import changed_ns, open_to_read, read_at
+from devices.system.files import copy_contents, open_to_read, read_at, timestamps_every_write
 from devices.system.mappings import map_file
 from engine.errors import MissingFileError, ModelError
 
@@ -29,14 +31,27 @@ _SETTLED_NS = 3 * 10**9
 
 
 class HeldFile:
-    """The contents of a path as they were when it was opened, of a nameless file, or bytes."""
+    """The contents of a path, of a temporary file, or bytes.
 
-    def __init__(self, origin: Path | BinaryIO | bytes, label: str | None = None) -> None:
+    Anyone may write over a path, and a mapping of it would then change, or kill the process. So
+    what is mapped is a private copy, unless the file `is_immutable`, as those of the cache are.
+    """
+
+    def __init__(
+        self, origin: Path | BinaryIO | bytes, label: str | None = None, is_immutable: bool = False
+    ) -> None:
         self.label = label or ("the model" if isinstance(origin, bytes) else str(origin))
+        #: Its identity and timestamps when it was opened, unless it is kept in memory.
+        self.stamp: tuple[int, ...] | None = None
         self._data: bytes | None = None
         self._digest: str | None = None
         self._path: Path | None = None
+        self._is_immutable = is_immutable or not isinstance(origin, Path)
+        #: Whether an unchanged stamp proves that the contents still have `_digest`.
+        self._is_stamp_proof = False
+        self._scratch: Path | None = None
         self._mapped: weakref.ref[Array] | None = None
+        self._lock = threading.Lock()
         if isinstance(origin, bytes):
             self._data, self.size = origin, len(origin)
             return
@@ -54,31 +69,22 @@ class HeldFile:
             raise kind(f"cannot read {self.label}: {cause}") from None
 
     def _hold(self, file: BinaryIO) -> None:
-        self._status = os.fstat(file.fileno())
-        if stat.S_ISREG(self._status.st_mode) and self._status.st_size > _SMALL_BYTES:
-            self._descriptor, self.size = os.dup(file.fileno()), self._status.st_size
+        status = self._status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode) and status.st_size > _SMALL_BYTES:
+            self._descriptor, self.size = os.dup(file.fileno()), status.st_size
             weakref.finalize(self, os.close, self._descriptor)
-            self._changed = changed_ns(self._descriptor)
-        elif stat.S_ISCHR(self._status.st_mode):
+            self.stamp = _stamp(status)
+        elif stat.S_ISCHR(status.st_mode):
             raise ValueError("it is a device")
         else:
             self._data = file.read()
             self.size = len(self._data)
 
     def read(self, offset: int, length: int) -> bytes:
-        """Up to `length` bytes."""
+        """Up to `length` bytes, as the file has them now."""
         if self._data is not None:
             return self._data[offset : offset + length]
         return read_at(self._descriptor, length, offset)
-
-    def array(self) -> Array:
-        """All its bytes, read-only. A file stays mapped for as long as any view of them lives."""
-        if self._data is not None:
-            return np.frombuffer(self._data, np.uint8)
-        self._check_unchanged()
-        if (mapped := self._mapped() if self._mapped else None) is None:
-            self._mapped = weakref.ref(mapped := map_file(self._descriptor, self.size))
-        return mapped
 
     def hash(self, offset: int, length: int) -> str:
         """The SHA-256 of a range. It is streamed, since mapped pages would count as resident."""
@@ -89,46 +95,75 @@ class HeldFile:
         return digest.hexdigest()
 
     def digest(self, cache: DiskCache) -> str:
-        """The SHA-256 of it all, which `cache` remembers for as long as the file is not touched."""
-        if self._digest is None:
-            self._digest = (
-                self._remembered(cache) if self._data is None else self.hash(0, self.size)
-            )
-        return self._digest
+        """The SHA-256 of it all. `cache` remembers it, and has the private copy from now on."""
+        with self._lock:
+            self._scratch = cache.directory
+            if self._digest is None:
+                is_own = self._data is not None or self._is_immutable
+                self._digest = self.hash(0, self.size) if is_own else self._remembered(cache)
+            return self._digest
 
-    def _check_unchanged(self) -> None:
-        """Refuses a file that was written over in place with other contents."""
-        now = os.fstat(self._descriptor)
-        if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
-            differs = self._digest is not None and self.hash(0, self.size) != self._digest
-            if differs or now.st_size != self.size:
-                raise ModelError(f"{self.label} has changed since it was loaded; load it again")
-            self._status, self._changed = now, changed_ns(self._descriptor)
+    def array(self) -> Array:
+        """The bytes that have its digest, read-only. They stay mapped while any view lives."""
+        if self._data is not None:
+            return np.frombuffer(self._data, np.uint8)
+        with self._lock:
+            if (mapped := self._mapped() if self._mapped else None) is None:
+                if self._is_immutable:
+                    mapped = map_file(self._descriptor, self.size)
+                else:
+                    self._check(copy := self.copy(self._scratch))
+                    mapped = copy.array()
+                self._mapped = weakref.ref(mapped)
+        return mapped
+
+    def copy(self, scratch: Path | None) -> "HeldFile":
+        """Its present contents, where nobody else can write: in the first place that has room."""
+        if self._data is not None:
+            return self
+        for folder in (scratch, None):
+            with suppress(OSError), TemporaryFile(dir=folder) as file:
+                copy_contents(self._descriptor, file, self.size)
+                return HeldFile(file, self.label)
+        return HeldFile(self.read(0, self.size), self.label)
+
+    def is_touched(self) -> bool:
+        """Whether its timestamps show a write since it was opened. Some writes do not show."""
+        return self.stamp is not None and _stamp(os.fstat(self._descriptor)) != self.stamp
+
+    def changed(self) -> ModelError:
+        return ModelError(f"{self.label} has changed since it was loaded; load it again")
+
+    def _check(self, copy: "HeldFile") -> None:
+        """Refuses contents other than the first that were seen. `copy` may be the file itself."""
+        if self.is_touched() or not self._is_stamp_proof:
+            found = copy.hash(0, copy.size)
+            self._digest = self._digest or found
+            if (found, copy.size) != (self._digest, self.size):
+                raise self.changed()
 
     def _remembered(self, cache: DiskCache) -> str:
-        stamp = *_stamp(self._status), self._changed
-        key = f"file digest {self._path} {stamp}"
+        key = f"digest of {self._path} {self.stamp}"
         if known := cache.get(key):
+            self._is_stamp_proof = True
             return known.decode()
-        age = time.time_ns() - max(self._status.st_mtime_ns, self._changed)
+        age = time.time_ns() - max(self._status.st_mtime_ns, self._status.st_ctime_ns)
+        self._is_stamp_proof = age > _SETTLED_NS and timestamps_every_write(self._descriptor)
         digest = self.hash(0, self.size)
-        now = *_stamp(os.fstat(self._descriptor)), changed_ns(self._descriptor)
-        if age > _SETTLED_NS and now == stamp:
+        if self._is_stamp_proof and not self.is_touched():
             cache.put(key, digest.encode())
         return digest
 
     def plain(self) -> tuple[bytes | str, str, str | None]:
         """For a pickle. A large file goes as its path, unless it has been deleted or replaced."""
-        if self._data is not None:
-            return self._data, self.label, None
-        self._check_unchanged()
-        with suppress(OSError):
-            if self._path and os.path.samestat(self._path.stat(), self._status):
-                return str(self._path), self.label, self._digest or self.hash(0, self.size)
-        return self.array().tobytes(), self.label, None
+        with suppress(OSError), self._lock:
+            if self.stamp and self._path and os.path.samestat(self._path.stat(), self._status):
+                self._check(self)
+                return str(self._path), self.label, self._digest
+        return self._data or self.array().tobytes(), self.label, None
 
     @staticmethod
-    def from_plain(origin: bytes | PathLike, label: str, digest: str | None) -> "HeldFile":
+    def from_plain(origin: bytes | PathLike, label: str, digest: str | None = None) -> "HeldFile":
         if isinstance(origin, bytes):
             return HeldFile(origin, label)
         file = HeldFile(Path(origin), label)
@@ -137,15 +172,12 @@ class HeldFile:
             raise ModelError(f"{label} has changed since the model was pickled")
         return file
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return HeldFile.from_plain, self.plain()
-
 
 class Folder:
-    """The external data files beside a model, each opened once."""
+    """The external data files beside a model, each opened once. `model` is its file's name."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._path = path and _absolute(path)
+    def __init__(self, path: Path | None, model: str = "") -> None:
+        self._path, self._model = path and _absolute(path), model
         self.files: dict[str, HeldFile] = {}
 
     def open(self, location: str) -> HeldFile:
@@ -153,16 +185,32 @@ class Folder:
             if self._path is None:
                 raise ModelError(f"its data is in {location!r}, so load the model by its path")
             check_location(location)
-            if not os.path.isfile(self._path / location):
+            if not os.path.isfile(path := self._path / location):
                 raise ModelError(f"its data file {location!r} is missing from {self._path}")
-            self.files[location] = HeldFile(self._path / location)
+            self.files[location] = HeldFile(follow_links(path, self._path, self._model), str(path))
         return self.files[location]
 
 
 def check_location(location: str) -> None:
-    # Links are not resolved: hub caches keep every file of a model as a link to elsewhere.
     if not location or Path(location).anchor or ".." in Path(location).parts:
         raise ModelError(f"its data file {location!r} is outside the model's folder")
+
+
+def follow_links(path: Path, folder: Path, model: str = "") -> Path:
+    """The file that `path` leads to, if a model in `folder` may read it.
+
+    It may read that folder, what lies beside its own file if that is a link too, and the blobs of
+    the Hub's cache if it is in one: CACHE/models--NAME/snapshots/COMMIT has links to
+    CACHE/models--NAME/blobs, which may have links to CACHE/blobs.
+    """
+    real, home, own = (Path(os.path.realpath(each)) for each in (path, folder, folder / model))
+    roots = [home]
+    for above in home.parents:
+        if above.name == "snapshots" and above.parent.name.startswith("models--"):
+            roots += [above.parent / "blobs", above.parent.parent / "blobs"]
+    if any(map(real.is_relative_to, roots)) or (own.is_file() and real.parent == own.parent):
+        return real
+    raise ModelError(f"{path} is a link that leads out of the model's folder; copy the file in")
 
 
 def _absolute(path: Path) -> Path:
@@ -170,4 +218,4 @@ def _absolute(path: Path) -> Path:
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -75,7 +75,7 @@ class HubFolder(Folder):
         # The cache keeps a file as snapshots/COMMIT/NAME; its data must be of the same commit.
         commit = self.model.parents[self._name.count("/")].name
         self._repository = replace(repository, revision=commit)
-        super().__init__(self.model.parent)
+        super().__init__(self.model.parent, self.model.name)
 
     def open(self, location: str) -> HeldFile:
         check_location(location)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from devices.system.files import replace
+from devices.system.files import copy_permissions, replace
 from devices.system.partial_files import create_partial, remove_abandoned
 from engine.errors import ModelError
 
@@ -16,15 +16,18 @@ _PARTIAL = re.compile(r"\..{1,64}\.[0-9a-f]{12}\.partial", re.DOTALL)
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a file that takes the place of `path` only once all of it is on the disk."""
+    """Yields a file that takes the place and mode of `path`, once all of it is on the disk."""
     path = Path(os.path.realpath(os.path.expanduser(path)))
     if path.exists() and not path.is_file():
         raise ModelError(f"cannot write {path}: it is not a regular file")
     remove_abandoned(path.parent, _PARTIAL)
     partial = _passing_name(path)
     try:
-        with create_partial(partial) as file:
+        old = path.stat() if path.exists() else None
+        with create_partial(partial, 0o600 if old else 0o666) as file:
             try:
+                if old:
+                    copy_permissions(old, file.fileno())
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

@@ -19,6 +19,7 @@ from devices.kernel.dtypes import I64, STRING
 from devices.kernel.symbolic import symbol
 from engine.config import device_name
 from engine.errors import InputError, ModelError, UnsupportedError
+from engine.files.arrays import aligned_copy
 from engine.graph import control
 from engine.graph import nodes as graph
 from engine.graph.guards import NeedsInputs, Samples
@@ -183,7 +184,10 @@ class Builder:
             raise ModelError("the builder has no function")
         while pending := [f for f in self._functions.values() if f not in self._traced]:
             self._trace(pending[0])
-        return Module(tuple(self._traced[function] for function in self._functions.values()))
+        module = Module(tuple(self._traced[function] for function in self._functions.values()))
+        for value in module.constants():  # The caller may go on to write to its arrays.
+            value.data = None if value.data is None else aligned_copy(value.data)
+        return module
 
     @staticmethod
     def constant(value: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Value:

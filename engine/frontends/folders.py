@@ -8,11 +8,11 @@ from pathlib import Path
 
 from engine.errors import ModelError
 from engine.files.documents import Document
-from engine.files.held import check_location
+from engine.files.held import check_location, follow_links
 from engine.files.hub import SCHEME, Repository
 from engine.frontends.checkpoints.architecture import FAMILIES
 from engine.frontends.checkpoints.tensors import INDEX, WHOLE
-from engine.frontends.kinds import CONFIG
+from engine.frontends.kinds import CONFIG, SAVED_SUFFIX
 
 GENAI = "genai_config.json"
 #: Where Optimum and transformers.js put their exports, below the tokenizer and the configs.
@@ -49,9 +49,12 @@ class ModelFiles:
         path = posixpath.join(self._folder, name)
         if not self._is_file(path):
             return None
+        file = self._repository.download(path) if self._repository else Path(path)
         try:
+            # Any file can be read as a template, whose text then reaches the prompt.
+            is_json = name.endswith(".json")
             return (
-                self._repository.download(path) if self._repository else Path(path)
+                file if is_json else follow_links(file, file.parents[name.count("/")])
             ).read_bytes()
         except OSError as error:
             raise ModelError(f"cannot read {self._address(name)}: {error.strerror}") from None
@@ -71,6 +74,9 @@ class ModelFiles:
         if self.genai.entries:
             name = self.genai.section("decoder").need("filename", str)
             check_location(name)
+            if Path(name).name.lower().endswith(SAVED_SUFFIX):
+                text = f"{GENAI} names {name}, which would be run as machine code"
+                raise ModelError(f"{self.label}: {text}; if you trust it, give that file's path")
             return name
         names = [*self._names(""), *self._names(_EXPORTS)]
         exports = sorted((name for name in names if name.endswith(".onnx")), key=_preference)

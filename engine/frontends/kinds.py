@@ -8,6 +8,8 @@ from engine.frontends.sources import OnnxSource
 
 #: The file by which a checkpoint is named.
 CONFIG = "config.json"
+#: How the name of a saved executable ends.
+SAVED_SUFFIX = ".engine"
 
 
 def source_in(file: HeldFile, folder: Folder, cache: DiskCache) -> OnnxSource:

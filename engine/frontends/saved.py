@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from devices.kernel.dtypes import Array
-from devices.system.mappings import drop_pages
+from devices.system.mappings import untouched
 from engine.errors import InputError, ModelError
 from engine.files.held import HeldFile
 from engine.frontends.sources import ModuleSource, Source
@@ -20,6 +20,7 @@ from engine.graph.inputs import convert, unknown_name
 from engine.graph.nodes import Module
 from engine.graph.ports import Description, Port
 from engine.storage.container import Container, checksum
+from engine.storage.programs import ProgramCache
 from engine.storage.saved import Portable, read_section, reading
 from engine.vm.code import Code
 from engine.vm.verify import verify
@@ -34,8 +35,11 @@ Constants: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 class SavedSource(Source):
     """A saved file. Its graph and its original weights are read only if it must be traced."""
 
-    def __init__(self, file: HeldFile, constants: Constants | HeldFile | None) -> None:
-        self._container = Container(file)
+    def __init__(
+        self, file: HeldFile, constants: Constants | HeldFile | None, scratch: Path
+    ) -> None:
+        """`scratch` is the folder for private copies of the files, while they are traced."""
+        self._container, self._scratch = Container(file), scratch
         if "manifest" not in self._container.table:
             raise ModelError(f"{file.label} holds constants, not a program; pass it as constants=")
         self.description: Description
@@ -58,22 +62,23 @@ class SavedSource(Source):
             self._supplied = Container(side)
             if "constants" not in self._supplied.table:
                 raise ModelError(f"{side.label} is not a file of constants")
-            self._constants()
+            self._bind(dict(read_section(self._supplied, "constants", None, _checked_only)))
             sums = [self._supplied.digest]
         self.identity = checksum(" ".join([self._container.digest, *sums]).encode())
 
     def files(self) -> tuple[HeldFile, HeldFile | dict[str, Array]]:
         """The saved file, and its late-bound constants."""
         supplied = self._supplied
-        return self._container.file, supplied.file if isinstance(supplied, Container) else supplied
+        constants = supplied.unchanged() if isinstance(supplied, Container) else supplied
+        return self._container.unchanged(), constants
 
     def listed(self, key: str, family: str) -> list[str]:
         """The sections of a family's variants, if they were compiled under this key."""
         families = self._families if key == self._key else ()
         return [f"code/{number}" for number, name in enumerate(families) if name == family]
 
-    def load(self, section: str) -> Code:
-        code = read_section(self._container, section)
+    def load(self, section: str, programs: ProgramCache) -> Code:
+        code = read_section(self._container, section, None, programs.adopt)
         if not isinstance(code, Code):
             raise self._container.damaged(f"its section {section!r} is not bytecode")
         verify(code)
@@ -94,27 +99,25 @@ class SavedSource(Source):
         return Portable(self._container.read("onnx"), graph.weights)
 
     def close(self) -> None:
-        if self._graph is not None:
-            self._graph = None
-            # Code may keep the file mapped, with the original weights that tracing has just read.
-            drop_pages([self._container.file.array()])
+        self._graph = None
 
     def _parsed(self) -> OnnxGraph | Source:
         if self._graph is None and "module" in self._container.table:
-            self._graph = ModuleSource(read_section(self._container, "module", self._constants()))
+            self._graph = ModuleSource(self._read_weights("module"))
         if self._graph is None:
             from engine.frontends.onnx.importer import OnnxGraph
             from engine.frontends.onnx.protos import parse_model
 
             model = parse_model(self._container.read("onnx"), self._container.file.label)
-            weights = dict(read_section(self._container, "weights", self._constants()))
+            weights = dict(self._read_weights("weights"))
             self._graph = OnnxGraph(model, None, weights)
         return self._graph
 
-    def _constants(self) -> dict[str, Array]:
-        if isinstance(self._supplied, Container):
-            return self._bind(dict(read_section(self._supplied, "constants")))
-        return self._supplied
+    def _read_weights(self, section: str) -> Any:
+        late = self._supplied
+        if isinstance(late, Container):
+            late = self._bind(dict(read_section(late.private(self._scratch), "constants")))
+        return read_section(self._container.private(self._scratch), section, late)
 
     def _bind(self, given: Mapping[str, Any]) -> dict[str, Array]:
         ports: Sequence[Port] = self._late
@@ -130,3 +133,10 @@ class SavedSource(Source):
         except InputError as error:
             cause = str(error).removeprefix("input ")
             raise ModelError(f"{label}: late-bound constant {cause}") from None
+
+
+def _checked_only(container: Container, names: Sequence[str]) -> dict[str, Array]:
+    """Zeros in place of the arrays, for a reader that wants only their types."""
+    container.check(names)
+    zeros = untouched(container.file.size)
+    return {name: zeros[: container.span(name)[1]] for name in names}

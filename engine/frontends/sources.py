@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import devices
 import engine
@@ -17,7 +17,6 @@ from devices.kernel.dtypes import Array
 from devices.system.collector import collecting_seldom
 from devices.system.crew import Crew
 from engine.errors import ModelError
-from engine.files.arrays import detached
 from engine.files.held import Folder, HeldFile
 from engine.graph.guards import Samples
 from engine.graph.nodes import Module
@@ -54,9 +53,6 @@ class Source(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Lets go of what was parsed. The next trace parses it again."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_graph": None}
 
 
 class OnnxSource(Source):
@@ -96,7 +92,7 @@ class OnnxSource(Source):
         if self._file.size > _LARGEST_BARE_MODEL:
             return
         files = []
-        for location in data_locations(self._file.array().data):
+        for location in data_locations(memoryview(self._file.read(0, self._file.size))):
             with suppress(ModelError):  # The parser will say which tensor it is.
                 files.append(self._folder.open(location))
         if files:
@@ -168,15 +164,3 @@ def repinned(module: Module, moves: Mapping[str, str]) -> Module:
             for f in module.functions
         )
     )
-
-
-def detach_constants(module: Module) -> None:
-    """Copies a module's constants out of their files, which may then be written over."""
-    pending = [value for function in module.functions for value in function.body.captures()]
-    seen = set(pending)
-    while pending:
-        value = pending.pop()
-        value.data = None if value.data is None else detached(value.data)
-        operands = set(value.recipe.inputs if value.recipe else ()) - seen
-        seen |= operands
-        pending += operands

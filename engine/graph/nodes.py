@@ -105,6 +105,17 @@ class Module:
     def __getitem__(self, name: str) -> Function:
         return next(function for function in self.functions if function.name == name)
 
+    def constants(self) -> set[Value]:
+        """Those that it uses, and those that they are computed from."""
+        pending = [value for function in self.functions for value in function.body.captures()]
+        seen = set(pending)
+        while pending:
+            recipe = pending.pop().recipe
+            operands = set(recipe.inputs if recipe else ()) - seen
+            seen |= operands
+            pending += operands
+        return seen
+
     def giving(self, positions: Sequence[int]) -> Module:
         """With only these results of "main"."""
         main = self["main"]

@@ -26,7 +26,7 @@ from engine.graph.inputs import prepare
 from engine.pytorch.programs import Export, Programs, named_leaves
 from engine.pytorch.tensors import as_tensor, on_device_of, refuse_gradients
 from engine.pytorch.watching import Slots, Watch
-from engine.runtime import plain
+from engine.runtime import pickling
 from engine.runtime.model import Model
 
 _MOST_FORMS = 16
@@ -109,7 +109,7 @@ class TorchModel(Model):
         return _like(feed, export.model.invoke(function, export.feed(inputs), **options))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        data = self._origin, self._example, plain.of_config(self._chosen)
+        data = self._origin, self._example, pickling.of_config(self._chosen)
         return _restore, ("pytorch.TorchModel", *data)
 
     @classmethod

@@ -16,7 +16,7 @@ from engine.errors import ConfigError
 from engine.graph.guards import Lost
 from engine.graph.nodes import Module
 from engine.graph.types import Type
-from engine.host_functions import is_registered
+from engine.host_functions import SEEDED_KEY, RandomSeries, is_registered
 from engine.runtime.executable import Executable
 from engine.runtime.variants import Variant
 from engine.vm.code import Code, Constant
@@ -42,6 +42,7 @@ class Binding:
     def __init__(self, executable: Executable) -> None:
         self._executable = executable
         self.contexts: dict[str, Context] = {}
+        self._series = RandomSeries()
         self._runners: WeakKeyDictionary[Variant, Runner] = WeakKeyDictionary()
         self._constants: WeakValueDictionary[Any, AnyTensor] = WeakValueDictionary()
 
@@ -104,7 +105,9 @@ class Binding:
         machine = Machine(code, contexts, self._executable.config.max_call_depth, constants)
         drop_pages(constant.array for constant in code.constants if constant.device != code.host)
         homes = {f.name: [code.devices[n] for n in f.param_devices] for f in code.functions}
-        return Runner(machine.invoke, *types_of(code), homes)
+        is_seeded = SEEDED_KEY in code.host_functions()
+        invoke = self._series.numbering(machine.invoke) if is_seeded else machine.invoke
+        return Runner(invoke, *types_of(code), homes)
 
     def _constant(self, code: Code, constant: Constant) -> AnyTensor:
         """Variants map the same bytes for equal weights, which a device then holds only once."""
@@ -121,7 +124,8 @@ class Binding:
 
         _register_host_functions()
         homes = {f.name: [HOST] * len(f.body.params) for f in module.functions}
-        return Runner(Interpreter(module, self.to_host).invoke, *types_of(module), homes)
+        invoke = self._series.numbering(Interpreter(module, self.to_host).invoke)
+        return Runner(invoke, *types_of(module), homes)
 
 
 def types_of(

@@ -20,7 +20,7 @@ from engine.errors import RunError
 from engine.files.arrays import detached
 from engine.frontends.onnx.registry import USER_DOMAINS
 from engine.frontends.saved import SavedSource
-from engine.frontends.sources import Source, detach_constants, release, repinned
+from engine.frontends.sources import Source, release, repinned
 from engine.graph.guards import NeedsInputs, Samples
 from engine.graph.nodes import Module
 from engine.graph.partition import Partition
@@ -125,7 +125,8 @@ class Compiler:
             program: Code | Module
             if family.interpreted:
                 program, _ = self._trace(family, samples)
-                detach_constants(program)
+                for value in program.constants():
+                    value.data = None if value.data is None else detached(value.data)
             else:
                 code = self._lower(family, *self._trace(family, samples), self.fit.partition)
                 program = code = self._finished(family, code)
@@ -149,7 +150,7 @@ class Compiler:
             reads += [partial(self.programs.load, name) for name in names]
         if isinstance(self.source, SavedSource):
             sections = self.source.listed(self.key, self.name_of(family))
-            reads += [partial(self.source.load, section) for section in sections]
+            reads += [partial(self.source.load, section, self.programs) for section in sections]
         return list(map(Variant, reads))
 
     def _needs_inputs(self, family: Family) -> bool:

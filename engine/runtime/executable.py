@@ -12,7 +12,7 @@ from engine import _restore
 from engine.config import HOST, Config
 from engine.files.held import PathLike
 from engine.frontends.sources import Source
-from engine.runtime import plain, saving
+from engine.runtime import pickling, saving
 from engine.runtime.building import Compiler
 from engine.runtime.variants import Family, Variant, Variants
 from engine.vm.code import Code
@@ -93,7 +93,7 @@ class Executable:
                 ours.fit = theirs.fit if ours.fit.settings else ours.fit
 
     def __reduce__(self) -> tuple[Any, ...]:
-        data = plain.of_source(self.source), plain.of_config(self.config)
+        data = pickling.of_source(self.source), pickling.of_config(self.config)
         return _restore, ("Executable", *data, self.arch, self.compiler.moves)
 
     @classmethod
@@ -101,4 +101,4 @@ class Executable:
         cls, source: Any, settings: dict[str, Any], arch: str | None, moves: dict[str, str]
     ) -> Executable:
         config = Config(**settings)
-        return cls(plain.source_from(source, config), config, arch, None, moves)
+        return cls(pickling.source_from(source, config), config, arch, None, moves)

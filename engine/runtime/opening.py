@@ -14,13 +14,13 @@ from engine.config import Config, resolve
 from engine.errors import ConfigError, ModelError
 from engine.files.held import Folder, HeldFile, PathLike
 from engine.files.hub import SCHEME, HubFolder, Repository
-from engine.frontends.kinds import source_in
+from engine.frontends.kinds import SAVED_SUFFIX, source_in
 from engine.frontends.saved import Constants, SavedSource
 from engine.frontends.sources import ModuleSource, Source
 from engine.graph.nodes import Module
 from engine.runtime.building import OPTIONS
 from engine.runtime.executable import Executable
-from engine.storage.container import is_container
+from engine.storage.container import Container, is_container
 
 
 class Opened(NamedTuple):
@@ -63,6 +63,7 @@ def open_executable(
     if isinstance(model, Executable):
         config = model.config if config is None else config
     chosen = resolve(config, **settings)
+    chosen.check_allocators()
     source = _open_source(model, chosen, constants, arch)
     if constants is not None and (isinstance(model, Executable) or type(source) is not SavedSource):
         raise ConfigError("constants= is only for a file that was saved with late-bound constants")
@@ -92,11 +93,24 @@ def _open_source(
         return ModuleSource(model)
     file, folder = open_files(model)
     if is_container(file):
-        return SavedSource(file, constants)
+        is_trusted = config.trust_machine_code or _names_saved_file(model)
+        if not is_trusted and "manifest" in Container(file).table:
+            raise ModelError(
+                f"{file.label} is a saved executable, which holds machine code. That is loaded "
+                f"only from a local file that you name, ending in {SAVED_SUFFIX}, or with the "
+                "setting trust_machine_code"
+            )
+        return SavedSource(file, constants, config.cache_dir)
     cache = DiskCache(config.cache_dir, config.cache_limit)
     if arch is None and config.executor == "vm":
         get_device(config.device).target(config.precision).expect_runtime(cache)
     return source_in(file, folder, cache)
+
+
+def _names_saved_file(model: object) -> bool:
+    if not isinstance(model, str | os.PathLike) or (name := os.fsdecode(model)).startswith(SCHEME):
+        return False
+    return name.lower().endswith(SAVED_SUFFIX) and not os.path.isdir(os.path.expanduser(name))
 
 
 def open_files(model: object) -> Opened:
@@ -107,7 +121,7 @@ def open_files(model: object) -> Opened:
     if isinstance(model, str | os.PathLike):
         if (name := model_file(model)).startswith(SCHEME):
             return Opened(HeldFile((folder := HubFolder(name)).model, name), folder)
-        return Opened(HeldFile(Path(name)), Folder(Path(name).parent))
+        return Opened(HeldFile(Path(name)), Folder(Path(name).parent, Path(name).name))
     if hasattr(model, "SerializeToString"):
         return Opened(HeldFile(model.SerializeToString()), Folder(None))
     if is_pytorch(model):

@@ -4,6 +4,8 @@ import hashlib
 import json
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from devices.kernel.dtypes import Array
@@ -61,9 +63,9 @@ class Container:
         self._checked: set[str] = set()
         if not is_container(file):
             raise ModelError(f"{file.label} is not a file of Tensor Engine's")
-        if file.size < _HEADER.size:
+        if len(header := file.read(0, _HEADER.size)) < _HEADER.size:
             raise self.damaged("it is truncated")
-        _, version, offset, length, digest = _HEADER.unpack(file.read(0, _HEADER.size))
+        _, version, offset, length, digest = _HEADER.unpack(header)
         if not 1 <= version <= VERSION:
             raise ModelError(
                 f"{file.label} has format version {version}, and this release reads up to "
@@ -83,33 +85,56 @@ class Container:
         if not all(0 <= start <= start + size <= offset for start, size, _ in self.table.values()):
             raise self.damaged("a section lies outside it")
 
+    def span(self, name: str) -> tuple[int, int, str]:
+        """A section's offset, length and checksum."""
+        if name not in self.table:
+            raise self.damaged(f"its section {name!r} is missing")
+        return self.table[name]
+
     def check(self, names: Iterable[str]) -> None:
         """Compares sections with their checksums, without making their pages resident."""
-        wanted = [name for name in dict.fromkeys(names) if name not in self._checked]
-        if missing := [name for name in wanted if name not in self.table]:
-            raise self.damaged(f"its section {missing[0]!r} is missing")
-        sound = _each(self._is_sound, wanted, sum(self.table[name][1] for name in wanted))
-        if not all(sound):
-            raise self.damaged(f"its section {wanted[sound.index(False)]!r} fails its checksum")
-        self._checked.update(wanted)
+        spans = {name: self.span(name)[:2] for name in names if name not in self._checked}
+        nbytes = sum(length for _, length in spans.values())
+        sums = _each(lambda span: self.file.hash(*span), list(spans.values()), nbytes)
+        for name, found in zip(spans, sums):
+            self._compare(name, found)
 
     def trust(self) -> None:
         """Takes every section as sound, for a file that the caller has just written."""
         self._checked.update(self.table)
 
     def read(self, name: str) -> bytes:
-        self.check([name])
-        return self.file.read(*self.table[name][:2])
+        """Checks the very bytes that it gives, since the file may be written over at any time."""
+        data = self.file.read(*self.span(name)[:2])
+        self._compare(name, checksum(data))
+        return data
 
     def mapped(self, name: str) -> Array:
-        """A section's bytes, read-only."""
+        """A section's bytes, read-only. For a file that nobody can write to: see `private`."""
         self.check([name])
         offset, length, _ = self.table[name]
         return self.file.array()[offset : offset + length]
 
+    def private(self, scratch: Path) -> "Container":
+        """The same in a private copy of its file, if it is not kept in memory."""
+        return self._reopened(self.file.copy(scratch))
+
+    def unchanged(self) -> HeldFile:
+        """Its file, unless that is now another container."""
+        return self._reopened(self.file).file
+
     def damaged(self, cause: str) -> ModelError:
+        if self.file.is_touched():
+            return self.file.changed()
         return ModelError(f"{self.file.label} is damaged: {cause}")
 
-    def _is_sound(self, name: str) -> bool:
-        offset, length, expected = self.table[name]
-        return bool(self.file.hash(offset, length) == expected)
+    def _reopened(self, file: HeldFile) -> "Container":
+        with suppress(ModelError):
+            if (again := Container(file)).digest == self.digest:
+                return again
+        raise self.file.changed()
+
+    def _compare(self, name: str, found: str) -> None:
+        if found != self.table[name][2]:
+            raise self.damaged(f"its section {name!r} fails its checksum")
+        self._checked.add(name)

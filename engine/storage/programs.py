@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakValueDictionary
+
+import numpy as np
 
 from devices.cache import DiskCache
 from devices.device import Poll
@@ -63,8 +65,8 @@ class ProgramCache:
         arrays = [constant.array for constant in code.constants]
         large = {id(a): a for a in arrays if not a.dtype.hasobject and a.nbytes > INLINE_BYTES}
         sums = dict(zip(large, checksums(list(large.values()))))
-        self._write_pack({sums[id(a)]: a for a in arrays if id(a) in sums}, poll)
         sizes = {sums[id(a)]: a.nbytes for a in arrays if id(a) in sums}
+        self._write_pack(sizes, {sums[key]: a for key, a in large.items()}.__getitem__, poll)
         if sum(size for digest, size in sizes.items() if digest not in self._homes) < _PACK_BYTES:
             with suppress(UnsupportedError):  # A host function's attribute may be anything.
                 self._write_code(family, code, sums)
@@ -72,26 +74,48 @@ class ProgramCache:
             code, lambda a: self._shared(a, sums[id(a)]) if id(a) in sums else detached(a)
         )
 
-    def _write_pack(self, arrays: Mapping[str, Array], poll: Poll) -> None:
+    def adopt(self, saved: Container, names: Sequence[str]) -> dict[str, Array]:
+        """A saved file's arrays, mapped from the cache, since that file may be written over."""
+        sections = {saved.span(name)[2]: name for name in names}
+        sizes = {digest: saved.span(name)[1] for digest, name in sections.items()}
+        self._write_pack(sizes, lambda digest: saved.read(sections[digest]), lambda: None)
+        arrays = {
+            name: self._packs[self._homes[digest]].mapped(digest)
+            if digest in self._homes
+            else self._shared(np.frombuffer(saved.read(name), np.uint8), digest)
+            for digest, name in sections.items()
+        }
+        # A damaged file is refused even if the cache has its weights. One check of it will do.
+        key = f"checked {saved.file.stamp} {saved.digest} {checksum(' '.join(names).encode())}"
+        if saved.file.stamp is None or self._cache.get(key) is None:
+            saved.check(names)
+            if saved.file.stamp:
+                self._cache.put(key, b"")
+        return arrays
+
+    def _write_pack(
+        self, sizes: Mapping[str, int], read: Callable[[str], bytes | Array], poll: Poll
+    ) -> None:
+        """Stores those of the arrays with these checksums and sizes that are in no pack yet."""
         evicted = [pack for pack in self._packs if self._cache.path(f"weights {pack}") is None]
         self._homes = {digest: pack for digest, pack in self._homes.items() if pack not in evicted}
         self._packs = {pack: opened for pack, opened in self._packs.items() if pack not in evicted}
-        new = {digest: arrays[digest] for digest in sorted(arrays.keys() - self._homes.keys())}
-        if sum(array.nbytes for array in new.values()) < _PACK_BYTES:
+        new = sorted(sizes.keys() - self._homes.keys())
+        if not _PACK_BYTES <= sum(sizes[digest] for digest in new) <= self._cache.limit:
             return
         pack = checksum(" ".join(new).encode())
 
-        def sections() -> Iterator[tuple[str, Array]]:
-            for section in new.items():
+        def sections() -> Iterator[tuple[str, bytes | Array]]:
+            for digest in new:
                 poll()
-                yield section
+                yield digest, read(digest)
 
-        if not self._open(pack, list(new)):
+        if not self._open(pack, new):
             # A damaged file that could not be removed may not be replaced either.
             is_fresh = self._cache.path(f"weights {pack}") is None
             with self._cache.writing(f"weights {pack}") as file:
                 write_container(file, sections(), named_by_checksum=True)
-            self._open(pack, list(new), is_fresh)
+            self._open(pack, new, is_fresh)
 
     def _write_code(self, family: str, code: Code, sums: Mapping[int, str]) -> None:
         needed: dict[str, list[str]] = {}
@@ -113,7 +137,7 @@ class ProgramCache:
             if pack not in self._packs:
                 if (path := self._cache.path(f"weights {pack}")) is None:
                     return False
-                self._packs[pack] = Container(HeldFile(path))
+                self._packs[pack] = Container(HeldFile(path, is_immutable=True))
             if is_fresh:
                 self._packs[pack].trust()
             self._packs[pack].check(sums)

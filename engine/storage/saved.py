@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -119,13 +119,25 @@ def reading(container: Container, section: str) -> Iterator[None]:
         raise container.damaged(f"its section {section!r} cannot be read") from None
 
 
-def read_section(container: Container, name: str, late: Mapping[str, Array] | None = None) -> Any:
+def map_arrays(container: Container, names: Sequence[str]) -> Mapping[str, Array]:
+    container.check(names)
+    return {name: container.mapped(name) for name in names}
+
+
+def read_section(
+    container: Container,
+    name: str,
+    late: Mapping[str, Array] | None = None,
+    load_arrays: Callable[[Container, Sequence[str]], Mapping[str, Array]] = map_arrays,
+) -> Any:
+    """`load_arrays` gives the bytes of the sections that this one refers to."""
+
     def fetch(array: str) -> Array:
         if array.startswith(_LATE):
             return bytes_of((late or {})[array.removeprefix(_LATE)])
-        return container.mapped(array)
+        return arrays[array]
 
-    arrays, _, document = container.read(name).partition(b"\n")
+    names, _, document = container.read(name).partition(b"\n")
     with reading(container, name):
-        container.check(json.loads(arrays))
+        arrays = load_arrays(container, json.loads(names))
     return decode(document, fetch)

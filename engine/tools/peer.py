@@ -16,10 +16,15 @@ def onnx_file(model: str) -> str:
     # A trial of ONNX Runtime must not have the engine in its memory or its start.
     from engine.files.held import HeldFile
     from engine.files.hub import SCHEME, HubFolder
+    from engine.frontends.kinds import CONFIG
     from engine.runtime.opening import model_file
     from engine.storage.container import is_container
 
     model = model_file(model)
+    if Path(model).name == CONFIG:
+        raise ConfigError(
+            f"ONNX Runtime cannot run {model}, which is a checkpoint: give an ONNX export instead"
+        )
     path = HubFolder(model).model if model.startswith(SCHEME) else Path(model).expanduser()
     if is_container(HeldFile(path)):
         raise ConfigError(f"ONNX Runtime cannot read {model}: give the ONNX file instead")

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+import engine
 from engine.config import Config, DeviceSettings, resolve
 from engine.errors import ConfigError
+from tests.engine.samples import dense
 from tests.systems import WINDOWS
 
 SAMPLE = """\
@@ -153,3 +155,9 @@ def test_misspelt_arguments_and_variables(monkeypatch):
     monkeypatch.setenv("ENGINE_THREADS", "many")
     with pytest.raises(ConfigError, match="ENGINE_THREADS"):
         resolve()
+
+
+@pytest.mark.parametrize("name", ["poled", "no_such_module:Pool"])
+def test_an_unknown_allocator_of_an_absent_device_is_an_error(name):
+    with pytest.raises(ConfigError, match=f"cuda:7: .*{name}"):
+        engine.load(dense(), device="cpu", devices={"cuda:7": {"allocator": name}})

@@ -1,8 +1,6 @@
 """Files that are in use while they are locked, replaced or evicted, and the pages under them."""
 
 import mmap
-import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +9,7 @@ import pytest
 
 from devices.cache import DiskCache
 from devices.system import mappings
-from devices.system.files import changed_ns, open_to_read, read_at
+from devices.system.files import open_to_read, read_at
 from devices.system.locks import lock_file, locked_file
 from engine.errors import ModelError
 from engine.files.held import HeldFile, check_location
@@ -52,16 +50,6 @@ def test_a_lock_keeps_out_other_lockers_and_no_reader(path):
                 lock_file(other.fileno(), wait=False)
             assert other.read() == DATA
         lock_file(other.fileno(), wait=False)
-
-
-def test_a_change_shows_even_if_the_times_are_put_back(path):
-    with open_to_read(path) as file:
-        before, status = changed_ns(file.fileno()), path.stat()
-        assert abs(before - time.time_ns()) < 3600e9
-        time.sleep(0.05)
-        path.write_bytes(DATA[::-1])
-        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-        assert changed_ns(file.fileno()) > before
 
 
 def test_the_cache_keeps_its_limit_when_files_cannot_be_removed(tmp_path, monkeypatch):

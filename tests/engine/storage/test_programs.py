@@ -102,7 +102,7 @@ def test_a_second_process_compiles_nothing_and_imports_no_compiler(tmp_path, cac
 def test_new_weights_are_hashed_once(load, monkeypatch):
     model, hashed, checksum = dense(WIDE).SerializeToString(), [], container.checksum
     monkeypatch.setattr(container, "checksum", lambda x: hashed.append(len(x)) or checksum(x))
-    monkeypatch.setattr(container.Container, "_is_sound", lambda *_: hashed.append(None))
+    monkeypatch.setattr(container.Container, "_compare", lambda *_: hashed.append(None))
     constants = load(model).executable.code.constants
     assert len(hashed) == sum(constant.array.nbytes > INLINE_BYTES for constant in constants) > 0
 
@@ -219,9 +219,9 @@ def test_processes_race_to_fill_the_cache_and_survive_its_ruin(case, cache):
 
 def test_a_kill_during_a_write(case, cache, load):
     code = """
-    import os
     from tests.systems import die
-    os.fsync = lambda file: (os.ftruncate(file, 1000), die())"""
+    from engine.storage import programs
+    programs.write_container = lambda file, *_, **__: (file.truncate(1000), die())"""
     run_python(code + CHECK, *case, cache_dir=cache, status=KILLED)
     assert list(cache.glob("*.partial"))
     assert_close(load(case[0])(x=X)["y"], dense_answer(X))

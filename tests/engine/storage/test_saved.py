@@ -39,7 +39,7 @@ def compile(model, **settings):
 
 
 def load(model, **settings):
-    return engine.load(model, device="cpu", **settings)
+    return engine.load(model, device="cpu", trust_machine_code=True, **settings)
 
 
 @pytest.fixture
@@ -59,7 +59,8 @@ def rewrite(path, change):
 def test_a_saved_model_runs_on_each_device(path, device):
     engine.compile(dense(), device=device).save(path)
     for origin in path, path.read_bytes():
-        assert_close(engine.load(origin, device=device)(x=X)["y"], dense_answer(X))
+        model = engine.load(origin, device=device, trust_machine_code=origin is not path)
+        assert_close(model(x=X)["y"], dense_answer(X))
 
 
 def test_a_file_runs_on_a_device_that_it_was_not_compiled_for(path, gpu):
@@ -84,11 +85,11 @@ def test_a_new_process_with_an_empty_cache_compiles_nothing(path, tmp_path):
     assert_close(np.load(tmp_path / "y.npy"), transformer_answer(tokens(2, 9)))
 
 
-def test_weights_are_mapped_from_the_file(path):
+def test_weights_are_mapped_from_the_cache_which_processes_share(path, tmp_path):
     compile(transformer()).save(path)
-    model = load(path)
+    model = load(path, cache_dir=tmp_path / "cache")
     table = max((constant.array for constant in model.executable.code.constants), key=np.size)
-    start, end, _ = next(each for each in mapped_files() if is_within(path, each[2]))
+    start, end, _ = next(each for each in mapped_files() if is_within(tmp_path / "cache", each[2]))
     assert start <= table.ctypes.data < end and table.ctypes.data % 64 == 0
 
 

@@ -1,13 +1,11 @@
 """Random operators. Each element is a hash of its position and a key, so all are drawn in parallel.
 
-A node with a seed gives the same draws on every run; one without takes a new key each time.
+A node takes a new key each time that it runs. With a seed, each load gives the same series of keys.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from devices.kernel.dtypes import BOOL, F32, F64, I32, I64, U64, DType
 from devices.kernel.symbolic import flatten
@@ -15,7 +13,9 @@ from engine import ir
 from engine.frontends.onnx.ops.arithmetic import widen
 from engine.frontends.onnx.protos import dtype_of
 from engine.frontends.onnx.registry import operator
+from engine.host_functions import SEEDED_KEY
 from engine.ir import Dim, Expr, Shape, Value
+from engine.ir.tracer import tracer
 
 
 def _mix(bits: Expr) -> Expr:
@@ -30,7 +30,8 @@ def _uniform(shape: Sequence[Dim], seed: float | None, dtype: DType) -> Callable
     if seed is None:
         (key,) = ir.call_host("random_key", [], [ir.TensorType(U64, ())])
     else:
-        key = ir.elementwise(_mix, ir.constant(np.array(seed, F64).view(U64)))
+        series = {"seed": float(seed), "node": str(tracer().site)}
+        (key,) = ir.call_host(SEEDED_KEY, [], [ir.TensorType(U64, ())], **series)
     digits, whole, real = (53, I64, F64) if dtype == F64 else (24, I32, F32)
 
     def draw(i: Shape) -> Expr:

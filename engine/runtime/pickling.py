@@ -1,14 +1,18 @@
 """Sources and settings as the plain data of a pickle. Later releases must go on reading these."""
 
 from dataclasses import asdict
+from types import SimpleNamespace
 from typing import Any
 
 from devices.cache import DiskCache
+from engine import _restore
 from engine.config import Config
 from engine.files.held import Folder, HeldFile
 from engine.frontends.kinds import source_in
 from engine.frontends.saved import SavedSource
 from engine.frontends.sources import ModuleSource, OnnxSource, Source
+from engine.graph.value import Value
+from engine.storage.records import record_for
 
 
 def of_config(config: Config) -> dict[str, Any]:
@@ -37,9 +41,41 @@ def source_from(data: Any, config: Config) -> Source:
     file, (second,) = HeldFile.from_plain(*first), rest
     if kind == "saved":
         is_arrays = isinstance(second, dict)
-        return SavedSource(file, second if is_arrays else HeldFile.from_plain(*second))
-    folder = _Pickled({location: HeldFile.from_plain(*held) for location, held in second.items()})
-    return source_in(file, folder, DiskCache(config.cache_dir, config.cache_limit))
+        constants = second if is_arrays else HeldFile.from_plain(*second)
+        return SavedSource(file, constants, config.cache_dir)
+    beside = {location: HeldFile.from_plain(*held) for location, held in second.items()}
+    return _model_source(file, beside, config)
+
+
+def _model_source(file: HeldFile, beside: dict[str, HeldFile], config: Config) -> Source:
+    return source_in(file, _Pickled(beside), DiskCache(config.cache_dir, config.cache_limit))
+
+
+def executable_v1(source: Any, config: Config, arch: str | None, _: None, moves: Any) -> Any:
+    if hasattr(source, "_container"):
+        constants = getattr(source._supplied, "file", source._supplied)
+        source = SavedSource(source._container.file, constants, config.cache_dir)
+    elif isinstance(source, StateV1):
+        source = _model_source(source._file, source._folder.files, config)
+    return _restore("Executable", source, of_config(config), arch, moves)
+
+
+class StateV1(SimpleNamespace):
+    """The first release pickled the attributes of its sources, folders and containers."""
+
+
+class ValueV1:
+    def __new__(cls) -> Any:
+        value = Value.__new__(Value)
+        value.formatted = False
+        return value
+
+
+class ConvV1:
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        product = record_for("primitives.Conv")(**fields)
+        vars(self).update(vars(product))
+        self.__class__ = type(product)
 
 
 class _Pickled(Folder):

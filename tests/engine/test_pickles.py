@@ -1,7 +1,8 @@
-"""What release 0.1.0 pickled still loads, and the modules that it had can still be imported."""
+"""What each release pickled still loads. The fixtures are never made again."""
 
 import gc
 import importlib
+import os
 import pathlib
 import pickle
 import pickletools
@@ -15,9 +16,9 @@ import pytest
 
 import engine
 import engine.ort
-from engine import former
+from engine import pickle_names
 from engine.values import Closure, Tagged
-from tests.engine.samples import ROOT, assert_close, dense, dense_answer, normal, run_python
+from tests.engine.samples import ROOT, assert_close, dense, dense_answer, normal
 
 OLD = Path(__file__).parent / "storage"
 X, Y = np.float32([[1, 1], [2, -1]]), np.float32([[4, 0], [0, 8]])
@@ -94,34 +95,42 @@ def test_a_new_pickle_keeps_external_data(tmp_path):
     assert_close(pickle.loads(data)(x=normal(2, 24))["y"], dense_answer(normal(2, 24)))
 
 
-@pytest.mark.parametrize("name", former._MODULES)
-def test_each_former_module_has_the_names_of_its_successors(name):
-    module = importlib.import_module(name)
-    for home in map(importlib.import_module, former._MODULES[name].split()):
-        assert module.__doc__ is None and home.__name__ != name
-        for key, value in vars(home).items():
-            if getattr(value, "__module__", None) == home.__name__:
-                assert getattr(module, key) is value
+@pytest.mark.parametrize("fixture", ["values_v1.pickle", "all_v2.pickle"])
+def test_graphs_and_plain_values_of_each_release_load(fixture):
+    loaded = pickle.loads((OLD / fixture).read_bytes())
+    if fixture == "all_v2.pickle":
+        check_all(loaded)
+    machine = engine.VirtualMachine(engine.compile(loaded["graph"], device="cpu"))
+    assert_close(machine.invoke("main", X)[0], Y)
+    assert machine.invoke("total", loaded["tree"])[0] == 3
+    assert machine.invoke("halved", np.float32([4, 1]))[0].tolist() == [0.5, 0.125]
+    assert (
+        engine.load(dense(), config=loaded["config"]).config.for_device("cpu") == loaded["settings"]
+    )
+    assert loaded["signature"].inputs[0].shape == ("n", 2)
+    assert loaded["options"].intra_op_num_threads == 1
+    assert loaded["operations"][0].flops > 0
+    assert loaded["trace"].events == (4096, -1)
+    assert_close(loaded["ortvalue"].numpy(), X)
 
 
-def test_old_programs_import_what_they_did():
-    code = """
-    from engine.builder import *
-    from engine.builder import Function
-    from engine.ir.graph import Block, Site
-    from engine.profiler import Profiler
-    from engine.vm.values import Tagged
-    import engine.virtual_machine
-    print(Builder is engine.Builder, Function.__name__, engine.virtual_machine.__all__)
-    """
-    assert run_python(code) == "True ModuleFunction ['VirtualMachine']"
-    first = "from devices.expr import Expr, Rewriter"
-    subprocess.run([sys.executable, "-c", first], check=True, cwd=ROOT)
-    with pytest.raises(ImportError, match="Missing"):
-        from engine.builder import Missing  # noqa: F401
+@pytest.mark.parametrize("fixture", sorted(path.name for path in OLD.glob("*.pickle")))
+def test_a_pickle_loads_before_the_engine_is_imported(fixture, tmp_path):
+    (tmp_path / "large.onnx").write_bytes(large_model())
+    code = """import pathlib, pickle, sys
+pathlib.PosixPath = type(pathlib.Path())
+assert pickle.loads(open(sys.argv[1], "rb").read())"""
+    variables = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run(
+        [sys.executable, "-c", code, OLD / fixture], check=True, cwd=tmp_path, env=variables
+    )
 
 
-def test_the_page_of_operators_is_printed_under_its_former_name():
-    command = [sys.executable, "-m", "engine.onnx.reference"]
-    printed = subprocess.run(command, check=True, cwd=ROOT, capture_output=True, text=True).stdout
-    assert "GroupQueryAttention" in printed
+def test_former_modules_have_only_what_pickles_name():
+    for module, homes in pickle_names._MOVED.items():
+        for name in " ".join(homes.values()).split():
+            assert callable(getattr(sys.modules[module], name.partition("=")[0]))
+    with pytest.raises(ImportError):
+        from engine.model import load  # noqa: F401
+    with pytest.raises(ImportError):
+        importlib.import_module("engine.builder")
