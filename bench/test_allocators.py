@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from memory import WORKLOADS, HostSource, Lifetime, allocator_names, create_allocator, plan
+from devices import HostSource
+from memory import WORKLOADS, Lifetime, allocator_names, create_allocator, plan
 
 
 @pytest.fixture(params=allocator_names())

@@ -130,7 +130,6 @@ def test_former_modules_have_only_what_pickles_name():
     for module, homes in pickle_names._MOVED.items():
         for name in " ".join(homes.values()).split():
             assert callable(getattr(sys.modules[module], name.partition("=")[0]))
-    with pytest.raises(ImportError):
-        from engine.model import load  # noqa: F401
+    assert not hasattr(sys.modules["engine.model"], "load")
     with pytest.raises(ImportError):
         importlib.import_module("engine.builder")

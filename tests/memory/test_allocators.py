@@ -7,9 +7,9 @@ import random
 import pytest
 
 import memory.registry
+from devices import HostSource
 from memory import (
     WORKLOADS,
-    HostSource,
     NaiveAllocator,
     OutOfMemoryError,
     PooledAllocator,

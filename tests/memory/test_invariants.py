@@ -25,7 +25,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from memory import HostSource, InvalidFreeError, OutOfMemoryError, Stats, create_allocator
+from devices import HostSource
+from memory import InvalidFreeError, OutOfMemoryError, Stats, create_allocator
 
 SIZES = st.one_of(
     st.integers(0, 2000), st.integers(0, 1 << 22), st.sampled_from([4096, 1 << 16, 1 << 21])
@@ -257,7 +258,7 @@ def test_fork_while_another_thread_allocates(name, frequent_switches):
 
 INTERRUPTED = """
 import _thread, itertools, random, signal, sys, time
-from memory import HostSource, PooledAllocator
+from memory import PooledAllocator
 
 pool = PooledAllocator(HostSource())
 generator = random.Random(0)
