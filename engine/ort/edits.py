@@ -38,7 +38,7 @@ class Edits:
 def write_optimised(executable: Executable, path: Path, tidy: bool) -> None:
     from engine.frontends.onnx.importer import OnnxGraph
     from engine.frontends.onnx.protos import parse_model
-    from engine.frontends.onnx.tidying import write_model
+    from engine.frontends.onnx.simplify import write_model
 
     with executable.compiler.reading() as source:
         portable = source.portable()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from engine.frontends.onnx.ops import arithmetic
+from engine.frontends.onnx.ops.standard.math import arithmetic
 from engine.frontends.onnx.registry import OPERATORS, Operator
 from tests.engine.random_graphs import check_seed, random_case
 

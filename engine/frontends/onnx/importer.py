@@ -18,7 +18,7 @@ from devices.kernel.dtypes import Array
 from devices.kernel.symbolic import Dim, same
 from engine.errors import EngineError, ModelError, UnsupportedError
 from engine.files.held import Folder
-from engine.frontends.onnx.declared import declared_type
+from engine.frontends.onnx.declared_types import declared_type
 from engine.frontends.onnx.halves import EXACT, widen_halves
 from engine.frontends.onnx.protos import (
     MAX_NESTING,

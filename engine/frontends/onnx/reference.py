@@ -7,9 +7,9 @@ from typing import Any
 
 import onnx
 
-from engine.frontends.onnx.forest import MAX_DEPTH
-from engine.frontends.onnx.ops.detection import MOST_SAMPLES
-from engine.frontends.onnx.ops.signal import MAX_LENGTH
+from engine.frontends.onnx.ops.ml.tree_tables import MAX_DEPTH
+from engine.frontends.onnx.ops.standard.math.signal import MAX_LENGTH
+from engine.frontends.onnx.ops.standard.nn.detection import MOST_SAMPLES
 from engine.frontends.onnx.registry import OPERATORS, Operator
 from engine.ir.sizes import MAX_RANK, MOST_SIZES
 from engine.ir.tracer import FOLD_FREELY

@@ -13,7 +13,7 @@ import engine
 import engine.ort as ort
 from devices import counters
 from engine import host_functions
-from engine.frontends.onnx import tidying
+from engine.frontends.onnx import simplify
 from engine.ort import errors
 from engine.ort.type_helper import TypeHelper
 from tests.engine.samples import assert_close, dense, dense_answer, normal, proto
@@ -92,7 +92,7 @@ def test_free_dimensions_are_fixed_as_in_onnxruntime(way, key):
 
 @pytest.mark.parametrize("most", [0, 1 << 30])
 def test_the_optimised_model_is_plain_onnx_with_constants_folded(most, tmp_path, monkeypatch):
-    monkeypatch.setattr(tidying, "_MOST_INSIDE", most)
+    monkeypatch.setattr(simplify, "_MOST_INSIDE", most)
     text = """g (float[1,4,5,5] x) => (float[1,8,3,3] y) {
         k = Constant <value_float = 2.0> ()  v = Mul(w, k)  c = Conv(x, v)
         n = BatchNormalization(c, scale, shift, shift, scale)

@@ -3,8 +3,8 @@
 import importlib
 import pkgutil
 
-for _family in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_family.name}")
+for _family in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_family.name)
 
 #: Defined last: an operator that is registered once this exists is a user's.
 COMPLETE = True

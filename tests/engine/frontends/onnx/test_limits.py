@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from engine import EngineError, ModelError, UnsupportedError
-from engine.frontends.onnx.ops.detection import MOST_SAMPLES
-from engine.frontends.onnx.ops.signal import MAX_LENGTH
+from engine.frontends.onnx.ops.standard.math.signal import MAX_LENGTH
+from engine.frontends.onnx.ops.standard.nn.detection import MOST_SAMPLES
 from engine.graph.primitives import Map
 from engine.ir.sizes import MAX_RANK, MOST_SIZES
 from engine.ir.tracer import FOLD_FREELY

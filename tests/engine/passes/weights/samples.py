@@ -7,7 +7,7 @@ import numpy as np
 
 import engine
 from devices.kernel.kernels import Product
-from engine.frontends.onnx.ops.block_formats import _NF4
+from engine.frontends.onnx.ops.contrib.block_quantised import _NF4
 from tests.devices.harness import fenced
 from tests.engine.frontends.onnx.harness import model_of, normal
 

@@ -1,0 +1,1 @@
+"""ONNX Runtime's attention operators, with their KV caches and position encodings."""

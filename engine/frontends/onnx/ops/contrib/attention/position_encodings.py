@@ -1,0 +1,149 @@
+"""The rotary embeddings and the biases by distance of com.microsoft."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from devices.kernel.dtypes import F64, I64
+from engine import ir
+from engine.frontends.onnx.ops.contrib.attention.packed_and_paged import restore_padding
+from engine.frontends.onnx.ops.contrib.fused import DOMAIN, biased
+from engine.frontends.onnx.ops.standard.nn.attention import (
+    broadcast_to,
+    join_heads,
+    require_shape,
+    rotate,
+    rows_at,
+    split_heads,
+)
+from engine.frontends.onnx.registry import operator
+from engine.ir import Expr, Shape, Value
+
+
+def _tables(cos: Value, sin: Value, rotated: int) -> tuple[Value, Value]:
+    if not rotated:
+        return cos, sin
+    pairs = rotated // 2
+    ir.require(cos.shape[-1] >= pairs, "the caches are narrower than ", pairs)
+    ir.require(sin.shape[-1] >= pairs, "the caches are narrower than ", pairs)
+    return ir.narrow(cos, -1, 0, pairs), ir.narrow(sin, -1, 0, pairs)
+
+
+def _heads(x: Value, count: int, cos: Value) -> Value:
+    return x if x.rank == 4 else split_heads(x, count or x.shape[-1] // (2 * cos.shape[-1]))
+
+
+@operator("RotaryEmbedding", domain=DOMAIN)
+def rotary_embedding(
+    x: Value,
+    positions: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,  # it only allows more tokens than the caches have rows
+    scale: float = 1.0,  # it only matters to whoever fills the caches
+) -> Value:
+    cos, sin = _tables(cos, sin, rotary_embedding_dim)
+    heads = _heads(x, num_heads, cos)
+    if positions.rank < 2:
+        positions = ir.reshape(positions, [1, 1]).cast(I64) + ir.arange(heads.shape[2])
+    y = rotate(heads, rows_at(cos, positions), rows_at(sin, positions), interleaved)
+    return y if x.rank == 4 else join_heads(y)
+
+
+@operator("MRotaryEmbedding", domain=DOMAIN)
+def multimodal_rotary_embedding(
+    x: Value,
+    positions: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    mrope_section: Sequence[int],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    """Each pair turns by a token's time, row or column, which lie in runs or take turns."""
+    if len(mrope_section) != 3 or min(mrope_section) < 0 or mrope_layout not in (0, 1):
+        raise ir.invalid("mrope_section must be 3 counts, and mrope_layout 0 or 1")
+    cos, sin = _tables(cos, sin, rotary_embedding_dim)
+    heads, pairs = _heads(x, num_heads, cos), sum(mrope_section)
+    require_shape(positions, [3, heads.shape[0], heads.shape[2]], "position_ids")
+    for table in (cos, sin):
+        require_shape(table, [table.shape[0], pairs], "a cache of as many pairs as mrope_section")
+    kinds = np.repeat(range(3), mrope_section)
+    if mrope_layout:
+        turn, kinds = np.divmod(range(pairs), 3)
+        kinds *= turn < np.take(mrope_section, kinds)
+    own = ir.move_axis(ir.take(positions, ir.constant(kinds, I64), 0), 0, 2)
+
+    def angles(table: Value) -> Value:
+        chosen = ir.widened(ir.tabulate(own.shape, lambda i: table[own[i], i[2]]))
+        return chosen if scale == 1 else chosen * scale
+
+    y = rotate(heads, angles(cos), angles(sin), interleaved)
+    return y if x.rank == 4 else join_heads(y)
+
+
+@operator("GemmaRotaryEmbedding", domain=DOMAIN)
+def gemma_rotary_embedding(angles: Value, *operands: Value) -> list[Value]:
+    """The queries and the keys are each followed by their copy with the halves turned."""
+    cos, sin = (ir.unsqueeze(function(angles), [1]) for function in (ir.cos, ir.sin))
+    pairs = zip(operands[::2], operands[1::2], strict=True)
+    return [(x.cast(cos.dtype) * cos + y.cast(cos.dtype) * sin).cast(x.dtype) for x, y in pairs]
+
+
+@operator("RelativePositionBias", domain=DOMAIN)
+def relative_position_bias(
+    table: Value, queries: Value, keys: Value, *, max_distance: int, is_bidirectional: int = 0
+) -> Value:
+    """That of T5: near keys have a bucket each, and far ones share them by their logarithm."""
+    buckets, heads = map(ir.static_size, table.shape)
+    table = ir.reshape(table, [heads, buckets])  # It is declared with its sizes swapped.
+    side = buckets // 2 if is_bidirectional else buckets
+    exact = side // 2
+    if not 0 < exact < max_distance:
+        raise ir.invalid(f"{buckets} buckets do not suit a max_distance of {max_distance}")
+
+    def bucket(i: Shape) -> Expr:
+        ahead = ir.index(i[1] - i[0])
+        distance = abs(ahead) if is_bidirectional else ir.maximum(-ahead, 0)
+        ratio = ir.maximum(distance, exact).cast(F64) / exact
+        # A distance at the very start of a bucket must not round into the one before.
+        far = ir.log(ratio) * ((side - exact) / math.log(max_distance / exact)) + 1e-9
+        own = ir.where(distance < exact, distance, ir.minimum(far.cast(I64) + exact, side - 1))
+        return own + ir.where(ahead > 0, ir.const(side, I64), 0) if is_bidirectional else own
+
+    places = ir.tabulate([*ir.dims(queries), *ir.dims(keys)], bucket)
+    return ir.unsqueeze(ir.take(table, places, 1), [0])
+
+
+@operator("GatedRelativePositionBias", domain=DOMAIN)
+def gated_relative_position_bias(
+    q: Value,
+    q_bias: Value,
+    bias: Value,
+    weights: Value,
+    gate_bias: Value,
+    gains: Value,
+    order: Value | None = None,
+    *,
+    num_heads: int,
+) -> Value:
+    queries = biased(q, q_bias)
+    heads = split_heads(queries if order is None else restore_padding(queries, order), num_heads)
+    sums = biased(ir.matmul(heads, ir.widened(weights)), gate_bias)
+    update, reset = (
+        ir.sigmoid(ir.reduce("add", half, [-1], keepdims=True))
+        for half in ir.split(sums, -1, [sums.shape[-1] // 2] * 2)
+    )
+    gate = update * (reset * ir.reshape(ir.widened(gains), [num_heads, 1, 1]) - 1) + 2
+    shape = (*heads.shape[:3], heads.shape[2])
+    return (gate * broadcast_to(ir.widened(bias), shape, "rel_pos")).cast(q.dtype)

@@ -1,0 +1,1 @@
+"""Arithmetic, activations, reductions, matrix products, transforms and random numbers."""

@@ -1,0 +1,269 @@
+"""RNN, GRU and LSTM. One product projects the inputs of all steps; the loop has only the rest."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from devices.kernel.dtypes import I64
+from engine import ir
+from engine.frontends.onnx.ops.standard.control_flow import reversed_rows
+from engine.frontends.onnx.ops.standard.math import activations
+from engine.frontends.onnx.ops.standard.nn.attention import require_shape
+from engine.frontends.onnx.registry import operator
+from engine.ir import Dim, Value
+from engine.ir.collecting import collect
+from engine.ir.loops import Trip
+from engine.ir.sequences import row
+
+Activation = Callable[[Value], Value]
+#: Multiplies rows by a direction's matrix. It also gets the direction, and "W" or "R".
+Multiply = Callable[[Value, Value, int, str], Value]
+
+_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+#: Each function, and the defaults of the alpha and the beta that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
+    "relu": (activations.relu, {}),
+    "tanh": (ir.tanh, {}),
+    "sigmoid": (ir.sigmoid, {}),
+    "affine": (activations.affine, {"alpha": 1, "beta": 0}),
+    "leakyrelu": (activations.leaky_relu, {"alpha": 0.01}),
+    "thresholdedrelu": (activations.thresholded_relu, {"alpha": 1}),
+    "scaledtanh": (activations.scaled_tanh, {"alpha": 1, "beta": 1}),
+    "hardsigmoid": (activations.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "elu": (activations.elu, {"alpha": 1}),
+    "softsign": (activations.softsign, {}),
+    "softplus": (activations.softplus, {}),
+}
+
+
+@dataclass(frozen=True)
+class _Direction:
+    """One direction's `[hidden, gates * hidden]` recurrent weights, biases and activations."""
+
+    number: int
+    weights: Value
+    input_bias: Value
+    hidden_bias: Value
+    functions: Sequence[Activation]
+    clip: float | None
+
+    def gates(self, x: Value, first: int, count: int = 1) -> Value:
+        hidden = self.weights.shape[0]
+        return ir.narrow(x, -1, first * hidden, count * hidden)
+
+    def activated(self, function: int, x: Value) -> Value:
+        clipped = x if self.clip is None else ir.clip(x, -self.clip, self.clip)
+        return self.functions[function](clipped)
+
+
+#: Gives the next states, of which the first is the output, from a projected input and the states.
+Step = Callable[[Value, list[Value]], list[Value]]
+#: Gives the bias that can be added to the projected inputs, and the step.
+Cell = Callable[[_Direction], tuple[Value, Step]]
+
+
+@operator("RNN", since=7)
+def rnn(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    **attributes: Any,
+) -> list[Value]:
+    def cell(d: _Direction) -> tuple[Value, Step]:
+        def step(projected: Value, states: list[Value]) -> list[Value]:
+            return [d.activated(0, projected + ir.matmul(states[0], d.weights))]
+
+        return d.input_bias + d.hidden_bias, step
+
+    return _Layer(**attributes).run(cell, 1, ["Tanh"], x, w, r, b, lengths, [h])
+
+
+@operator("GRU", since=7)
+def gru(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    *,
+    linear_before_reset: int = 0,
+    **attributes: Any,
+) -> list[Value]:
+    def cell(d: _Direction) -> tuple[Value, Step]:
+        def step(projected: Value, states: list[Value]) -> list[Value]:
+            (old,) = states
+            weights = d.weights if linear_before_reset else d.gates(d.weights, 0, 2)
+            product = ir.matmul(old, weights)
+            update, reset = (
+                d.activated(0, d.gates(projected, n) + d.gates(product, n)) for n in range(2)
+            )
+            if linear_before_reset:
+                memory = reset * (d.gates(product, 2) + d.gates(d.hidden_bias, 2))
+            else:
+                memory = ir.matmul(reset * old, d.gates(d.weights, 2))
+            return [(1 - update) * d.activated(1, d.gates(projected, 2) + memory) + update * old]
+
+        bias = d.input_bias + d.hidden_bias
+        if linear_before_reset:
+            bias = ir.concat([d.gates(bias, 0, 2), d.gates(d.input_bias, 2)], 0)
+        return bias, step
+
+    return _Layer(**attributes).run(cell, 3, ["Sigmoid", "Tanh"], x, w, r, b, lengths, [h])
+
+
+def _in_floats(rows: Value, matrix: Value, direction: int, name: str) -> Value:
+    return ir.matmul(rows, matrix)
+
+
+@operator("LSTM", since=7)
+def lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    c: Value | None = None,
+    peepholes: Value | None = None,
+    *,
+    input_forget: int = 0,
+    multiply: Multiply = _in_floats,
+    **attributes: Any,
+) -> list[Value]:
+    if peepholes is not None:
+        require_shape(peepholes, [r.shape[0], 3 * r.shape[-1]], "P")
+
+    def cell(d: _Direction) -> tuple[Value, Step]:
+        peeps = None if peepholes is None else _of_direction(peepholes, d.number)
+
+        def step(projected: Value, states: list[Value]) -> list[Value]:
+            sums, old = projected + multiply(states[0], d.weights, d.number, "R"), states[1]
+
+            def gate(n: int, memory: Value) -> Value:
+                total = d.gates(sums, n)
+                return d.activated(
+                    0, total if peeps is None else total + d.gates(peeps, n) * memory
+                )
+
+            admit = gate(0, old)
+            keep = 1 - admit if input_forget else gate(2, old)
+            memory = keep * old + admit * d.activated(1, d.gates(sums, 3))
+            return [gate(1, memory) * d.functions[2](memory), memory]
+
+        return d.input_bias + d.hidden_bias, step
+
+    names = ["Sigmoid", "Tanh", "Tanh"]
+    return _Layer(**attributes).run(cell, 4, names, x, w, r, b, lengths, [h, c], multiply)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """The attributes that the three operators share."""
+
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    activations: Sequence[str] = ()
+    clip: float | None = None
+    direction: str = "forward"
+    hidden_size: int | None = None
+    layout: int = 0
+
+    def run(
+        self,
+        cell: Cell,
+        gates: int,
+        defaults: list[str],
+        x: Value,
+        w: Value,
+        r: Value,
+        b: Value | None,
+        lengths: Value | None,
+        initial: Sequence[Value | None],
+        multiply: Multiply = _in_floats,
+    ) -> list[Value]:
+        if self.direction not in _REVERSED or (x.rank, r.rank) != (3, 3):
+            raise ir.invalid(f"X and R need 3 axes, and a direction among {', '.join(_REVERSED)}")
+        count, dtype = len(_REVERSED[self.direction]), x.dtype
+        hidden = r.shape[-1] if self.hidden_size is None else self.hidden_size
+        x = ir.widened(self._time_first(x))
+        _, batch, width = x.shape
+        require_shape(w, [count, gates * hidden, width], "W")
+        require_shape(r, [count, gates * hidden, hidden], "R")
+        b = ir.full([count, 2 * gates * hidden], 0, dtype) if b is None else b
+        require_shape(b, [count, 2 * gates * hidden], "B")
+        blank = ir.full([count, batch, hidden], 0, dtype)
+        states = [blank if state is None else self._time_first(state) for state in initial]
+        for state in states:
+            require_shape(state, [count, batch, hidden], "an initial state")
+        if lengths is not None:
+            require_shape(lengths, [batch], "sequence_lens")
+            lengths = _checked_lengths(lengths, x.shape[0])
+        functions = list(self._functions(defaults, count))
+        results = []
+        for n, backwards in enumerate(_REVERSED[self.direction]):
+            biases = ir.split(_of_direction(b, n), 0, [gates * hidden] * 2)
+            weights = ir.transpose(_of_direction(r, n), [1, 0])
+            own = functions[n * len(defaults) : (n + 1) * len(defaults)]
+            bias, step = cell(_Direction(n, weights, biases[0], biases[1], own, self.clip))
+            projected = multiply(x, ir.transpose(_of_direction(w, n), [1, 0]), n, "W") + bias
+            first = [_of_direction(state, n) for state in states]
+            results.append(_unroll(step, projected, first, lengths, backwards))
+        outputs, *finals = zip(*results)
+        y = ir.stack(outputs, 1)
+        y = ir.move_axis(y, 2, 0) if self.layout else y
+        return [v.cast(dtype) for v in (y, *(self._time_first(ir.stack(f)) for f in finals))]
+
+    def _time_first(self, x: Value) -> Value:
+        return ir.move_axis(x, 1, 0) if self.layout else x
+
+    def _functions(self, defaults: list[str], directions: int) -> Iterator[Activation]:
+        names = self.activations or defaults * directions
+        if len(names) < len(defaults) * directions:
+            raise ir.invalid(f"it needs {len(defaults)} activations for each direction")
+        given = {"alpha": iter(self.activation_alpha), "beta": iter(self.activation_beta)}
+        for name in names:
+            if name.lower() not in _ACTIVATIONS:
+                raise ir.invalid(f"there is no activation {name!r}")
+            function, usual = _ACTIVATIONS[name.lower()]
+            yield partial(function, **{key: next(given[key], usual[key]) for key in usual})
+
+
+def _unroll(
+    step: Step, projected: Value, initial: list[Value], lengths: Value | None, backwards: bool
+) -> list[Value]:
+    """The output of every step, and then the last states."""
+    steps = ir.from_dims(projected.shape[:1], shape=())
+
+    def trip(number: Value, states: list[Value]) -> Trip:
+        time = steps - 1 - number if backwards else number
+        following = step(row(projected, time), states)
+        if lengths is None:
+            return Trip(following, None, following[:1])
+        active = time < lengths
+        kept = [ir.where(active, new, old) for new, old in zip(following, states)]
+        return Trip(kept, None, [ir.where(active, following[0], 0)])
+
+    finals, (outputs,) = collect(trip, initial, steps)
+    if lengths is not None:
+        finals = [ir.where(lengths > 0, state, 0) for state in finals]
+    return [reversed_rows(outputs) if backwards else outputs, *finals]
+
+
+def _checked_lengths(lengths: Value, steps: Dim) -> Value:
+    """The lengths as an int64 column."""
+
+    def at(i: ir.Shape) -> ir.Expr:
+        length = lengths[i[0]].cast(I64)
+        fault = ir.fault(length.dtype, "a sequence length is out of range")
+        return ir.when((length >= 0) & (length <= steps), length, fault)
+
+    return ir.tabulate([lengths.shape[0], 1], at)
+
+
+def _of_direction(x: Value, number: int) -> Value:
+    return ir.widened(ir.tabulate(x.shape[1:], lambda i: x[(number, *i)]))
