@@ -23,7 +23,7 @@ from engine.ir.maps import (
     when,
     wrap,
 )
-from engine.ir.sizes import axes_of, axis_of, check_rank, invalid, require_same
+from engine.ir.sizes import axes_of, axis_of, check_rank, invalid, require_same, require_shape
 from engine.ir.tracer import tracer
 
 T = TypeVar("T")
@@ -94,6 +94,13 @@ def expand(x: Value, shape: Sequence[Dim]) -> Value:
     """Broadcasts `x` and `shape` together."""
     whole = broadcast_shapes(x.shape, checked_shape(shape))
     return tabulate(whole, lambda i: x[broadcast_index(i, x.shape, whole)])
+
+
+def broadcast_to(x: Value, shape: Sequence[Dim], what: str) -> Value:
+    """Like `expand`, but `x` may not stretch `shape`."""
+    expanded = expand(x, shape)
+    require_shape(expanded, shape, what)
+    return expanded
 
 
 def narrow(x: Value, axis: int, start: Dim, count: Dim, step: Dim = 1) -> Value:
@@ -196,4 +203,12 @@ def take(x: Value, indices: Value, axis: int) -> Value:
     return tabulate(
         replaced(x.shape, axis, *indices.shape),
         lambda i: x[(*i[:axis], wrap(indices[i[axis:end]], x.shape[axis]), *i[end:])],
+    )
+
+
+def rows_at(table: Value, positions: Value) -> Value:
+    """The rows of a matrix. Unlike with `take`, a negative position is an error."""
+    require_shape(table, [None, None], "a table")
+    return tabulate(
+        [*positions.shape, table.shape[1]], lambda i: table[positions[i[:-1]].cast(I64), i[-1]]
     )

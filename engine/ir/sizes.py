@@ -122,6 +122,15 @@ def require_same(a: Dim, b: Dim, what: str) -> Dim:
     return simplify([a if isinstance(a, int) else b])[0]
 
 
+def require_shape(x: Value, shape: Sequence[Dim | None], what: str) -> None:
+    """None stands for any size."""
+    if x.rank != len(shape):
+        raise invalid(f"{what} must have {len(shape)} axes, and is {x.type}")
+    for axis, size in enumerate(shape):
+        if size is not None:
+            require_same(x.shape[axis], size, f"axis {axis} of {what} and the size it must have")
+
+
 def read_sizes(value: Value) -> tuple[Dim, ...]:
     """Binds a new symbol to each element, which makes the host wait for the tensor."""
     state = tracer()

@@ -8,15 +8,13 @@ import numpy as np
 
 from devices.kernel.dtypes import F32, I32, U8, dtype_named, is_float
 from devices.kernel.formats import Codes, Format, Part
-from engine import ir
+from engine import ir, nn
 from engine.frontends.onnx.ops.contrib.fused import (
     DOMAIN,
     activated,
     biased,
-    simplified_layer_normalization,
     skip_simplified_layer_normalization,
 )
-from engine.frontends.onnx.ops.standard.nn.attention import require_shape
 from engine.frontends.onnx.ops.standard.nn.quantisation import dequantised
 from engine.frontends.onnx.ops.standard.tensor.casts import converted
 from engine.frontends.onnx.registry import operator
@@ -103,7 +101,7 @@ def _normed(
     if scale is None:
         return a, a
     if skip is None:
-        return simplified_layer_normalization(a, scale, epsilon=epsilon)[0], a
+        return nn.rms_norm(a, scale, epsilon), a
     y, _, _, total = skip_simplified_layer_normalization(a, skip, scale, epsilon=epsilon)
     return y, total
 
@@ -178,7 +176,7 @@ def four_bit_floats(codes: Value, scales: Value, block: int) -> Value:
     if codes.dtype != U8 or block < 1:
         raise ir.invalid("the weights must be uint8, and block_size positive")
     *rows, width = codes.shape
-    require_shape(scales, [*rows, ir.ceil_div(2 * width, block)], "the scales")
+    ir.require_shape(scales, [*rows, ir.ceil_div(2 * width, block)], "the scales")
     table = ir.constant(np.arange(16, dtype=U8).view(dtype_named("float4_e2m1fn")).astype(F32))
     return ir.decoded(Codes(4, block, 0, table=True), [codes, scales, table], 2 * width)
 

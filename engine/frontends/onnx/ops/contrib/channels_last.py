@@ -5,7 +5,6 @@ from typing import Any
 from engine import ir
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN, biased, fused_conv
 from engine.frontends.onnx.ops.standard.math.activations import swish
-from engine.frontends.onnx.ops.standard.nn.attention import broadcast_to
 from engine.frontends.onnx.ops.standard.nn.convolution import conv
 from engine.frontends.onnx.ops.standard.nn.normalisation import group_normalization
 from engine.frontends.onnx.ops.standard.nn.pooling import max_pool
@@ -73,6 +72,6 @@ def skip_group_norm(
         skip = ir.unsqueeze(skip, range(1, x.rank - 1))
     elif not channels_last:
         skip = _last(skip)
-    total = biased(image, bias) + broadcast_to(ir.widened(skip), image.shape, "skip")
+    total = biased(image, bias) + ir.broadcast_to(ir.widened(skip), image.shape, "skip")
     results = group_norm(total, gamma, beta, **attributes), total
     return [(y if channels_last else _first(y)).cast(x.dtype) for y in results]

@@ -14,7 +14,6 @@ from engine.frontends.onnx.ops.contrib.block_quantised import as_float8, fields,
 from engine.frontends.onnx.ops.contrib.expert_routing import Routing
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN, clamped_swiglu
 from engine.frontends.onnx.ops.standard.math import activations
-from engine.frontends.onnx.ops.standard.nn.attention import require_shape
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
 
@@ -55,7 +54,7 @@ class _Layer:
         if self.factor is not None:
             y *= routing.chosen(ir.reshape(self.factor, [experts, 1, 1]))
         if self.bias is not None:
-            require_shape(self.bias, [experts, outputs], "the bias of the experts")
+            ir.require_shape(self.bias, [experts, outputs], "the bias of the experts")
             y += ir.unsqueeze(own(self.bias), [1])
         return y
 
@@ -80,7 +79,7 @@ class _Mixture:
         """`layers` are the first, the second and any third. `shares` replace the softmax."""
         experts = ir.static_size(layers[0].weights.shape[0])
         rows = ir.reshape(ir.widened(x), [ir.product(x.shape[:-1]), x.shape[-1]])
-        require_shape(logits, [rows.shape[0], experts], "router_probs")
+        ir.require_shape(logits, [rows.shape[0], experts], "router_probs")
         if not 1 <= self.k <= experts:
             raise ir.invalid(f"k is {self.k}, and there are {experts} experts")
         choices = ir.argsort(logits, 1, descending=True, k=self.k)
@@ -99,7 +98,7 @@ class _Mixture:
                 raise ir.invalid("use_sparse_mixer needs a k of 2")
             return _sparse_mixer(logits, choices, of_choices(logits))
         if shares is not None:
-            require_shape(shares, list(logits.shape), "router_weights")
+            ir.require_shape(shares, logits.shape, "router_weights")
             weights = of_choices(ir.widened(shares))
             total = ir.reduce("add", weights, [1], keepdims=True)
             is_normalised = self.normalize_routing_weights
@@ -221,7 +220,7 @@ def _integers(
 def _four_bits(codes: Value, scales: Value, length: int, block: int, along_rows: bool) -> Value:
     """The codes are declared `[experts, inputs, outputs / 2]`, whichever way they are packed."""
     experts, outputs, _ = scales.shape
-    require_shape(codes, [experts, length, outputs // 2], "the experts' weights")
+    ir.require_shape(codes, [experts, length, outputs // 2], "the experts' weights")
     shape = [experts, outputs, length // 2]
 
     def pair(i: Shape) -> Expr:
@@ -240,7 +239,7 @@ def _eight_bits(codes: Value, scales: Value | None, length: int, block: int) -> 
         return codes.cast(F32)
     experts, outputs, _ = codes.shape
     blocks = ir.ceil_div(length, block)
-    require_shape(scales, [experts, ir.ceil_div(outputs, block), blocks], "the experts' scales")
+    ir.require_shape(scales, [experts, ir.ceil_div(outputs, block), blocks], "the experts' scales")
     of_rows = ir.take(scales, ir.tabulate([outputs], lambda i: ir.index(i[0] // block)), 1)
     return ir.decoded(Codes(8, block, 0), [codes, of_rows], length)
 

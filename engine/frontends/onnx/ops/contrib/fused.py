@@ -6,10 +6,9 @@ from functools import partial
 from typing import Any
 
 from devices.kernel.dtypes import I32
-from engine import ir
+from engine import ir, nn
 from engine.frontends.onnx.ops.standard.math import activations
 from engine.frontends.onnx.ops.standard.math.matmul import gemm
-from engine.frontends.onnx.ops.standard.nn.attention import broadcast_to, require_shape, rows_at
 from engine.frontends.onnx.ops.standard.nn.convolution import conv
 from engine.frontends.onnx.registry import operator
 from engine.ir import Value
@@ -40,12 +39,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], Sequence[str]]] = {
 }
 
 
-def _inverse_rms(x: Value, axes: list[int], epsilon: float) -> Value:
-    return 1 / ir.sqrt(ir.mean(x * x, axes, keepdims=True) + epsilon)
-
-
 def _row_vector(vector: Value, x: Value, what: str) -> Value:
-    require_shape(vector, [x.shape[-1]], what)
+    ir.require_shape(vector, [x.shape[-1]], what)
     return vector.cast(x.dtype)
 
 
@@ -53,16 +48,12 @@ def _normalised(
     x: Value, gamma: Value, beta: Value | None, epsilon: float, centred: bool = True
 ) -> tuple[Value, Value, Value]:
     """The rows of a widened tensor normalised, with their means and inverse deviations."""
-    mean = ir.mean(x, [-1], keepdims=True) if centred else ir.full([*x.shape[:-1], 1], 0, x.dtype)
-    deviations = x - mean if centred else x
-    inverse = _inverse_rms(deviations, [-1], epsilon)
-    y = deviations * inverse * _row_vector(gamma, x, "gamma")
-    return y if beta is None else y + _row_vector(beta, x, "beta"), mean, inverse
+    y, mean, inverse = nn.standardised(x, [-1], epsilon, centred)
+    return biased(y * _row_vector(gamma, x, "gamma"), beta), mean, inverse
 
 
 def _with_skip(x: Value, skip: Value, bias: Value | None) -> Value:
-    total = ir.widened(x) + broadcast_to(ir.widened(skip), x.shape, "skip")
-    return total if bias is None else total + _row_vector(bias, total, "bias")
+    return biased(ir.widened(x) + ir.broadcast_to(ir.widened(skip), x.shape, "skip"), bias)
 
 
 @operator("SkipLayerNormalization", domain=DOMAIN)
@@ -89,17 +80,6 @@ def skip_simplified_layer_normalization(
     return [y.cast(x.dtype), mean, inverse, total.cast(x.dtype)]
 
 
-@operator("SimplifiedLayerNormalization")
-def simplified_layer_normalization(
-    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> list[Value]:
-    """ONNX Runtime puts this one into the standard domain."""
-    wide = ir.widened(x)
-    inverse = _inverse_rms(wide, list(range(ir.axis_of(axis, x.rank), x.rank)), epsilon)
-    y = wide * inverse * broadcast_to(scale.cast(wide.dtype), x.shape, "the scale")
-    return [y.cast(scale.dtype), inverse]
-
-
 @operator("EmbedLayerNormalization", domain=DOMAIN)
 def embed_layer_normalization(
     ids: Value,
@@ -116,12 +96,12 @@ def embed_layer_normalization(
     mask_index_type: int = 1,
 ) -> list[Value]:
     batch, tokens = ids.shape
-    total = ir.widened(rows_at(words, ids))
-    others = [rows_at(places, ir.arange(tokens) if positions is None else positions)]
+    total = ir.widened(ir.rows_at(words, ids))
+    others = [ir.rows_at(places, ir.arange(tokens) if positions is None else positions)]
     if segments is not None and segment_ids is not None:
-        others.append(rows_at(segments, segment_ids))
+        others.append(ir.rows_at(segments, segment_ids))
     for other in others:
-        total += broadcast_to(ir.widened(other), total.shape, "an embedding")
+        total += ir.broadcast_to(ir.widened(other), total.shape, "an embedding")
     y, _, _ = _normalised(total, gamma, beta, epsilon)
     if mask is None:
         lengths = ir.full([batch], 0, I32)
@@ -138,21 +118,17 @@ def biased(x: Value, bias: Value | None) -> Value:
 @operator("Gelu", domain=DOMAIN)
 @operator("BiasGelu", domain=DOMAIN)
 def gelu(x: Value, bias: Value | None = None) -> Value:
-    wide = biased(x, bias)
-    return (0.5 * wide * (1 + ir.erf(wide * math.sqrt(0.5)))).cast(x.dtype)
+    return activations.gelu(biased(x, bias)).cast(x.dtype)
 
 
 @operator("FastGelu", domain=DOMAIN)
 def fast_gelu(x: Value, bias: Value | None = None) -> Value:
-    wide = biased(x, bias)
-    inner = math.sqrt(2 / math.pi) * wide * (1 + 0.044715 * wide * wide)
-    return (0.5 * wide * (1 + ir.tanh(inner))).cast(x.dtype)
+    return activations.gelu(biased(x, bias), approximate="tanh").cast(x.dtype)
 
 
 @operator("QuickGelu", domain=DOMAIN)
 def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
-    wide = ir.widened(x)
-    return (wide * ir.sigmoid(wide * alpha)).cast(x.dtype)
+    return activations.swish(x, alpha=alpha)
 
 
 @operator("BiasSplitGelu", domain=DOMAIN)
@@ -206,8 +182,8 @@ def swiglu(
 def gated_add(x: Value, y: Value, gate: Value, projection: Value | None = None) -> Value:
     if projection is not None:
         gate = activations.sigmoid(ir.matmul(gate, projection))
-    require_shape(y, list(x.shape), "Y")
-    require_shape(gate, [*x.shape[:-1], 1], "the gate")
+    ir.require_shape(y, x.shape, "Y")
+    ir.require_shape(gate, [*x.shape[:-1], 1], "the gate")
     return x + y * gate
 
 
@@ -215,7 +191,7 @@ def gated_add(x: Value, y: Value, gate: Value, projection: Value | None = None) 
 def gated_rms_norm(
     x: Value, scale: Value, gate: Value, *, activation: str = "silu", epsilon: float = 1e-5
 ) -> Value:
-    require_shape(gate, list(x.shape), "the gate")
+    ir.require_shape(gate, x.shape, "the gate")
     heads = [*x.shape[:-1], x.shape[-1] // ir.larger(scale.size, 1), scale.size]
     y, _, _ = _normalised(ir.reshape(ir.widened(x), heads), scale, None, epsilon, centred=False)
     return (ir.reshape(y, x.shape) * activated(ir.widened(gate), activation)).cast(x.dtype)

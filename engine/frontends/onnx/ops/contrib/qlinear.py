@@ -10,7 +10,6 @@ from engine.frontends.onnx.ops.contrib.attention.multi_head import attend_to_sel
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN, embed_layer_normalization
 from engine.frontends.onnx.ops.standard.math import activations
 from engine.frontends.onnx.ops.standard.nn import pooling
-from engine.frontends.onnx.ops.standard.nn.attention import require_shape
 from engine.frontends.onnx.ops.standard.nn.quantisation import (
     dequantize_linear,
     dynamic_quantize_linear,
@@ -164,7 +163,7 @@ def dynamic_quantize_lstm(
     for name, pair in factors.items():
         for factor in pair:
             sizes = [w.shape[0], w.shape[2]][: max(factor.rank, 1)]
-            require_shape(factor, sizes, f"the scale or zero point of {name}")
+            ir.require_shape(factor, sizes, f"the scale or zero point of {name}")
 
     def multiply(rows: Value, matrix: Value, direction: int, name: str) -> Value:
         scale, zero = (ir.take(factor, ir.constant(direction), 0) for factor in factors[name])

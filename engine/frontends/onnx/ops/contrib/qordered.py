@@ -3,17 +3,10 @@
 from collections.abc import Sequence
 
 from devices.kernel.dtypes import F32, I8
-from engine import ir
-from engine.frontends.onnx.ops.contrib.attention.multi_head import PENALTY, masked
+from engine import ir, nn
+from engine.frontends.onnx.ops.contrib.attention.multi_head import masks
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN, gelu
 from engine.frontends.onnx.ops.contrib.qlinear import matmul_integer_to_float
-from engine.frontends.onnx.ops.standard.nn.attention import (
-    grouped_matmul,
-    join_heads,
-    scores_of,
-    split_heads,
-    within_window,
-)
 from engine.frontends.onnx.ops.standard.nn.normalisation import layer_normalization
 from engine.frontends.onnx.ops.standard.nn.quantisation import dequantize_linear, quantize_linear
 from engine.frontends.onnx.protos import dtype_of
@@ -129,14 +122,16 @@ def ordered_attention(
     def projected(scale: Value, weights: Value, weight_scale: Value, bias: Value) -> Value:
         matrix = _matrix(weights, order_weight)
         y = matmul_integer_to_float(x, matrix, x_scale, weight_scale, bias=bias)
-        return split_heads(_rounded(y, scale), num_heads)
+        return nn.split_heads(_rounded(y, scale), num_heads)
 
     q, k, v = (projected(*operands[n:12:3]) for n in range(3))
     score_scale, weight_scale, y_scale = operands[12:15]
     mask, past, bias = (*operands[15:], None, None, None)[:3]
     if past is not None:
         raise ir.unsupported("past is not implemented")
-    scores = _rounded(scores_of(q, k, 1.0), score_scale) * ir.static_size(q.shape[3]) ** -0.5
-    scores = within_window(masked(scores, mask, bias, PENALTY), 0, -1, 0 if unidirectional else -1)
-    y = grouped_matmul(_rounded(ir.softmax(scores, -1), weight_scale), v)
-    return _steps(join_heads(y), y_scale)
+    mods = [
+        lambda scores: _rounded(scores, score_scale) * ir.static_size(q.shape[3]) ** -0.5,
+        masks(mask, bias, 0 if unidirectional else None),
+    ]
+    y = nn.attention(q, k, v, mods, scale=1.0, prob_mod=lambda p: _rounded(p, weight_scale)).output
+    return _steps(nn.join_heads(y), y_scale)

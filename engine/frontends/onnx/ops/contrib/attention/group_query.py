@@ -1,49 +1,35 @@
 """The attention of decoders, whose samples each have their own count of tokens in a cache."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from devices.kernel.dtypes import I64
-from engine import ir
+from engine import ir, nn
 from engine.frontends.onnx.ops.contrib.attention.kv_cache import storage_of
-from engine.frontends.onnx.ops.contrib.fused import DOMAIN, simplified_layer_normalization
-from engine.frontends.onnx.ops.standard.nn.attention import (
-    broadcast_to,
-    capped,
-    grouped_matmul,
-    join_heads,
-    keep_where,
-    masked_softmax,
-    require_shape,
-    rotate,
-    rows_at,
-    scores_of,
-    split_heads,
-    within_window,
-)
+from engine.frontends.onnx.ops.contrib.fused import DOMAIN
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
 from engine.ir.movement import append_at
 
 
-def in_heads(q: Value, k: Value | None, v: Value | None, heads: int, shared: int) -> list[Value]:
-    """Without keys or values, all three are packed into `q`."""
-    if k is None or v is None:
-        return ir.split(split_heads(q, heads + 2 * shared), 1, [heads, shared, shared])
-    return [split_heads(q, heads), split_heads(k, shared), split_heads(v, shared)]
+def in_heads(
+    parts: Sequence[Any], heads: int, shared: int, norms: Sequence[tuple[Value | None, float]]
+) -> list[Value]:
+    """Q, K and V, which may all be packed into the first. `norms` are for Q and K."""
+    if parts[1] is None or parts[2] is None:
+        qkv = ir.split(nn.split_heads(parts[0], heads + 2 * shared), 1, [heads, shared, shared])
+    else:
+        qkv = list(map(nn.split_heads, parts, (heads, shared, shared)))
+    for n, (weight, epsilon) in enumerate(norms):
+        qkv[n] = qkv[n] if weight is None else nn.rms_norm(qkv[n], weight, epsilon)
+    return qkv
 
 
-def normed(x: Value, weight: Value | None, epsilon: float) -> Value:
-    return x if weight is None else simplified_layer_normalization(x, weight, epsilon=epsilon)[0]
-
-
-def attention_weights(scores: Value, sinks: Value | None) -> Value:
-    """With `sinks`, each head's softmax has one more score, whose weight is dropped."""
-    if sinks is None:
-        return masked_softmax(scores)
-    batch, heads, queries, keys = scores.shape
-    column = broadcast_to(ir.reshape(sinks, [heads, 1, 1]), (batch, heads, queries, 1), "head_sink")
-    return ir.narrow(ir.softmax(ir.concat([scores, column.cast(scores.dtype)], 3), -1), 3, 0, keys)
+def angles_at(positions: Value, cos: Value | None, sin: Value | None) -> tuple[Value, Value]:
+    if cos is None or sin is None:
+        raise ir.invalid("do_rotary needs cos_cache and sin_cache")
+    return ir.rows_at(cos, positions), ir.rows_at(sin, positions)
 
 
 class _Growing:
@@ -152,14 +138,14 @@ def _given_positions(positions: Value, batch: Dim, tokens: Dim, is_first: Dim) -
     return ir.tabulate([batch, tokens], at)
 
 
-def _columns(bias: Value, origins: Value | None, scores: Value, total: Dim) -> Value:
-    """The bias of each key, whose column is its position."""
+def _biased(bias: Value, origins: Value | None, total: Dim, scores: Value) -> Value:
+    """A key's column in `bias` is its position."""
     ir.require(bias.shape[-1] >= total, "attention_bias has fewer keys than ", total)
     bias = ir.narrow(bias, -1, 0, total).cast(scores.dtype)
-    bias = broadcast_to(bias, (*scores.shape[:3], total), "attention_bias")
+    bias = ir.broadcast_to(bias, (*scores.shape[:3], total), "attention_bias")
     if origins is None:
-        return bias
-    return ir.tabulate(
+        return scores + bias
+    return scores + ir.tabulate(
         scores.shape, lambda i: bias[(*i[:3], ir.minimum(origins[i[0]] + i[3], total - 1))]
     )
 
@@ -203,14 +189,14 @@ def group_query_attention(
     **_: object,  # the kinds of quantisation, which the scales' shapes show
 ) -> list[Value]:
     """`allowed` is no attribute. It masks each score further, given the position of its query."""
-    q, k, v = in_heads(q, k, v, num_heads, kv_num_heads)
-    q = normed(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
-    k = normed(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
+    epsilons = q_norm_epsilon or qk_norm_epsilon, k_norm_epsilon or qk_norm_epsilon
+    norms = list(zip((q_norm_weight, k_norm_weight), epsilons))
+    q, k, v = in_heads((q, k, v), num_heads, kv_num_heads, norms)
     batch, _heads, tokens, _size = q.shape
     # A layer that reads another's cache has no keys of its own.
     adds = bool(ir.assume(ir.same(k.shape[2], tokens)) or ir.static_size(k.shape[2] > 0))
     for new in (k, v):
-        require_shape(new, [batch, kv_num_heads, tokens * adds, new.shape[3]], "a key or value")
+        ir.require_shape(new, [batch, kv_num_heads, tokens * adds, new.shape[3]], "a key or value")
     (total,) = ir.dims(total_length)
     lengths = ir.reshape(last_positions, [batch]).cast(I64) + 1
     counts = tokens if query_lengths is None else _valid_counts(query_lengths, batch, tokens)
@@ -218,14 +204,14 @@ def group_query_attention(
     if len(pasts) == 1:
         raise ir.invalid("past_key and past_value must be given together")
     for past in pasts:
-        require_shape(past, [batch, kv_num_heads, *pasts[0].shape[2:3], past.shape[-1]], "the past")
+        ir.require_shape(
+            past, [batch, kv_num_heads, *pasts[0].shape[2:3], past.shape[-1]], "the past"
+        )
     sizes = lengths, counts if adds else 0, tokens * adds, total, pasts[0].shape[2] if pasts else 0
     cache = _Sliding(*sizes, local_window_size) if sliding_window_cache else _Growing(*sizes)
     offsets = cache.starts if adds else ir.maximum(cache.starts - tokens, 0)
 
     if do_rotary:
-        if cos is None or sin is None:
-            raise ir.invalid("do_rotary needs cos_cache and sin_cache")
         if positions is not None:
             is_first = ir.same(total, tokens) if query_lengths is None else 0
             positions = _given_positions(positions, batch, tokens, is_first)
@@ -234,9 +220,9 @@ def group_query_attention(
             positions = ir.unsqueeze(ir.maximum(firsts, 0), [1]) + ir.arange(tokens)
             if query_lengths is not None:  # The padding may lie beyond the tables.
                 positions = ir.minimum(positions, ir.unsqueeze(lengths - 1, [1]))
-        cos, sin = rows_at(cos, positions), rows_at(sin, positions)
-        q = rotate(q, cos, sin, rotary_interleaved)
-        k = rotate(k, cos, sin, rotary_interleaved) if adds else k
+        cos, sin = angles_at(positions, cos, sin)
+        q = nn.rope(q, cos, sin, rotary_interleaved)
+        k = nn.rope(k, cos, sin, rotary_interleaved) if adds else k
 
     def through_cache(past: Value | None, new: Value, factor: Value | None) -> tuple[Value, Value]:
         storage = storage_of(past, factor, kv_cache_bit_width)
@@ -248,23 +234,21 @@ def group_query_attention(
 
     present_key, keys = through_cache(past_key, k, k_scale)
     present_value, values = through_cache(past_value, v, v_scale)
-    scores = capped(scores_of(q, keys, scale or None), softcap)
+    mods = [nn.softcap(softcap)]
     if attention_bias is not None:
-        scores += _columns(attention_bias, cache.origins, scores, total)
+        mods.append(lambda scores: _biased(attention_bias, cache.origins, total, scores))
     ends = lengths if cache.origins is None else lengths - cache.origins
-    scores = keep_where(scores, lambda sample, _, key: ends[sample] > key)
-    left = local_window_size - 1 if local_window_size > 0 else -1
-    scores = near = within_window(scores, offsets, left, 0 if causal else -1)
+    mods.append(nn.keep(lambda i: ends[i[0]] > i[3]))
+    mods.append(nn.window(offsets, local_window_size - 1, 0 if causal else -1))
     if allowed is not None:
-        scores = ir.tabulate(
-            near.shape, lambda i: ir.where(allowed(i, offsets[i[0]] + i[2]), near[i], -math.inf)
-        )
+        mods.append(nn.keep(lambda i: allowed(i, offsets[i[0]] + i[2])))
     if head_sink is None and smooth_softmax == 1:
-        head_sink = ir.full([num_heads], 0, scores.dtype)
-    weights = attention_weights(scores, head_sink)
-    y = join_heads(grouped_matmul(weights, values).cast(q.dtype))
+        head_sink = ir.full([num_heads], 0, q.dtype)
+    y, (*_earlier, scores), weights = nn.attention(
+        q, keys, values, mods, scale=scale or None, may_be_empty=True, sinks=head_sink
+    )
     shown = weights if qk_output == 2 else ir.where(scores > -math.inf, scores, 0)
-    return [y, present_key, present_value, shown.cast(q.dtype)]
+    return [nn.join_heads(y), present_key, present_value, shown.cast(q.dtype)]
 
 
 @operator("SparseAttention", domain=DOMAIN)

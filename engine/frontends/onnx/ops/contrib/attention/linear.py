@@ -8,7 +8,6 @@ from engine import ir
 from engine.frontends.onnx.ops.contrib.attention.ragged import Ragged
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN, activated, biased
 from engine.frontends.onnx.ops.standard.math import activations
-from engine.frontends.onnx.ops.standard.nn.attention import require_shape
 from engine.frontends.onnx.ops.standard.nn.convolution import causal_conv_with_state
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
@@ -41,9 +40,9 @@ class _Recurrence:
         batch, tokens, heads, size = self.v.shape
         key_axis, value_axis = self.key_axis, 5 - self.key_axis
         wanted = [batch, heads, *(self.k.shape[3], size)[:: value_axis - key_axis]]
-        require_shape(state, wanted, "the state")
+        ir.require_shape(state, wanted, "the state")
         for x in (self.q, self.k):
-            require_shape(x, [batch, tokens, x.shape[2], self.k.shape[3]], "a query or key")
+            ir.require_shape(x, [batch, tokens, x.shape[2], self.k.shape[3]], "a query or key")
         readers = ir.larger(self.q.shape[2], heads)
 
         def trip(number: Value, carried: list[Value]) -> Trip:
@@ -156,7 +155,7 @@ def linear_attention(
 def linear_attention_gate(
     a: Value, bias: Value, scale: Value, b: Value | None = None
 ) -> list[Value]:
-    require_shape(scale, [a.shape[-1]], "decay_scale")
+    ir.require_shape(scale, [a.shape[-1]], "decay_scale")
     decay = (activations.softplus(biased(a, bias)) * scale).cast(a.dtype)
     return [decay] if b is None else [decay, activations.sigmoid(b)]
 
@@ -177,7 +176,7 @@ def _activated_decay(
 
 def _captured(x: Value, counts: Value, capacity: int) -> Value:
     """`[batch, tokens, ...]` cut or padded to `capacity` tokens, and zero from each count on."""
-    require_shape(counts, [x.shape[0]], "capture_count")
+    ir.require_shape(counts, [x.shape[0]], "capture_count")
     return ir.tabulate(
         ir.replaced(x.shape, 1, capacity),
         lambda i: ir.when(counts[i[0]].cast(I64) > i[1], ir.padded(x, i, 0), 0),
@@ -328,18 +327,18 @@ def ragged_causal_conv(
         ir.static_size(w.shape[2]),
     )
     history = (taps - 1) * dilation
-    require_shape(w, [channels, 1, taps], "the weights")
-    require_shape(past, [ragged.batch, channels, history], "initial_state")
+    ir.require_shape(w, [channels, 1, taps], "the weights")
+    ir.require_shape(past, [ragged.batch, channels, history], "initial_state")
     if dilation < 1 or group_size < 1 or delta_offset < 0:
         raise ir.invalid("dilation and group_size must be positive, and delta_offset not negative")
     if changes is not None:
         if mask is None or taps != 2:
             raise ir.invalid("kernel_delta needs previous_mask, and a kernel of 2 taps")
         ir.require(changes.shape[1] > delta_offset + 1, "kernel_delta has too few taps")
-        require_shape(
+        ir.require_shape(
             changes, [tokens, changes.shape[1], ir.ceil_div(channels, group_size)], "kernel_delta"
         )
-        require_shape(mask, [tokens, 1], "previous_mask")
+        ir.require_shape(mask, [tokens, 1], "previous_mask")
 
     def sample(sequence: Expr | Dim, place: Expr, channel: Dim) -> Expr:
         """A negative place is in the past."""

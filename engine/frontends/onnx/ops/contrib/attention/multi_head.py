@@ -4,25 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from devices.kernel.dtypes import F32, I64
-from engine import ir
+from engine import ir, nn
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN
-from engine.frontends.onnx.ops.standard.nn.attention import (
-    after_past,
-    broadcast_to,
-    grouped_matmul,
-    join_heads,
-    require_shape,
-    rotate,
-    scores_of,
-    split_heads,
-    within_window,
-)
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
 from engine.ir.movement import append_at
 
 #: What is added to the score of a masked key, unless a node says otherwise.
-PENALTY = -10000.0
+_PENALTY = -10000.0
 _ROTARY_BASE = 10000.0
 
 
@@ -50,33 +39,21 @@ def _visible_keys(mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
     return ir.tabulate([batch, 1, 1, keys], at)
 
 
-def masked(scores: Value, mask: Value | None, bias: Value | None, penalty: float) -> Value:
-    """Masked keys are not removed: `penalty` is added to them."""
-    if bias is not None:
-        scores += broadcast_to(bias.cast(scores.dtype), scores.shape, "attention_bias")
-    if mask is None:
-        return scores
-    visible = _visible_keys(mask, scores.shape[0], *scores.shape[2:])
-    return ir.where(broadcast_to(visible, scores.shape, "the mask"), scores, scores + penalty)
+def masks(
+    mask: Value | None, bias: Value | None, causal_offset: Dim | None, penalty: float = _PENALTY
+) -> nn.ScoreMod:
+    """The keys that `mask` hides are not removed: `penalty` is added to them."""
 
+    def masked(scores: Value) -> Value:
+        if bias is not None:
+            scores += ir.broadcast_to(bias.cast(scores.dtype), scores.shape, "attention_bias")
+        if mask is not None:
+            visible = _visible_keys(mask, scores.shape[0], *scores.shape[2:])
+            visible = ir.broadcast_to(visible, scores.shape, "the mask")
+            scores = ir.where(visible, scores, scores + penalty)
+        return scores if causal_offset is None else nn.window(causal_offset)(scores)
 
-def _attend(
-    q: Value,
-    k: Value,
-    v: Value,
-    mask: Value | None,
-    bias: Value | None,
-    *,
-    causal_offset: Dim | None,
-    scale: float,
-    penalty: float,
-) -> tuple[Value, Value]:
-    """The joined heads and the scores."""
-    scores = masked(scores_of(q, k, scale or None), mask, bias, penalty)
-    if causal_offset is not None:
-        scores = within_window(scores, causal_offset, -1, 0)
-    y = grouped_matmul(ir.softmax(scores, -1), ir.widened(v))
-    return join_heads(y.cast(q.dtype)), scores.cast(q.dtype)
+    return masked
 
 
 def _cached(
@@ -88,9 +65,9 @@ def _cached(
     which beam's cache has each of them.
     """
     if past is None or length is None:
-        return (joined := after_past(past, new)), joined
+        return (joined := new if past is None else ir.concat([past, new], 2)), joined
     (held,), (samples, heads, tokens, size) = ir.dims(length), new.shape
-    require_shape(past, [samples, heads, past.shape[2], size], "the past")
+    ir.require_shape(past, [samples, heads, past.shape[2], size], "the past")
     total, room = held + tokens, past.shape[2]
     ir.require((held >= 0) * (total <= room), "a past of ", held, " does not fit a cache of ", room)
     present = append_at(past, new, ir.tabulate([samples], lambda _: ir.index(held)), 2, room)
@@ -117,7 +94,7 @@ def _at_positions(x: Value, first: Dim, size: Dim) -> Value:
         return ir.lift(first + i[0], F32) / ir.power(ir.const(_ROTARY_BASE, F32), share)
 
     angles = ir.tabulate([x.shape[2], size // 2], angle)
-    return rotate(x, ir.cos(angles), ir.sin(angles), 0)
+    return nn.rope(x, ir.cos(angles), ir.sin(angles), 0)
 
 
 def projections(x: Value, weights: Value, bias: Value | None, sizes: Sequence[Dim]) -> list[Value]:
@@ -138,14 +115,14 @@ def attend_to_self(
     num_heads: int,
     unidirectional: int = 0,
     scale: float = 0.0,
-    mask_filter_value: float = PENALTY,
+    mask_filter_value: float = _PENALTY,
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
     outputs: int = 1,
 ) -> list[Value]:
     """`parts` are the queries, keys and values, and `past` has the last two stacked."""
-    q, k, v = (split_heads(part, num_heads) for part in parts)
+    q, k, v = (nn.split_heads(part, num_heads) for part in parts)
     pasts: Sequence[Value | None] = [None, None]
     if past is not None:
         ir.require_same(past.shape[0], 2, "the first size of past and 2")
@@ -158,10 +135,8 @@ def attend_to_self(
     if do_rotary:
         q, k = (_at_positions(x, held, rotary_embedding_dim or q.shape[3]) for x in (q, k))
     present_k, k = _cached(pasts[0], k, length, beams)
-    offset = held if unidirectional else None
-    y, _ = _attend(
-        q, k, v, mask, bias, causal_offset=offset, scale=scale, penalty=mask_filter_value
-    )
+    masked = masks(mask, bias, held if unidirectional else None, mask_filter_value)
+    y = nn.join_heads(nn.attention(q, k, v, [masked], scale=scale or None).output)
     return [y, ir.stack([present_k, present_v])] if outputs > 1 else [y]
 
 
@@ -201,7 +176,7 @@ def decoder_masked_self_attention(
 def _unpacked(packed: Value, count: int) -> list[Value]:
     """`[batch, tokens, heads, count, size]` as `count` of `[batch, tokens, heads * size]`."""
     batch, tokens, heads, _, size = packed.shape
-    require_shape(packed, [batch, tokens, heads, count, size], "the packed input")
+    ir.require_shape(packed, [batch, tokens, heads, count, size], "the packed input")
     return [ir.reshape(_part(packed, 3, n), [batch, tokens, heads * size]) for n in range(count)]
 
 
@@ -221,7 +196,7 @@ def multi_head_attention(
     num_heads: int,
     unidirectional: int = 0,
     scale: float = 0.0,
-    mask_filter_value: float = PENALTY,
+    mask_filter_value: float = _PENALTY,
 ) -> list[Value]:
     if k is None:
         q, k, v = _unpacked(q, 3)
@@ -233,22 +208,15 @@ def multi_head_attention(
         q += q_bias
         if k.rank == 3:  # keys that come in heads are a cache, which has its bias already
             k, v = k + k_bias, v + v_bias
-    q = split_heads(q, num_heads)
+    q = nn.split_heads(q, num_heads)
     if k.rank == 3:
-        k, v = split_heads(k, num_heads), split_heads(v, num_heads)
+        k, v = nn.split_heads(k, num_heads), nn.split_heads(v, num_heads)
     present_key, keys = _cached(past_key, k, past_length, beams)
     present_value, values = _cached(past_value, v, past_length, beams)
-    y, scores = _attend(
-        q,
-        keys,
-        values,
-        mask,
-        attention_bias,
-        causal_offset=keys.shape[2] - k.shape[2] if unidirectional else None,
-        scale=scale,
-        penalty=mask_filter_value,
-    )
-    return [y, present_key, present_value, scores]
+    offset = keys.shape[2] - k.shape[2] if unidirectional else None
+    masked = masks(mask, attention_bias, offset, mask_filter_value)
+    y, scores, _ = nn.attention(q, keys, values, [masked], scale=scale or None)
+    return [nn.join_heads(y), present_key, present_value, scores[-1].cast(q.dtype)]
 
 
 @operator("DecoderMaskedMultiHeadAttention", domain=DOMAIN)

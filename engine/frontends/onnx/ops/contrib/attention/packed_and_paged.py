@@ -4,12 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from devices.kernel.dtypes import I32, I64
-from engine import ir
-from engine.frontends.onnx.ops.contrib.attention.group_query import (
-    attention_weights,
-    in_heads,
-    normed,
-)
+from engine import ir, nn
+from engine.frontends.onnx.ops.contrib.attention.group_query import angles_at, in_heads
 from engine.frontends.onnx.ops.contrib.attention.kv_cache import storage_of
 from engine.frontends.onnx.ops.contrib.attention.multi_head import (
     attend_to_self,
@@ -18,17 +14,6 @@ from engine.frontends.onnx.ops.contrib.attention.multi_head import (
 )
 from engine.frontends.onnx.ops.contrib.attention.ragged import Ragged, greatest
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN
-from engine.frontends.onnx.ops.standard.nn.attention import (
-    capped,
-    grouped_matmul,
-    join_heads,
-    keep_where,
-    require_shape,
-    rotate,
-    rows_at,
-    scores_of,
-    within_window,
-)
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, Value
 
@@ -36,13 +21,13 @@ from engine.ir import Expr, Shape, Value
 @operator("RemovePadding", domain=DOMAIN)
 def remove_padding(x: Value, counts: Value) -> list[Value]:
     batch, longest, width = x.shape
-    require_shape(counts, [batch], "sequence_token_count")
+    ir.require_shape(counts, [batch], "sequence_token_count")
     lengths = ir.elementwise(lambda count: ir.clip(count.cast(I64), 0, longest), counts)
     is_padding = ir.tabulate([batch, longest], lambda i: (lengths[i[0]] <= i[1]).cast(I32))
     order = ir.argsort(ir.reshape(is_padding, [batch * longest]), 0)
     (total,) = ir.dims(ir.reduce("add", lengths, [0]))
     ir.require(total <= batch * longest, "there are more tokens than places")
-    tokens = rows_at(ir.reshape(x, [batch * longest, width]), ir.narrow(order, 0, 0, total))
+    tokens = ir.rows_at(ir.reshape(x, [batch * longest, width]), ir.narrow(order, 0, 0, total))
     offsets = ir.pad(ir.cumulative("add", lengths, 0), [1], [0])
     most = ir.reduce("max", lengths, [0], keepdims=True)
     return [tokens, *(v.cast(I32) for v in (ir.reshape(order, [batch, longest]), offsets, most))]
@@ -111,7 +96,7 @@ class _Pages:
     def written(self, cache: Value, slots: Value, new: Value) -> Value:
         """`new` is `[1, heads, tokens, size]`."""
         _, heads, tokens, size = new.shape
-        require_shape(cache, [cache.shape[0], self._page, heads, size], "the cache")
+        ir.require_shape(cache, [cache.shape[0], self._page, heads, size], "the cache")
         rows = ir.reshape(cache, [cache.shape[0] * self._page, heads * size])
         updates = ir.reshape(ir.move_axis(new, 2, 1), [tokens, heads * size])
         return ir.reshape(ir.scatter(rows, slots, updates), cache.shape)
@@ -173,21 +158,19 @@ def paged_attention(
     if "float4e2m1" in (k_cache_dtype, v_cache_dtype):
         raise ir.unsupported("a cache of float4e2m1 is not implemented")
     ragged = Ragged(offsets, q.shape[0])
-    require_shape(past_lengths, [ragged.batch], "past_seqlens")
-    require_shape(table, [ragged.batch, table.shape[-1]], "block_table")
+    ir.require_shape(past_lengths, [ragged.batch], "past_seqlens")
+    ir.require_shape(table, [ragged.batch, table.shape[-1]], "block_table")
     negative = ir.fault(I64, "past_seqlens is negative")
     starts = ir.elementwise(lambda n: ir.when(n >= 0, n.cast(I64), negative), past_lengths)
     positions = ir.take(starts, ragged.samples, 0) + ragged.places
     v = k if value_cache is None else v
     k, v = (None if x is None else ir.unsqueeze(x, [0]) for x in (k, v))
-    q, k, v = in_heads(ir.unsqueeze(q, [0]), k, v, num_heads, kv_num_heads)
-    q, k = normed(q, q_norm_weight, qk_norm_epsilon), normed(k, k_norm_weight, qk_norm_epsilon)
+    norms = [(weight, qk_norm_epsilon) for weight in (q_norm_weight, k_norm_weight)]
+    q, k, v = in_heads((ir.unsqueeze(q, [0]), k, v), num_heads, kv_num_heads, norms)
     if do_rotary:
-        if cos is None or sin is None:
-            raise ir.invalid("do_rotary needs cos_cache and sin_cache")
-        angles = rows_at(cos, positions), rows_at(sin, positions)
+        angles = angles_at(positions, cos, sin)
         halves = (ir.split(x, 3, [rotary_offset, x.shape[3] - rotary_offset]) for x in (q, k))
-        q, k = (ir.concat([a, rotate(b, *angles, rotary_interleaved)], 3) for a, b in halves)
+        q, k = (ir.concat([a, nn.rope(b, *angles, rotary_interleaved)], 3) for a, b in halves)
     pages = _Pages(table, key_cache.shape[1], starts + ragged.lengths)
     if slots is None:
         slots = ir.tabulate(positions.shape, lambda i: pages.slot(ragged.samples[i], positions[i]))
@@ -205,9 +188,10 @@ def paged_attention(
         value_cache, values = through_cache(value_cache, v, v_scale)
         caches = [key_cache, value_cache]
     queries = ir.move_axis(ragged.padded(ir.move_axis(ir.squeeze(q, [0]), 1, 0)), 2, 1)
-    scores, mapped = capped(scores_of(queries, keys, scale or None), softcap), pages.slots()
-    scores = keep_where(scores, lambda sample, _, key: mapped[sample, key] >= 0)
-    left = local_window_size - 1 if local_window_size > 0 else -1
-    scores = within_window(scores, starts, left, 0 if is_causal else -1)
-    y = grouped_matmul(attention_weights(scores, head_sink), values)
-    return [ragged.packed(join_heads(y)).cast(q.dtype), *caches]
+    mapped = pages.slots()
+    mods = [nn.softcap(softcap), nn.keep(lambda i: mapped[i[0], i[3]] >= 0)]
+    mods.append(nn.window(starts, local_window_size - 1, 0 if is_causal else -1))
+    y = nn.attention(
+        queries, keys, values, mods, scale=scale or None, may_be_empty=True, sinks=head_sink
+    ).output
+    return [ragged.packed(nn.join_heads(y)), *caches]

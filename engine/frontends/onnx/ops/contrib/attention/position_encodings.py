@@ -6,17 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from devices.kernel.dtypes import F64, I64
-from engine import ir
+from engine import ir, nn
 from engine.frontends.onnx.ops.contrib.attention.packed_and_paged import restore_padding
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN, biased
-from engine.frontends.onnx.ops.standard.nn.attention import (
-    broadcast_to,
-    join_heads,
-    require_shape,
-    rotate,
-    rows_at,
-    split_heads,
-)
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, Value
 
@@ -31,7 +23,7 @@ def _tables(cos: Value, sin: Value, rotated: int) -> tuple[Value, Value]:
 
 
 def _heads(x: Value, count: int, cos: Value) -> Value:
-    return x if x.rank == 4 else split_heads(x, count or x.shape[-1] // (2 * cos.shape[-1]))
+    return x if x.rank == 4 else nn.split_heads(x, count or x.shape[-1] // (2 * cos.shape[-1]))
 
 
 @operator("RotaryEmbedding", domain=DOMAIN)
@@ -51,8 +43,8 @@ def rotary_embedding(
     heads = _heads(x, num_heads, cos)
     if positions.rank < 2:
         positions = ir.reshape(positions, [1, 1]).cast(I64) + ir.arange(heads.shape[2])
-    y = rotate(heads, rows_at(cos, positions), rows_at(sin, positions), interleaved)
-    return y if x.rank == 4 else join_heads(y)
+    y = nn.rope(heads, ir.rows_at(cos, positions), ir.rows_at(sin, positions), interleaved)
+    return y if x.rank == 4 else nn.join_heads(y)
 
 
 @operator("MRotaryEmbedding", domain=DOMAIN)
@@ -75,9 +67,11 @@ def multimodal_rotary_embedding(
         raise ir.invalid("mrope_section must be 3 counts, and mrope_layout 0 or 1")
     cos, sin = _tables(cos, sin, rotary_embedding_dim)
     heads, pairs = _heads(x, num_heads, cos), sum(mrope_section)
-    require_shape(positions, [3, heads.shape[0], heads.shape[2]], "position_ids")
+    ir.require_shape(positions, [3, heads.shape[0], heads.shape[2]], "position_ids")
     for table in (cos, sin):
-        require_shape(table, [table.shape[0], pairs], "a cache of as many pairs as mrope_section")
+        ir.require_shape(
+            table, [table.shape[0], pairs], "a cache of as many pairs as mrope_section"
+        )
     kinds = np.repeat(range(3), mrope_section)
     if mrope_layout:
         turn, kinds = np.divmod(range(pairs), 3)
@@ -88,8 +82,8 @@ def multimodal_rotary_embedding(
         chosen = ir.widened(ir.tabulate(own.shape, lambda i: table[own[i], i[2]]))
         return chosen if scale == 1 else chosen * scale
 
-    y = rotate(heads, angles(cos), angles(sin), interleaved)
-    return y if x.rank == 4 else join_heads(y)
+    y = nn.rope(heads, angles(cos), angles(sin), interleaved)
+    return y if x.rank == 4 else nn.join_heads(y)
 
 
 @operator("GemmaRotaryEmbedding", domain=DOMAIN)
@@ -138,7 +132,7 @@ def gated_relative_position_bias(
     num_heads: int,
 ) -> Value:
     queries = biased(q, q_bias)
-    heads = split_heads(queries if order is None else restore_padding(queries, order), num_heads)
+    heads = nn.split_heads(queries if order is None else restore_padding(queries, order), num_heads)
     sums = biased(ir.matmul(heads, ir.widened(weights)), gate_bias)
     update, reset = (
         ir.sigmoid(ir.reduce("add", half, [-1], keepdims=True))
@@ -146,4 +140,4 @@ def gated_relative_position_bias(
     )
     gate = update * (reset * ir.reshape(ir.widened(gains), [num_heads, 1, 1]) - 1) + 2
     shape = (*heads.shape[:3], heads.shape[2])
-    return (gate * broadcast_to(ir.widened(bias), shape, "rel_pos")).cast(q.dtype)
+    return (gate * ir.broadcast_to(ir.widened(bias), shape, "rel_pos")).cast(q.dtype)

@@ -1,11 +1,9 @@
 """Activation functions. Narrow floats are computed in float32 and rounded once."""
 
-import math
-
-from engine import ir
+from engine import ir, nn
 from engine.frontends.onnx.ops.standard.math.arithmetic import in_floats
 from engine.frontends.onnx.registry import operator
-from engine.ir import Expr, Value
+from engine.ir import Value
 
 
 @operator("Relu")
@@ -60,18 +58,14 @@ def hard_swish(x: Value) -> Value:
     return in_floats(lambda v: v * ir.clip(v * (1 / 6) + 0.5, 0, 1), x)
 
 
-def _softplus(x: Expr) -> Expr:
-    return ir.maximum(x, 0) + ir.log1p(ir.exp(-abs(x)))
-
-
 @operator("Softplus")
 def softplus(x: Value) -> Value:
-    return in_floats(_softplus, x)
+    return in_floats(nn.softplus, x)
 
 
 @operator("ParametricSoftplus")
 def parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
-    return in_floats(lambda v: alpha * _softplus(v * beta), x)
+    return in_floats(lambda v: alpha * nn.softplus(v * beta), x)
 
 
 @operator("ScaledTanh")
@@ -91,7 +85,7 @@ def softsign(x: Value) -> Value:
 
 @operator("Mish")
 def mish(x: Value) -> Value:
-    return in_floats(lambda v: v * ir.tanh(_softplus(v)), x)
+    return in_floats(lambda v: v * ir.tanh(nn.softplus(v)), x)
 
 
 @operator("Shrink")
@@ -99,43 +93,23 @@ def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     return in_floats(lambda v: ir.where(v < -lambd, v + bias, ir.where(v > lambd, v - bias, 0)), x)
 
 
-def _swish(x: Expr, alpha: float) -> Expr:
-    return x * ir.sigmoid(x if alpha == 1 else x * alpha)
-
-
 @operator("Swish")
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
-    return in_floats(lambda v: _swish(v, alpha), x)
-
-
-def _gelu(x: Expr, approximate: str) -> Expr:
-    if approximate == "none":
-        return 0.5 * x * (1 + ir.erf(x * math.sqrt(0.5)))
-    if approximate == "tanh":
-        # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel below zero.
-        return x * ir.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
-    raise ir.invalid(f"approximate must be none or tanh, not {approximate!r}")
+    return in_floats(lambda v: nn.silu(v, alpha), x)
 
 
 @operator("Gelu")
 def gelu(x: Value, *, approximate: str = "none") -> Value:
-    return in_floats(lambda v: _gelu(v, approximate), x)
+    return in_floats(lambda v: nn.gelu(v, approximate), x)
 
 
 @operator("SwiGLU")
 def swiglu(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
-    require_same_shape(gate, x)
-    return in_floats(lambda a, b: _swish(a, alpha) * b, gate, x)
+    ir.require_shape(x, gate.shape, "the second input")
+    return in_floats(lambda a, b: nn.silu(a, alpha) * b, gate, x)
 
 
 @operator("GeGLU")
 def geglu(gate: Value, x: Value, *, approximate: str = "none") -> Value:
-    require_same_shape(gate, x)
-    return in_floats(lambda a, b: _gelu(a, approximate) * b, gate, x)
-
-
-def require_same_shape(a: Value, b: Value) -> None:
-    if a.rank != b.rank:
-        raise ir.invalid(f"the ranks of {a.type} and {b.type} differ")
-    for axis in range(a.rank):
-        ir.require_same(a.shape[axis], b.shape[axis], f"the sizes of axis {axis}")
+    ir.require_shape(x, gate.shape, "the second input")
+    return in_floats(lambda a, b: nn.gelu(a, approximate) * b, gate, x)

@@ -1,9 +1,9 @@
-"""Normalisations. Statistics are taken in float32 or better, and the variance in a second pass."""
+"""Normalisations."""
 
 from collections.abc import Sequence
 
 from devices.kernel.dtypes import F32, F64
-from engine import ir
+from engine import ir, nn
 from engine.frontends.onnx.ops.standard.math.arithmetic import constant_power
 from engine.frontends.onnx.ops.standard.math.matmul import require_broadcasts_to
 from engine.frontends.onnx.protos import dtype_of
@@ -11,33 +11,9 @@ from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
 
 
-def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
-    """The mean, `x` less the mean, and the variance."""
-    mean = ir.mean(x, axes, keepdims=True)
-    centred = x - mean
-    return mean, centred, ir.mean(centred * centred, axes, keepdims=True)
-
-
-def _inverse_root(variance: Value, epsilon: float) -> Value:
-    return ir.elementwise(lambda v: 1 / ir.sqrt(v + epsilon), variance)
-
-
-def _scaled(x: Value, scale: Value, bias: Value | None, like: Value) -> Value:
-    """`x * scale + bias` in the dtype of `x`, rounded to that of `like`."""
-
-    def affine(v: Expr, factor: Expr, shift: Expr | None) -> Expr:
-        v = v * factor.cast(v.dtype)
-        return (v if shift is None else v + shift.cast(v.dtype)).cast(like.dtype)
-
-    return ir.elementwise(affine, x, scale, bias)
-
-
 def _per_channel(parameter: Value, sizes: Sequence[Dim], rank: int) -> Value:
     """Shapes a parameter with these sizes to broadcast from axis 1 on."""
-    if parameter.rank != len(sizes):
-        raise ir.invalid(f"expected a parameter of rank {len(sizes)}, got {parameter.type}")
-    for size, wanted in zip(parameter.shape, sizes):
-        ir.require_same(size, wanted, "the sizes of a parameter and the channels")
+    ir.require_shape(parameter, sizes, "a parameter of the channels")
     return ir.unsqueeze(parameter, range(len(sizes), rank - 1))
 
 
@@ -63,10 +39,10 @@ def batch_normalization(
         for parameter in (scale, bias, mean, variance)
     )
     if not (training_mode if opset >= 14 else outputs > 1):
-        factor = factor * _inverse_root(spread, epsilon)
-        return [ir.reshape(_scaled(data, factor, shift - centre * factor, x), x.shape)]
-    centre, centred, spread = _moments(data, [0, *range(1 + len(sizes), data.rank)])
-    y = _scaled(centred, factor * _inverse_root(spread, epsilon), shift, x)
+        factor = factor * (1 / ir.sqrt(spread + epsilon))
+        return [ir.reshape(nn.affine(data, factor, shift - centre * factor).cast(x.dtype), x.shape)]
+    centre, centred, spread = nn.moments(data, [0, *range(1 + len(sizes), data.rank)])
+    y = nn.affine(centred, factor * (1 / ir.sqrt(spread + epsilon)), shift).cast(x.dtype)
     current = [ir.reshape(statistic, sizes) for statistic in (centre, spread)]
     running = [
         (old.cast(new.dtype) * momentum + new * (1 - momentum)).cast(old.dtype)
@@ -77,9 +53,8 @@ def batch_normalization(
 
 @operator("InstanceNormalization", since=6)
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    _, centred, variance = _moments(ir.widened(x), range(2, x.rank))
     factor, shift = (_per_channel(parameter, [x.shape[1]], x.rank) for parameter in (scale, bias))
-    return _scaled(centred * _inverse_root(variance, epsilon), factor, shift, x)
+    return nn.affine(nn.standardised(x, range(2, x.rank), epsilon)[0], factor, shift).cast(x.dtype)
 
 
 @operator("GroupNormalization", since=18)
@@ -102,16 +77,14 @@ def group_normalization(
     grouped = ir.reshape(
         _stashed(x, stash_type), [images, num_groups, channels // num_groups, *sizes]
     )
-    _, centred, variance = _moments(grouped, range(2, grouped.rank))
+    y, _, _ = nn.standardised(grouped, range(2, grouped.rank), epsilon)
     # Before opset 21 the parameters are for each group, not for each channel.
     layout = grouped.shape[1 : 3 if opset >= 21 else 2]
     factor, shift = (
         _per_channel(ir.reshape(parameter, layout), layout, grouped.rank)
         for parameter in (scale, bias)
     )
-    return ir.reshape(
-        _scaled(centred * _inverse_root(variance, epsilon), factor, shift, x), x.shape
-    )
+    return ir.reshape(nn.affine(y, factor, shift).cast(x.dtype), x.shape)
 
 
 def _stashed(x: Value, stash_type: int) -> Value:
@@ -119,11 +92,16 @@ def _stashed(x: Value, stash_type: int) -> Value:
     return x.cast(F64 if F64 in (x.dtype, dtype_of(stash_type)) else F32)
 
 
-def _trailing_axes(x: Value, axis: int, *parameters: Value | None) -> range:
-    for parameter in parameters:
+def normalised(
+    x: Value, scale: Value, bias: Value | None, axis: int, epsilon: float, centred: bool
+) -> tuple[Value, Value, Value]:
+    """As `nn.standardised` over the axes from `axis` on, and then scaled and shifted."""
+    for parameter in (scale, bias):
         if parameter is not None:
             require_broadcasts_to(parameter, x.shape)
-    return range(ir.axis_of(axis, x.rank), x.rank)
+    axes = range(ir.axis_of(axis, x.rank), x.rank)
+    y, mean, inverse = nn.standardised(x, axes, epsilon, centred)
+    return nn.affine(y, scale, bias), mean, inverse
 
 
 @operator("LayerNormalization")
@@ -136,26 +114,24 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Value]:
-    axes = _trailing_axes(x, axis, scale, bias)
-    mean, centred, variance = _moments(_stashed(x, stash_type), axes)
-    inverse, stash = _inverse_root(variance, epsilon), dtype_of(stash_type)
-    return [_scaled(centred * inverse, scale, bias, x), mean.cast(stash), inverse.cast(stash)]
+    y, *statistics = normalised(_stashed(x, stash_type), scale, bias, axis, epsilon, centred=True)
+    return [y.cast(x.dtype), *(each.cast(dtype_of(stash_type)) for each in statistics)]
 
 
 @operator("RMSNormalization")
+@operator("SimplifiedLayerNormalization")  # ONNX Runtime's name, which has the second output
 def rms_normalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Value:
-    axes, wide = _trailing_axes(x, axis, scale), _stashed(x, stash_type)
-    inverse = _inverse_root(ir.mean(wide * wide, axes, keepdims=True), epsilon)
-    return _scaled(wide * inverse, scale, None, scale)
+) -> list[Value]:
+    y, _, inverse = normalised(_stashed(x, stash_type), scale, None, axis, epsilon, centred=False)
+    return [y.cast(scale.dtype), inverse]
 
 
 @operator("MeanVarianceNormalization")
 def mean_variance_normalization(
     x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:
-    _, centred, variance = _moments(ir.widened(x), axes or range(x.rank))
+    _, centred, variance = nn.moments(x, axes or range(x.rank))
     return (centred / (ir.sqrt(variance) + epsilon)).cast(x.dtype)
 
 
@@ -163,10 +139,7 @@ def mean_variance_normalization(
 def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     if p not in (1, 2):
         raise ir.invalid(f"p must be 1 or 2, not {p}")
-    wide = ir.widened(x)
-    total = ir.reduce("add", abs(wide) if p == 1 else wide * wide, [axis], keepdims=True)
-    norm = total if p == 1 else ir.sqrt(total)
-    return ir.elementwise(lambda v, n: ir.where(ir.equal(n, 0), 0, v / n).cast(x.dtype), wide, norm)
+    return nn.lp_normalised(x, axis, p)
 
 
 @operator("LRN")

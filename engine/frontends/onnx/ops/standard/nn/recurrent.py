@@ -9,7 +9,6 @@ from devices.kernel.dtypes import I64
 from engine import ir
 from engine.frontends.onnx.ops.standard.control_flow import reversed_rows
 from engine.frontends.onnx.ops.standard.math import activations
-from engine.frontends.onnx.ops.standard.nn.attention import require_shape
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Value
 from engine.ir.collecting import collect
@@ -136,7 +135,7 @@ def lstm(
     **attributes: Any,
 ) -> list[Value]:
     if peepholes is not None:
-        require_shape(peepholes, [r.shape[0], 3 * r.shape[-1]], "P")
+        ir.require_shape(peepholes, [r.shape[0], 3 * r.shape[-1]], "P")
 
     def cell(d: _Direction) -> tuple[Value, Step]:
         peeps = None if peepholes is None else _of_direction(peepholes, d.number)
@@ -192,16 +191,16 @@ class _Layer:
         hidden = r.shape[-1] if self.hidden_size is None else self.hidden_size
         x = ir.widened(self._time_first(x))
         _, batch, width = x.shape
-        require_shape(w, [count, gates * hidden, width], "W")
-        require_shape(r, [count, gates * hidden, hidden], "R")
+        ir.require_shape(w, [count, gates * hidden, width], "W")
+        ir.require_shape(r, [count, gates * hidden, hidden], "R")
         b = ir.full([count, 2 * gates * hidden], 0, dtype) if b is None else b
-        require_shape(b, [count, 2 * gates * hidden], "B")
+        ir.require_shape(b, [count, 2 * gates * hidden], "B")
         blank = ir.full([count, batch, hidden], 0, dtype)
         states = [blank if state is None else self._time_first(state) for state in initial]
         for state in states:
-            require_shape(state, [count, batch, hidden], "an initial state")
+            ir.require_shape(state, [count, batch, hidden], "an initial state")
         if lengths is not None:
-            require_shape(lengths, [batch], "sequence_lens")
+            ir.require_shape(lengths, [batch], "sequence_lens")
             lengths = _checked_lengths(lengths, x.shape[0])
         functions = list(self._functions(defaults, count))
         results = []

@@ -24,15 +24,6 @@ def _position(index: Expr, size: Dim) -> Expr:
     return _checked(ir.wrap(index, size).cast(I64), size)
 
 
-def _require_shape(x: Value, shape: Sequence[Dim], what: str) -> None:
-    if x.rank != len(shape):
-        raise ir.invalid(f"{what} must have {len(shape)} axes")
-    for axis, (actual, wanted) in enumerate(zip(x.shape, shape)):
-        ir.require(
-            ir.same(actual, wanted), f"{what} must have the size ", wanted, f" on axis {axis}"
-        )
-
-
 def _scattered(x: Value, leading: int, rows: Value, updates: Value, reduction: str) -> Value:
     """`rows` are flat positions in the `leading` axes of `x`."""
     width = ir.product(x.shape[leading:])
@@ -74,7 +65,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
     depth = ir.static_size(indices.shape[-1])
     if depth > x.rank:
         raise ir.invalid(f"an index has {depth} parts, which is more than the data has axes")
-    _require_shape(updates, [*indices.shape[:-1], *x.shape[depth:]], "the updates")
+    ir.require_shape(updates, [*indices.shape[:-1], *x.shape[depth:]], "the updates")
 
     def row(i: Shape) -> Expr:
         flat = ir.index(0)
@@ -92,7 +83,7 @@ def scatter_elements(
 ) -> Value:
     axis = ir.axis_of(axis, x.rank)
     require_within(indices, x, axis)
-    _require_shape(updates, indices.shape, "the updates")
+    ir.require_shape(updates, indices.shape, "the updates")
 
     def row(i: Shape) -> Expr:
         along = _position(indices[i], x.shape[axis]) * strides_for(x.shape)[axis]
@@ -113,11 +104,11 @@ def tensor_scatter(
     axis = ir.axis_of(axis, cache.rank)
     if axis == 0 or mode not in ("linear", "circular"):
         raise ir.invalid("the axis must not be the batch, and the mode must be linear or circular")
-    _require_shape(update, ir.replaced(cache.shape, axis, update.shape[axis]), "the update")
+    ir.require_shape(update, ir.replaced(cache.shape, axis, update.shape[axis]), "the update")
     length = cache.shape[axis]
     ir.require(update.shape[axis] <= length, "the update is longer than the cache")
     if starts is not None:
-        _require_shape(starts, cache.shape[:1], "the write indices")
+        ir.require_shape(starts, cache.shape[:1], "the write indices")
 
     def row(i: Shape) -> Expr:
         place = ir.index(i[axis]) if starts is None else starts[i[0]].cast(I64) + i[axis]
@@ -138,7 +129,7 @@ def max_unpool(
     strides: Sequence[int] = (),
     pads: Sequence[int] = (),
 ) -> Value:
-    _require_shape(indices, x.shape, "the indices")
+    ir.require_shape(indices, x.shape, "the indices")
     window = window_of(x.shape[2:], kernel_shape, strides, pads=pads)
     axes = zip(x.shape[2:], window.strides, window.taps, window.before, window.after)
     sizes = [(size - 1) * stride + taps - low - high for size, stride, taps, low, high in axes]
