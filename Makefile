@@ -10,7 +10,7 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *12\.
 # The tests put generated kernels through NVRTC, which needs no GPU but has no build for macOS.
 TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname)),cuda13))
 
-.PHONY: run test lint test-install test-clients test-arm test-windows bench clean
+.PHONY: run test lint test-install test-nvrtc test-lowest test-clients test-arm test-windows bench clean
 
 run: $(VENV)/.run
 	$(BIN)/python examples/embed.py
@@ -28,6 +28,14 @@ lint: $(VENV)/.dev
 
 test-install: $(VENV)/.dev
 	.ci/install $(BIN)/python
+
+# Compiles kernels of every kind with the oldest NVRTC that each CUDA extra allows.
+test-nvrtc: $(VENV)/.dev
+	.ci/nvrtc $(BIN)/python $(VENV)/nvrtc
+
+# The whole suite, with the lowest version of each dependency that pyproject.toml allows.
+test-lowest:
+	.ci/lowest $(PYTHON) $(VENV)/lowest
 
 # Under Wine. EXTENT=sample runs a few tests of files, threads and the command.
 EXTENT ?= all

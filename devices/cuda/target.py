@@ -30,7 +30,8 @@ _PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 def compiler_options(arch: str) -> tuple[str, ...]:
     # Contraction would round one product differently in two places, so that `x * s - max(x * s)`
     # need not reach zero. The product kernels ask for fused multiply-adds by name.
-    return (f"--gpu-architecture={arch}", "--std=c++17", "--fmad=false")
+    # NVRTC 12 and 13.0 take a generic lambda for host code, unless the default is device code.
+    return (f"--gpu-architecture={arch}", "--std=c++17", "--fmad=false", "-default-device")
 
 
 class CudaTarget(Target):
