@@ -22,6 +22,8 @@ from tests.devices.products import conv, dense, matmul, request_for
 from tests.devices.test_products import attend
 
 M = var("m", S0)
+#: By vector lanes, the side of an image of 256 channels that gets Winograd's patches of 2.
+SIDE_FOR_SMALL_PATCHES = {4: 5, 8: 5, 16: 7}
 
 
 def linear(k, n, dtype=F32, packed=True):
@@ -82,23 +84,24 @@ def test_conv(any_cpu, k, window, stride, pad, dtype, packed):
 
 @pytest.mark.parametrize(
     ("k", "n", "side", "pad", "patch"),
-    [(40, 72, 30, 1, 4), (64, 64, 31, 0, 4), (256, 256, 5, 1, 2)],
+    [(40, 72, 30, 1, 4), (64, 64, 31, 0, 4), (256, 256, None, 1, 2)],
 )
 def test_winograd(any_cpu, k, n, side, pad, patch):
+    side = side or SIDE_FOR_SMALL_PATCHES[any_cpu.lanes]
     x, w = random(2, side, side + 3, k), random(1, 3, 3, k, n) / math.sqrt(9 * k)
     wanted = convolved(x, w, 1, pad)
     body = convolution(x.shape[1:3], wanted.shape[1:3], k, n, 3, 1, pad)
-    if any_cpu.lanes == 8:
-        assert patch_for(request_for(body), any_cpu) == patch
+    assert patch_for(request_for(body), any_cpu) == patch
     close(run(body, [x, w], [blank(*wanted.shape)], [2])[0], wanted)
 
 
-@pytest.mark.parametrize(("k", "n", "side", "patch"), [(40, 72, 30, 4), (256, 256, 5, 2)])
+@pytest.mark.parametrize(("k", "n", "side", "patch"), [(40, 72, 30, 4), (256, 256, None, 2)])
 def test_an_outlier_stays_in_its_windows(any_cpu, k, n, side, patch):
+    side = side or SIDE_FOR_SMALL_PATCHES[any_cpu.lanes]
     w = random(1, 3, 3, k, n) / math.sqrt(9 * k)
     w[0, :, :, :, :9] *= 1 - np.eye(9, dtype=F32).reshape(3, 3, 1, 9)  # Infinity times 0 is NaN.
     body = convolution((side, side + 3), (side, side + 3), k, n, 3, 1, 1)
-    assert any_cpu.lanes != 8 or patch_for(request_for(body), any_cpu) == patch
+    assert patch_for(request_for(body), any_cpu) == patch
     for outlier in (np.inf, -np.inf, np.nan, 3e38, -1e20, 1e6):
         x = random(2, side, side + 3, k)
         x[0, 0, 0, 0] = x[0, -1, -1, -1] = x[1, :, 3, 5] = outlier

@@ -155,9 +155,8 @@ def test_loops_branches_and_shared_weights():
                 check(model, source, sign * x)
             assert all(m.live <= m.predicted <= m.budget for m in measured(model).values())
         on_gpu = {name for name, (home, _) in homes(model).items() if home == "cuda:0"}
-        assert (
-            on_gpu - {"z"} == {"w2", "w3"} or overflow != "cpu"
-        )  # The loop reads those most often.
+        # The loop reads w2 and w3 most often, which matters only if the other device is slower.
+        assert on_gpu - {"z"} == {"cpu": {"w2", "w3"}, "cuda:1": {"w0", "w1"}}[overflow]
 
 
 def test_a_builders_products_are_told_apart():

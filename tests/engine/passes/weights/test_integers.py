@@ -44,7 +44,7 @@ def test_extreme_values(machine, dtype, k, n, make, b_zero):
     (product,) = products(model)
     assert product.rows.element.dtype == (np.uint8 if k <= 1 << 15 else np.int16)
     has_spills = make is trained and k > 100 and machine.lanes >= 8 and not machine.dots
-    assert product.weights.packing.panels.spills == has_spills or k < 100
+    assert product.weights.packing.panels.spills == has_spills
 
 
 def test_every_tail(machine):
