@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.gpu.timing import milliseconds
 from devices import get_device
-from devices.cuda.ordered_pool import StreamOrderedPool
+from devices.cuda.memory.ordered_pool import StreamOrderedPool
 from devices.tensor import Storage
 from memory import create_allocator
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from devices import get_device
-from devices.cuda.checks import put
 from devices.cuda.context import CudaDevice
-from devices.cuda.tensor import CudaTensor
+from devices.cuda.memory.tensor import CudaTensor
+from devices.cuda.self_test import put
 from devices.kernel.dtypes import Array
 from devices.registry import adopt
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from devices.cuda.seam import Libraries
+from devices.cuda.bindings import Libraries
 from devices.device import Backend, Device, DeviceError, Target
 from devices.tensor import AnyTensor
 
@@ -54,7 +54,7 @@ class CudaBackend(Backend):
                 return None
         elif not hasattr(array, "__cuda_array_interface__"):
             return None
-        from devices.cuda.tensor import adopt
+        from devices.cuda.memory.tensor import adopt
 
         present = self._find()
         tensor, strides = adopt(array, [device.queue for device in present])

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from devices.cuda.bindings import Gemm, Gpu
 from devices.cuda.codegen import Code, KernelCall, Unit
-from devices.cuda.seam import Gemm, Gpu
 
 #: The number of one of a run's base addresses, and a byte offset from it.
 Place: TypeAlias = tuple[int, int]

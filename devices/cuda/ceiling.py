@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from devices.cuda.queue import Queue
-from devices.cuda.seam import Gemm, Layout, Refused
+from devices.cuda.bindings import Gemm, Layout, Refused
+from devices.cuda.memory.queue import Queue
+from devices.cuda.memory.tensor import Block
 from devices.cuda.target import compiler_options
-from devices.cuda.tensor import Block
 from devices.device import Ceiling
 from devices.kernel.dtypes import F16, F32, I8, I32, DType
 from memory import NaiveAllocator

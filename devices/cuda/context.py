@@ -10,16 +10,16 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from devices.cache import DiskCache
+from devices.cuda.bindings import Gpu, Libraries
 from devices.cuda.calls import Loader
 from devices.cuda.codegen import Unit
-from devices.cuda.launches import Launcher
-from devices.cuda.program import CudaProgram
-from devices.cuda.queue import Queue
-from devices.cuda.seam import Gpu, Libraries
-from devices.cuda.session import Session
-from devices.cuda.strided import Gatherer
+from devices.cuda.memory.contiguous import Gatherer
+from devices.cuda.memory.queue import Queue
+from devices.cuda.memory.tensor import Block, Buffer, CudaTensor
+from devices.cuda.runtime.launcher import Launcher
+from devices.cuda.runtime.program import CudaProgram
+from devices.cuda.state import Session
 from devices.cuda.target import CudaTarget
-from devices.cuda.tensor import Block, Buffer, CudaTensor
 from devices.cuda.tuning import Tuner
 from devices.device import Ceiling, Choice, Context, Device, DeviceError, Program, Target
 from devices.kernel.dtypes import Array, DType
@@ -65,12 +65,12 @@ class CudaDevice(Device):
         return measure(self.queue)
 
     def facts(self) -> dict[str, str]:
-        from devices.cuda.checks import facts_of
+        from devices.cuda.self_test import facts_of
 
         return facts_of(self.gpu)
 
     def checks(self) -> dict[str, Callable[[], None]]:
-        from devices.cuda.checks import checks_of
+        from devices.cuda.self_test import checks_of
 
         return checks_of(self.queue)
 

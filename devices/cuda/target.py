@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from devices.cache import DiskCache, source_digest
-from devices.cuda.blocks import aligned, graph_block, workspace_bytes
+from devices.cuda.bindings import BLAS_WORKSPACE, Libraries
 from devices.cuda.codegen import Code, Unit, generate
-from devices.cuda.seam import BLAS_WORKSPACE, Libraries
+from devices.cuda.workspace import aligned, graph_block, workspace_bytes
 from devices.device import DeviceError, Footprint, Progress, Target, counters
 from devices.kernel.evaluate import Formula
 from devices.kernel.formats import Plain

@@ -8,8 +8,8 @@ import numpy as np
 
 from devices.cuda.calls import Call, Place, enqueue
 from devices.cuda.codegen import FAULT, SCRATCH
-from devices.cuda.session import Session
-from devices.cuda.tensor import Block, CudaTensor
+from devices.cuda.memory.tensor import Block, CudaTensor
+from devices.cuda.state import Session
 from devices.device import DeviceError
 from devices.kernel.dtypes import BOOL, F16, F32, I8, U8, U16, Array, DType
 from devices.kernel.expr import COMPARISONS, Expr, walk

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from devices.cache import DiskCache, source_digest
+from devices.cuda.bindings import Gemm, Refused
 from devices.cuda.calls import Call, Loader, Way, bind
 from devices.cuda.codegen import PLAIN, Code, KernelCall
-from devices.cuda.seam import Gemm, Refused
-from devices.cuda.session import Session
+from devices.cuda.state import Session
 from devices.cuda.target import CudaTarget
 from devices.cuda.trial import Operand, Trial
 from devices.device import Choice, DeviceError

@@ -39,7 +39,7 @@ from memory.workloads import Workload
 
 #: The row for the pool when intermediates share a planned block. The others get each by itself.
 _PLANNED = "planned"
-_GPU_BASELINES = "memory.cupy_pool:CupyPool", "devices.cuda.ordered_pool:StreamOrderedPool"
+_GPU_BASELINES = "memory.cupy_pool:CupyPool", "devices.cuda.memory.ordered_pool:StreamOrderedPool"
 _RECORDER = "engine.cli:recorder"
 _LEGEND = """
 Raw calls reach the device, and are slow; a hit needs none; ratio is peak reserved over peak live.

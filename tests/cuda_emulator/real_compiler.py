@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from devices.cache import DiskCache
-from devices.cuda.seam import Libraries
+from devices.cuda.bindings import Libraries
 from devices.cuda.target import OLDEST_ARCH, compiler_options
 
 _libraries = Libraries()

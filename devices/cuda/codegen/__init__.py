@@ -2,21 +2,15 @@
 
 from functools import lru_cache
 
-from devices.cuda.codegen.attention import attention
+from devices.cuda.codegen.attention.algorithms import attention
 from devices.cuda.codegen.code import FAULT, PLAIN, SCRATCH, Candidate, Code, KernelCall, Unit
-from devices.cuda.codegen.loops import loops
+from devices.cuda.codegen.elementwise.loops import loops
+from devices.cuda.codegen.elementwise.scan import scan
+from devices.cuda.codegen.elementwise.scatter import scatter
+from devices.cuda.codegen.elementwise.sort import sort
+from devices.cuda.codegen.gemm.algorithms import multiply
 from devices.cuda.codegen.module import Module
-from devices.cuda.codegen.ordered import scan, scatter, sort
-from devices.cuda.codegen.products import multiply
-from devices.kernel.kernels import (
-    Attention,
-    Kernel,
-    Loops,
-    Product,
-    Scan,
-    Scatter,
-    Sort,
-)
+from devices.kernel.kernels import Attention, Kernel, Loops, Product, Scan, Scatter, Sort
 
 __all__ = ["FAULT", "PLAIN", "SCRATCH", "Candidate", "Code", "KernelCall", "Unit", "generate"]
 

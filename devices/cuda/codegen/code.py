@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from devices.cuda.seam import Gemm, Layout
+from devices.cuda.bindings import Gemm, Layout
 from devices.device import DeviceError
 from devices.kernel.dtypes import dtype_named
 from devices.kernel.evaluate import Formula

@@ -26,6 +26,7 @@ from devices.kernel.symbolic import (
     Dim,
     Sym,
     ceil_div,
+    flatten,
     larger,
     nonnegative,
     product,
@@ -175,6 +176,10 @@ def count(counters: Counters) -> Dim:
     return product(counter.extent for counter in counters)
 
 
+def position_of(counters: Counters) -> Dim:
+    return flatten(counters, [counter.extent for counter in counters])
+
+
 def _read_row(sizes: list[str], shifted: list[int]) -> list[str]:
     """How a live function starts. Its grid may have blocks to spare, so none may read gridDim."""
     lines = ["  if (blockIdx.x >= live[0]) return;"]
@@ -186,7 +191,7 @@ def _read_row(sizes: list[str], shifted: list[int]) -> list[str]:
 
 @cache
 def _header(name: str) -> str:
-    return Path(__file__).with_name(f"{name}.cuh").read_text(encoding="utf-8")
+    return (Path(__file__).parent / f"{name}.cuh").read_text(encoding="utf-8")
 
 
 @lru_cache(maxsize=1 << 14)

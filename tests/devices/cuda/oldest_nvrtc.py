@@ -11,7 +11,7 @@ import pytest
 
 import engine
 from devices import cuda
-from devices.cuda.seam import Libraries
+from devices.cuda.bindings import Libraries
 from devices.cuda.target import OLDEST_ARCH, CudaTarget, compiler_options
 from engine.tools.doctor.samples import FAMILIES
 

@@ -9,7 +9,7 @@ import pytest
 import engine
 from bench.gpu import decoder as int4
 from devices import DeviceError, counters
-from devices.cuda.seam import Gpu
+from devices.cuda.bindings import Gpu
 from engine.passes.overflow import costs, trials
 from tests import cuda_emulator
 from tests.budgets import assert_as_planned, gpus_with, measured, need_of
@@ -130,7 +130,7 @@ def test_a_run_that_fails_leaves_no_copy_behind(monkeypatch):
     with gpus_with(0.5 * need(network(), 40)) as emulator:
         model = load(network(), 40)
         with monkeypatch.context() as patch, pytest.raises(DeviceError, match="planted"):
-            patch.setattr("devices.cuda.launches.enqueue", fail)
+            patch.setattr("devices.cuda.runtime.launcher.enqueue", fail)
             model(x=normal(40, WIDTH))
         assert not any(getattr(each, "pending", None) for each in emulator.objects.values())
         check(model, network(), normal(40, WIDTH), runs=1)

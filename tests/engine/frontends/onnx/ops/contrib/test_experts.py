@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import engine
-from devices.cuda.codegen.runs import Run
-from devices.cuda.codegen.sums import Operand
+from devices.cuda.codegen.gemm.fragments import Run
+from devices.cuda.codegen.gemm.problem import Operand
 from engine.errors import ModelError, RunError, ShapeError, UnsupportedError
 from tests.engine.frontends.onnx.harness import (
     TRACED,

@@ -1,0 +1,1 @@
+"""Fused attention: flash attention, split-KV decoding, and a plain kernel that checks them."""

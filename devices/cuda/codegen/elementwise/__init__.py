@@ -1,0 +1,1 @@
+"""Kernels that multiply no matrices: elementwise work, reductions, scan, sort and scatter."""

@@ -1,0 +1,1 @@
+"""GEMM and implicit-GEMM convolution: cuBLASLt, tensor cores, GEMV, and a plain SIMT kernel."""

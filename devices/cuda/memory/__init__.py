@@ -1,0 +1,1 @@
+"""GPU memory: the stream that orders its use, tensors, and their exchange with other libraries."""

@@ -1,0 +1,229 @@
+"""Tries each call of the seam on its own, so that a failure on new hardware names its cause."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from importlib import metadata
+
+import numpy as np
+
+from devices.cuda.bindings import LEGACY_STREAM, PRECISIONS, Gemm, Gpu, Layout, Refused
+from devices.cuda.memory.queue import Queue
+from devices.cuda.memory.tensor import Block, CudaTensor
+from devices.cuda.target import compiler_options
+from devices.device import DeviceError
+from devices.kernel.dtypes import BF16, F16, F32, I8, I32, Array, DType
+from memory import NaiveAllocator
+
+_PACKAGES = ("cupy", "nvmath", "nvidia-cublas", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime")
+_NUMBERS = np.arange(64, dtype=F32)
+_ADD = 'extern "C" __global__ void add(float* x, long long n) { x[threadIdx.x] += n; }'
+# Rows, columns and terms: aligned, and odd.
+_ALIGNED, _ODD = (16, 64, 96), (5, 7, 9)
+
+
+def facts_of(gpu: Gpu) -> dict[str, str]:
+    (major, minor), _ = gpu.libraries.compiler()
+    driver = f"{gpu.driver_version // 1000}.{gpu.driver_version % 1000 // 10}"
+    installed = {each.name.lower(): each.version for each in metadata.distributions() if each.name}
+    ours = sorted(f"{name} {at}" for name, at in installed.items() if name.startswith(_PACKAGES))
+    return {
+        "GPU": f"{gpu.multiprocessors} multiprocessors, {gpu.shared_limit >> 10} KiB a block",
+        "CUDA": f"driver {driver}, NVRTC {major}.{minor}",
+        "CUDA packages": ", ".join(ours),
+    }
+
+
+def checks_of(queue: Queue) -> dict[str, Callable[[], None]]:
+    checks = [
+        allocate_and_free,
+        allocate_in_stream_order,
+        run_out_of_memory,
+        copy_and_zero,
+        *[copy_between_gpus] * (queue.gpu.libraries.count_devices() > 1),
+        compile_and_launch,
+        ask_for_shared_memory,
+        order_streams,
+        capture_and_replay,
+        time_a_launch,
+        multiply,
+        multiply_with_epilogues,
+        multiply_narrow_types,
+    ]
+    return {check.__name__.replace("_", " "): partial(check, queue) for check in checks}
+
+
+def put(queue: Queue, array: Array) -> CudaTensor:
+    block = Block(queue, NaiveAllocator(queue.memory), array.nbytes)
+    queue.upload(block.address, array)
+    return CudaTensor(queue.name, block, block.address, array.dtype, array.shape)
+
+
+def allocate_and_free(queue: Queue) -> None:
+    gpu = queue.gpu
+    address, pinned = gpu.allocate(1000), gpu.allocate_pinned(1000)
+    owners = [gpu.owner(at) for at in (address, pinned, _NUMBERS.ctypes.data)]
+    gpu.free(address)
+    gpu.free_pinned(pinned)
+    free = gpu.free_bytes()
+    _expect(0 < free <= gpu.capacity, f"{free} of {gpu.capacity} bytes are free")
+    _expect(address % queue.memory.alignment == 0, f"a block starts at {address:#x}")
+    _expect(owners == [gpu.index, None, None], f"device, pinned and host memory are on {owners}")
+
+
+def allocate_in_stream_order(queue: Queue) -> None:
+    gpu = queue.gpu
+    pool = gpu.create_pool()
+    gpu.free_in_order(gpu.allocate_in_order(pool, 1000, queue.stream), queue.stream)
+    queue.synchronize()
+    kept = gpu.pool_bytes(pool)
+    gpu.trim_pool(pool)
+    left = gpu.pool_bytes(pool)
+    gpu.destroy_pool(pool)
+    _expect(kept >= 1000 and not left, f"a pool kept {kept} bytes, and {left} after a trim")
+
+
+def run_out_of_memory(queue: Queue) -> None:
+    try:
+        queue.gpu.free(queue.gpu.allocate(64 * queue.gpu.capacity))
+    except MemoryError:
+        _expect_numbers(put(queue, _NUMBERS), _NUMBERS)
+    else:
+        raise DeviceError("64 times the GPU's memory was granted")
+
+
+def copy_and_zero(queue: Queue) -> None:
+    first, second = put(queue, _NUMBERS), put(queue, -_NUMBERS)
+    queue.copy_from(queue, second.address, first.address, first.nbytes)
+    queue.gpu.zero(first.address, first.nbytes, queue.stream)
+    _expect_numbers(first, 0 * _NUMBERS)
+    _expect_numbers(second, _NUMBERS)
+
+
+def copy_between_gpus(queue: Queue) -> None:
+    libraries = queue.gpu.libraries
+    other = Queue(Gpu(libraries, (queue.gpu.index + 1) % libraries.count_devices()))
+    source, target = put(queue, _NUMBERS), put(other, -_NUMBERS)
+    other.copy_from(queue, target.address, source.address, source.nbytes)
+    _expect_numbers(target, _NUMBERS)
+
+
+def compile_and_launch(queue: Queue) -> None:
+    x, add = _adder(queue, -3)
+    queue.gpu.while_current(partial(add, queue.stream))
+    _expect_numbers(x, _NUMBERS - 3)
+
+
+def ask_for_shared_memory(queue: Queue) -> None:
+    x, add = _adder(queue, 1)
+    try:
+        add(queue.stream, queue.gpu.shared_limit + 16)
+    except Refused:
+        add(queue.stream, queue.gpu.shared_limit)
+    else:
+        raise DeviceError("a launch got more shared memory than the GPU has")
+    _expect_numbers(x, _NUMBERS + 1)
+
+
+def order_streams(queue: Queue) -> None:
+    x, add = _adder(queue, 1)
+    for stream in (LEGACY_STREAM, queue.gpu.create_stream()):
+        queue.lead(stream)
+        add(stream)
+        queue.follow(stream)
+    _expect_numbers(x, _NUMBERS + 2)
+    queue.gpu.synchronize_all()
+
+
+def capture_and_replay(queue: Queue) -> None:
+    x, add = _adder(queue, 1)
+    graph = queue.capture(add)
+    for _ in range(3):
+        queue.gpu.replay(graph, queue.stream)
+    queue.gpu.destroy_graph(graph)
+    _expect_numbers(x, _NUMBERS + 3)
+
+
+def time_a_launch(queue: Queue) -> None:
+    x, add = _adder(queue, 1)
+    seconds = queue.gpu.time(queue.stream, partial(add, queue.stream))
+    _expect(0 < seconds < 10, f"one launch took {seconds} s")
+    _expect_numbers(x, _NUMBERS + 1)
+
+
+def multiply(queue: Queue) -> None:
+    cases = itertools.product((_ALIGNED, _ODD), PRECISIONS, (False, True), (1, 3))
+    for sizes, precision, transposed, batch in cases:
+        _check_product(queue, _gemm(sizes, batch, transposed)._replace(precision=precision))
+
+
+def multiply_with_epilogues(queue: Queue) -> None:
+    for sizes, precision in itertools.product((_ALIGNED, _ODD), PRECISIONS):
+        for add_c, add_bias, relu in itertools.product((False, True), repeat=3):
+            gemm = _gemm(sizes, 1, False)._replace(precision=precision)
+            _check_product(queue, gemm._replace(add_c=add_c, add_bias=add_bias, relu=relu))
+
+
+def multiply_narrow_types(queue: Queue) -> None:
+    gemm = _gemm(_ALIGNED, 1, True)
+    _check_product(queue, gemm._replace(operands=I8, result=I32))
+    for half in (F16, BF16) if int(queue.gpu.arch[3:]) >= 80 else (F16,):
+        _check_product(queue, gemm._replace(operands=half))
+        _check_product(queue, gemm._replace(operands=half, result=half, add_c=True, add_bias=True))
+
+
+def _adder(queue: Queue, amount: int) -> tuple[CudaTensor, Callable[..., None]]:
+    """A tensor, and a function of a stream and shared bytes that launches a kernel to add to it."""
+    gpu, x = queue.gpu, put(queue, _NUMBERS)
+    cubin, _ = gpu.libraries.compile(_ADD, compiler_options(gpu.arch))
+    return x, partial(gpu.launch, gpu.load(cubin, ["add"])["add"], 1, x.size, [x.address, amount])
+
+
+def _gemm(sizes: tuple[int, int, int], batch: int, transposed: bool) -> Gemm:
+    m, n, k = sizes
+    a, b, d = (
+        Layout(rows, columns, rows, rows * columns * (batch > 1))
+        for rows, columns in ((k, n) if transposed else (n, k), (k, m), (n, m))
+    )
+    return Gemm(a, b, d, batch, transposed, False, False, False, "fp32")
+
+
+def _check_product(queue: Queue, gemm: Gemm) -> None:
+    """By the first of the library's algorithms directly, and by its last from a graph."""
+    gpu, random = queue.gpu, np.random.default_rng(0)
+
+    def matrices(layout: Layout, dtype: DType) -> Array:
+        numbers = random.standard_normal((gemm.batch, layout.columns, layout.rows))
+        return (numbers * (20 if dtype == I8 else 1)).astype(dtype)
+
+    w, x = matrices(gemm.a, gemm.operands), matrices(gemm.b, gemm.operands)
+    c, d, biases = (matrices(gemm.d, gemm.result) for _ in range(3))
+    wanted = x.astype(float) @ (w.swapaxes(1, 2) if gemm.transpose_a else w).astype(float)
+    wanted += c.astype(float) * gemm.add_c + biases[0, 0].astype(float) * gemm.add_bias
+    is_exact = gemm.precision == "fp32" and gemm.result.itemsize == 4
+    tolerance = np.abs(wanted).max() * (1e-5 if is_exact else 1e-2)
+    wanted = np.maximum(wanted, 0) if gemm.relu else wanted
+
+    tensors = [put(queue, each) for each in (w, x, c, d, biases[0, 0])]
+    out, addresses = tensors[3], [each.address for each in tensors]
+    addresses[2] = addresses[2] if gemm.add_c else out.address
+    if (algorithms := gpu.algorithms(gemm, addresses)) == 0 and gemm.d.rows % 2:
+        return  # At odd sizes the library may have none, and our tiles then take the product.
+    gpu.gemm(gemm, addresses, queue.stream)
+    _expect_numbers(out, wanted, tolerance, f" in {gemm}")
+    gemm = gemm._replace(algorithm=algorithms - 1)
+    gpu.zero(out.address, out.nbytes, queue.stream)
+    graph = queue.capture(partial(gpu.gemm, gemm, addresses))
+    gpu.replay(graph, queue.stream)
+    gpu.destroy_graph(graph)
+    _expect_numbers(out, wanted, tolerance, f" in a graph of {gemm}")
+
+
+def _expect(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise DeviceError(otherwise)
+
+
+def _expect_numbers(got: CudaTensor, wanted: Array, tolerance: float = 0, where: str = "") -> None:
+    error = np.abs(got.numpy().astype(float) - wanted).max()
+    _expect(error <= tolerance, f"a result is off by {error:.3g}{where}")
