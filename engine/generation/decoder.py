@@ -10,12 +10,12 @@ from engine.config import HOST
 from engine.errors import ConfigError, InputError, ModelError, UnsupportedError
 from engine.frontends.folders import ModelFiles
 from engine.generation.options import Options
-from engine.generation.sampling import Sampler, steering
-from engine.graph import choosing
+from engine.generation.sampling import Sampler, sampling_inputs
+from engine.graph import sampling
 from engine.graph.carrying import Carrying
 from engine.runtime.carried import pair
 from engine.runtime.executable import Executable
-from engine.runtime.largest import PIECE, Purpose
+from engine.runtime.largest import PREFILL_CHUNK, Purpose
 from engine.runtime.model import Model
 from engine.runtime.stream import Stream
 
@@ -67,7 +67,7 @@ class Decoder:
             cause = str(error).partition(";")[0]
             raise ModelError(f"{files.model} is not a decoder with a cache: {cause}") from None
         roles = {inputs.need(role, str, role): role for role in _ROLES}
-        fed = [port for port in stream.inputs if port not in choosing.PORTS]
+        fed = [port for port in stream.inputs if port not in sampling.PORTS]
         if unknown := [port.name for port in fed if port.name not in roles]:
             raise UnsupportedError(f"{files.model} takes {unknown[0]!r}, which no Generator feeds")
         self.ports = {roles[port.name]: port for port in fed}
@@ -86,7 +86,7 @@ class Decoder:
         """How many of the waiting tokens one step may take."""
         if "use_cache_branch" in self.ports:  # The branch with a cache has no causal mask.
             return 1 if cached else waiting
-        return 1 if (self.ports["input_ids"].shape or ())[1:] == (1,) else PIECE
+        return 1 if (self.ports["input_ids"].shape or ())[1:] == (1,) else PREFILL_CHUNK
 
     def step(
         self, stream: Stream, ids: Array, mask: Array, samplers: Sequence[Sampler] = ()
@@ -101,7 +101,7 @@ class Decoder:
             values["num_logits_to_keep"] = np.array(1)
         feed = {p.name: values[role].astype(p.dtype, copy=False) for role, p in self.ports.items()}
         if self._chooses_in_step:
-            feed |= steering(samplers or [Sampler(Options(), ())] * len(ids))
+            feed |= sampling_inputs(samplers or [Sampler(Options(), ())] * len(ids))
         rows = zip(samplers, np.asarray(stream.run(feed)[self._result]))
         if self._chooses_in_step:
             return [sampler.accept(int(token), best) for sampler, (token, best) in rows]

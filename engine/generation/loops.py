@@ -7,7 +7,7 @@ from typing import Any
 from engine.generation.batches import Batch, Padding
 from engine.generation.decoder import Context, Decoder
 from engine.generation.requests import Request
-from engine.runtime.largest import PIECE
+from engine.runtime.largest import PREFILL_CHUNK
 
 
 def alone(decoder: Decoder, request: Request) -> Generator[Any, None, None]:
@@ -52,5 +52,5 @@ def together(
 def _read_prompt(context: Context, request: Request) -> int:
     request.start(reused := context.keep_shared(request.prompt))
     # The cache grows once, while it is short, for the prompt and the start of the reply.
-    room = len(request.prompt) + request.most_steps(PIECE)
+    room = len(request.prompt) + request.most_steps(PREFILL_CHUNK)
     return context.read(request.prompt[reused:], request.sampler, room)

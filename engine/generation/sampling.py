@@ -9,7 +9,7 @@ import numpy as np
 from devices.kernel.dtypes import F64, U8, Array
 from engine.errors import RunError
 from engine.generation.options import Options
-from engine.graph.choosing import COLDEST, CONTROLS, RANKED, SEEN, Controls
+from engine.graph.sampling import COLDEST, PARAMETERS, RANKED, SEEN, SamplingParameters
 
 _ALL_TOKENS = 1 << 29
 
@@ -45,13 +45,13 @@ class Sampler:
             self.seen = np.append(self.seen, token)
         return token
 
-    def controls(self) -> Controls:
+    def controls(self) -> SamplingParameters:
         """For the next token. It uses up a draw."""
         options = self._options
         if self._random is None:
-            return Controls(options.repetition_penalty)
+            return SamplingParameters(options.repetition_penalty)
         filters = options.temperature, options.top_p, options.min_p
-        return Controls(options.repetition_penalty, *filters, self._random.random())
+        return SamplingParameters(options.repetition_penalty, *filters, self._random.random())
 
     @property
     def ranked(self) -> int:
@@ -61,7 +61,7 @@ class Sampler:
         return min(self._options.top_k, _ALL_TOKENS) or _ALL_TOKENS * (self._options.top_p < 1)
 
 
-def steering(samplers: Sequence[Sampler]) -> dict[str, Array]:
+def sampling_inputs(samplers: Sequence[Sampler]) -> dict[str, Array]:
     """The feed that makes a step choose for these, which have the same options."""
     seen = [(row, each.seen) for row, each in enumerate(samplers) if each.seen is not None]
     # A power of two, so that the step's sizes seldom change.
@@ -70,7 +70,7 @@ def steering(samplers: Sequence[Sampler]) -> dict[str, Array]:
     for row, tokens in seen:
         bits[row, tokens] = True
     return {
-        CONTROLS.name: np.array([each.controls() for each in samplers], F64),
+        PARAMETERS.name: np.array([each.controls() for each in samplers], F64),
         SEEN.name: np.packbits(bits, axis=1, bitorder="little"),
         RANKED.name: np.empty((0, samplers[0].ranked), U8),
     }

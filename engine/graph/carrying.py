@@ -1,11 +1,11 @@
 """How a stream and the function that is compiled for it hand state to each other.
 
 The function, `STEP`, takes the inputs that are fed, then the carried tensors in order, and then
-the gauges. It gives the outputs that are returned, the carried tensors, and the gauges.
+the cache lengths. It gives the outputs that are returned, the carried tensors, and the new lengths.
 
 A carried tensor that is appended to is a **buffer**: along one axis it has a capacity, of which a
 length is in use, and the function writes to it in place. Buffers that always have one length share
-a **gauge**, an empty tensor of the shape `[0, capacity, length]`.
+a **cache length**, an empty tensor of the shape `[0, capacity, length]`.
 """
 
 from typing import NamedTuple
@@ -13,8 +13,8 @@ from typing import NamedTuple
 from engine.graph.site import Site
 
 STEP = "main (step)"
-#: A gauge's name starts so.
-GAUGE = "capacity of "
+#: The name of a cache length starts so. Saved files hold this text.
+CACHE_LENGTH = "capacity of "
 #: The site of the guard that fails if the buffers have no room for a step.
 NO_ROOM = Site("capacity", "stream")
 
@@ -24,5 +24,5 @@ class Carrying(NamedTuple):
     pairs: tuple[tuple[str, str], ...]
     #: Outputs of which only the last position is wanted, each with that axis.
     last: tuple[tuple[str, int], ...] = ()
-    #: One of those, which has logits, and from which the step chooses: see `engine.graph.choosing`.
+    #: One of those, which has logits, and from which the step chooses: see `engine.graph.sampling`.
     chosen: str | None = None

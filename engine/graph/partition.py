@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from devices.kernel.symbolic import Dim, Sym, digest_of, product, substitute, symbols_of
-from engine.graph.carrying import GAUGE
+from engine.graph.carrying import CACHE_LENGTH
 from engine.graph.types import TensorType, Type
 
 #: A constant with fewer bytes stays on its device, as fetching it would cost more than it frees.
@@ -37,9 +37,9 @@ class Call:
     def sizes(self, params: Iterable[tuple[str, Type]]) -> "Sizes":
         """For the function that has these parameters."""
         known: dict[Sym, int] = {}
-        for name, declared in sorted(params, key=lambda param: not param[0].startswith(GAUGE)):
-            is_gauge = name.startswith(GAUGE) and name not in self.shapes
-            shape = (0, self.capacity, self.past) if is_gauge else self.shapes.get(name, ())
+        for name, declared in sorted(params, key=lambda p: not p[0].startswith(CACHE_LENGTH)):
+            is_length = name.startswith(CACHE_LENGTH) and name not in self.shapes
+            shape = (0, self.capacity, self.past) if is_length else self.shapes.get(name, ())
             for dim, size in zip(declared.shape if isinstance(declared, TensorType) else (), shape):
                 if isinstance(dim, Sym) and dim.op == "symbol":
                     known.setdefault(dim, size)

@@ -10,7 +10,7 @@ from devices.kernel.expr import Expr, Rewriter
 from devices.kernel.kernels import rewrite, symbols_in
 from devices.kernel.symbolic import Dim, Shape, Sym, flatten, product, substitute, symbol
 from engine import ir
-from engine.graph.carrying import GAUGE, NO_ROOM, STEP, Carrying
+from engine.graph.carrying import CACHE_LENGTH, NO_ROOM, STEP, Carrying
 from engine.graph.control import Call, MakeClosure
 from engine.graph.equalities import Equalities
 from engine.graph.nodes import Block, Function, Module, Node
@@ -19,11 +19,11 @@ from engine.graph.types import TensorType
 from engine.graph.value import Value
 from engine.ir.movement import replaced
 from engine.ir.tracer import Tracer, tracer
-from engine.passes.choose_token import choose_token
 from engine.passes.editing import renaming
 from engine.passes.hoist_checks import with_equality
 from engine.passes.last_position import keep_last
 from engine.passes.prune import remove_dead, share_repeats
+from engine.passes.sample_token import sample_token
 
 
 def for_stream(module: Module, carrying: Carrying) -> tuple[Module, frozenset[str]]:
@@ -45,13 +45,13 @@ def for_stream(module: Module, carrying: Carrying) -> tuple[Module, frozenset[st
     for name, axis in carrying.last:
         body = keep_last(body, returned.index(name), axis, name)
     if carrying.chosen is not None:
-        body = choose_token(body, returned.index(carrying.chosen), carrying.chosen)
-    body, ungauged = share_repeats(remove_dead(body)), len(body.params)
+        body = sample_token(body, returned.index(carrying.chosen), carrying.chosen)
+    body, first_length = share_repeats(remove_dead(body)), len(body.params)
     body = _rewritten(body, Rewriter(_alike_sizes(body, len(carried))), {})
     buffers = frozenset(node.inputs[0].name for node in _appends(body, len(carried)))
     body = _with_buffers(body, len(carried))
-    gauges = [param.name for param in body.params[ungauged:]]
-    step = Function(STEP, body, (*returned, *carried, *gauges), main.pins, main.source_names)
+    lengths = [param.name for param in body.params[first_length:]]
+    step = Function(STEP, body, (*returned, *carried, *lengths), main.pins, main.source_names)
     has_calls = any(isinstance(node.op, Call | MakeClosure) for node in body.walk())
     return Module((step, *(module.functions if has_calls else ()))), buffers
 
@@ -111,7 +111,7 @@ def _with_buffers(body: Block, count: int) -> Block:
     capacities: dict[tuple[Dim, Dim], Sym] = {}
     buffers: dict[Value, Value] = {}
     updated: dict[Value, Value] = {}
-    gauges: dict[Value, Value] = {}
+    lengths: dict[Value, Value] = {}
     with state.scope() as scope:
         for node in body.nodes:
             equalities = with_equality(equalities, node)
@@ -122,13 +122,13 @@ def _with_buffers(body: Block, count: int) -> Block:
             old, new = past.shape[axis], substitute(node.output.shape[axis], equalities)
             with state.at(node.site):
                 if (old, new) not in capacities:
-                    name = GAUGE + past.name
+                    name = CACHE_LENGTH + past.name
                     while name in names:
                         name += "'"
                     room = capacities[old, new] = symbol(name)
                     scope.nodes.append(Node(Check(room >= new, assumed=True), (), (), NO_ROOM))
-                    gauge = Value(TensorType(U8, (0, room, old)), name)
-                    gauges[gauge] = ir.full((0, room, new), 0, U8)
+                    length = Value(TensorType(U8, (0, room, old)), name)
+                    lengths[length] = ir.full((0, room, new), 0, U8)
                 shape = replaced(past.shape, axis, capacities[old, new])
                 buffers[past] = Value(TensorType(past.dtype, shape), past.name)
                 updated[past] = _write(node, axis, buffers[past])
@@ -136,9 +136,9 @@ def _with_buffers(body: Block, count: int) -> Block:
                 scope.nodes.append(Node(Reshape(), (present,), node.outputs, node.site))
     carried = [updated.get(p, r) for p, r in zip(body.params[-count:], body.results[-count:])]
     return Block(
-        (*renaming(body.params, buffers), *gauges),
+        (*renaming(body.params, buffers), *lengths),
         tuple(scope.nodes),
-        (*body.results[:-count], *carried, *gauges.values()),
+        (*body.results[:-count], *carried, *lengths.values()),
     )
 
 

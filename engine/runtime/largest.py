@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from engine.errors import ConfigError
-from engine.graph import choosing
+from engine.graph import sampling
 from engine.graph.carrying import Carrying
 from engine.graph.inputs import unknown_name
 from engine.graph.partition import Call
@@ -13,7 +13,7 @@ from engine.runtime.carried import pair
 from engine.runtime.state import capacity_for
 
 #: The most tokens in one step, so that the memory for a prompt does not grow with its length.
-PIECE = 256
+PREFILL_CHUNK = 256
 _CONTEXT = 2048
 _DEFAULTS = {"batch": 1, "channels": 3, "side": 224, "length": 512}
 #: For logits that do not declare their size.
@@ -101,12 +101,12 @@ def planned_calls(signature: Signature, given: Shapes, purpose: Purpose | None) 
 
     if not cache:
         return Calls(call(), call())
-    new = values.get("new", PIECE if "new" in roles.values() else 1)
+    new = values.get("new", PREFILL_CHUNK if "new" in roles.values() else 1)
     if "total" in values or "past" in values:
         total = max(values.get("total") or values.get("past", 0) + new, 1)
     else:
         total = max((purpose and purpose.context) or _CONTEXT, values.get("new", 0))
-    capacity, new = capacity_for(total), min(new, total, PIECE if purpose else new)
+    capacity, new = capacity_for(total), min(new, total, PREFILL_CHUNK if purpose else new)
     # A plain call is planned at the capacity, so that its tensors make room for a stream's too.
     return Calls(call(new, total if purpose else capacity, capacity), call(1, capacity, capacity))
 
@@ -132,7 +132,7 @@ def _sampling(signature: Signature, logits: str, batch: int) -> dict[str, tuple[
     shape = next(port.shape for port in signature.outputs if port.name == logits)
     tokens = shape[-1] if shape and isinstance(shape[-1], int) else _VOCABULARY
     return {
-        choosing.CONTROLS.name: (batch, len(choosing.Controls._fields)),
-        choosing.SEEN.name: (batch, tokens // 4 + 1),
-        choosing.RANKED.name: (0, tokens),
+        sampling.PARAMETERS.name: (batch, len(sampling.SamplingParameters._fields)),
+        sampling.SEEN.name: (batch, tokens // 4 + 1),
+        sampling.RANKED.name: (0, tokens),
     }

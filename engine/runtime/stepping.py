@@ -13,7 +13,7 @@ from devices.kernel.dtypes import U8
 from devices.kernel.symbolic import Dim, Shape, substitute
 from devices.tensor import Tensor
 from engine.errors import ConfigError, InputError
-from engine.graph import choosing
+from engine.graph import sampling
 from engine.graph.carrying import NO_ROOM, STEP, Carrying
 from engine.graph.guards import Respecialise
 from engine.graph.inputs import is_plain, prepare, ready, unknown_name
@@ -28,7 +28,7 @@ from engine.runtime.variants import Family, Variant, family_of
 
 
 class _Form:
-    """How one variant takes the state: the gauge and the axis of each tensor that is a buffer."""
+    """How one variant takes the state: for each buffer, its cache length's index and its axis."""
 
     def __init__(self, runner: Runner, names: Sequence[str]) -> None:
         params, results = runner.params[STEP], runner.results[STEP]
@@ -36,9 +36,9 @@ class _Form:
         self.invoke, self.fed = runner.invoke, list(params)[:first]
         types = list(params.values())
         self.types, self.homes = types[first : first + len(names)], runner.homes[STEP][first:]
-        capacities = [_shape(gauge)[1] for gauge in types[first + len(names) :]]
-        #: The length that each gauge will have after a step.
-        self.lengths = [_shape(gauge)[2] for _, gauge in results[len(results) - len(capacities) :]]
+        capacities = [_shape(length)[1] for length in types[first + len(names) :]]
+        #: What each cache length will be after a step.
+        self.lengths = [_shape(t)[2] for _, t in results[len(results) - len(capacities) :]]
         self.returned = len(results) - len(capacities) - len(names)
         self.buffers: list[tuple[int, int] | None] = [
             next(((g, shape.index(c)) for g, c in enumerate(capacities) if c in shape), None)
@@ -61,9 +61,9 @@ class State:
         """A new list."""
         if self.form is None:
             return list(self._held)
-        gauges = self.ready[len(self.form.buffers) :]
+        cache_lengths = self.ready[len(self.form.buffers) :]
         return [
-            Held(x) if buffer is None else Held(x, buffer[1], gauges[buffer[0]].shape[2])
+            Held(x) if buffer is None else Held(x, buffer[1], cache_lengths[buffer[0]].shape[2])
             for x, buffer in zip(self.ready, self.form.buffers)
         ]
 
@@ -85,7 +85,7 @@ class Stepper:
         #: What a step takes and gives.
         self.signature = replace(
             signature,
-            inputs=fed if carrying.chosen is None else (*fed, *choosing.PORTS),
+            inputs=fed if carrying.chosen is None else (*fed, *sampling.PORTS),
             outputs=tuple(port for port in signature.outputs if port.name not in pairs),
         )
         for name, _ in carrying.last:
@@ -202,18 +202,18 @@ class Stepper:
                 axis, room, old = buffer[1], capacities[buffer[0]], held[n]
                 if (old.axis, old.tensor.shape[axis], old.device) != (axis, room, home):
                     state._held[n] = held[n] = self.mover.duplicate(old, axis, room, home)
-        gauges = [np.empty((0, *sizes), U8) for sizes in zip(capacities, lengths)]
-        cell[0] = State([], form, [*(each.tensor for each in held), *gauges])
+        cache_lengths = [np.empty((0, *sizes), U8) for sizes in zip(capacities, lengths)]
+        cell[0] = State([], form, [*(each.tensor for each in held), *cache_lengths])
 
 
 def _common_sizes(form: _Form, state: Sequence[Held]) -> tuple[list[int], list[int]]:
-    """Each gauge's length, and its least capacity so far, if the buffers suit the variant."""
+    """Each cache length, and its least capacity so far, if the buffers suit the variant."""
     known: dict[Dim, int] = {}
     lengths, capacities = [0] * len(form.lengths), [0] * len(form.lengths)
     for held, declared, buffer in zip(state, form.types, form.buffers):
         if buffer is None:
             continue
-        gauge, axis = buffer
+        group, axis = buffer
         # The function checks only one buffer of each type, so its memory's safety rests on this.
         sizes = zip(_shape(declared), held.shape)
         bound = tuple(d if isinstance(d, int) else known.setdefault(d, size) for d, size in sizes)
@@ -223,10 +223,10 @@ def _common_sizes(form: _Form, state: Sequence[Held]) -> tuple[list[int], list[i
             or _tensor(declared).dtype != held.tensor.dtype
         ):
             raise Respecialise(Site(), None, {})
-        lengths[gauge] = held.shape[axis]
+        lengths[group] = held.shape[axis]
         if held.axis == axis:  # They differ after a growth that ran out of memory.
             room = held.tensor.shape[axis]
-            capacities[gauge] = min(capacities[gauge] or room, room)
+            capacities[group] = min(capacities[group] or room, room)
     return lengths, capacities
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import engine
 from engine.generation.options import Options
-from engine.generation.sampling import Sampler, steering
+from engine.generation.sampling import Sampler, sampling_inputs
 from tests import cuda_emulator
 from tests.engine.samples import normal, proto
 from tests.language_models import write_checkpoint
@@ -31,7 +31,7 @@ def choose(gpu):
     model = engine.load(proto(text).SerializeToString(), device=gpu)
 
     def choose(samplers, logits):
-        feed = {"x": logits[:, None], "more": logits[:, :1]} | steering(samplers)
+        feed = {"x": logits[:, None], "more": logits[:, :1]} | sampling_inputs(samplers)
         (rows,) = model._stream(None, {"logits": 1}, "logits").run(feed)
         return [each.accept(int(token), best) for each, (token, best) in zip(samplers, rows)]
 

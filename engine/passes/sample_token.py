@@ -1,4 +1,4 @@
-"""Ends a step with the choice of a token. See `engine.graph.choosing` for what it takes and gives.
+"""Ends a step with the choice of a token. See `engine.graph.sampling` for what it takes and gives.
 
 Every option is data or a size, so one program serves them all.
 """
@@ -12,16 +12,16 @@ from devices.kernel.expr import Expr
 from devices.kernel.symbolic import Dim, Shape
 from engine import ir
 from engine.errors import ConfigError
-from engine.graph.choosing import COLDEST, PORTS, Controls
 from engine.graph.nodes import Block
 from engine.graph.ports import Port
+from engine.graph.sampling import COLDEST, PORTS, SamplingParameters
 from engine.graph.site import Site
 from engine.graph.types import TensorType
 from engine.graph.value import Value
 from engine.ir.tracer import Tracer
 
 
-def choose_token(block: Block, position: int, name: str) -> Block:
+def sample_token(block: Block, position: int, name: str) -> Block:
     """The result at `position`, `name`, has one position's logits. New parameters come first."""
     result, state = block.results[position], Tracer()
     if not isinstance(result.type, TensorType) or result.rank != 3:
@@ -121,4 +121,4 @@ class _Chooser:
         return ir.exp((score - self._best[row]) / temperature).cast(F64)
 
     def _control(self, row: Dim, name: str, dtype: DType = F64) -> Expr:
-        return self._controls[row, Controls._fields.index(name)].cast(dtype)
+        return self._controls[row, SamplingParameters._fields.index(name)].cast(dtype)

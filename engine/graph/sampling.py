@@ -10,7 +10,7 @@ from devices.kernel.dtypes import F64, U8
 from engine.graph.ports import Port
 
 
-class Controls(NamedTuple):
+class SamplingParameters(NamedTuple):
     """One sample's. By default the likeliest token is taken."""
 
     penalty: float = 1.0
@@ -24,10 +24,12 @@ class Controls(NamedTuple):
 #: Stands for a temperature of 0.
 COLDEST = 1e-30
 
-CONTROLS = Port("(controls)", "tensor(double)", F64, ("(samples)", len(Controls._fields)))
+PARAMETERS = Port(
+    "(controls)", "tensor(double)", F64, ("(samples)", len(SamplingParameters._fields))
+)
 #: A bit for each token that the penalty applies to, the lowest first. A row may end early.
 SEEN = Port("(seen)", "tensor(uint8)", U8, ("(samples)", "(bytes seen)"))
 #: Empty. Its second size is how many of the likeliest tokens are sorted, for top-p. Unless it is 0,
 #: no token that is less likely than all of those is drawn.
 RANKED = Port("(ranked)", "tensor(uint8)", U8, (0, "(tokens ranked)"))
-PORTS = CONTROLS, SEEN, RANKED
+PORTS = PARAMETERS, SEEN, RANKED
