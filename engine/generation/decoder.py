@@ -47,7 +47,7 @@ def purpose_of(executable: Executable, files: ModelFiles, context: int | None) -
     except ConfigError:
         return None
     chosen = None if executable.config.device == HOST else logits
-    return Purpose(Carrying(pairs, ((logits, 1),), chosen), context)
+    return Purpose(Carrying(pairs, ((logits, 1),), chosen, is_atomic=False), context)
 
 
 class Decoder:

@@ -6,6 +6,10 @@ the cache lengths. It gives the outputs that are returned, the carried tensors, 
 A carried tensor that is appended to is a **buffer**: along one axis it has a capacity, of which a
 length is in use, and the function writes to it in place. Buffers that always have one length share
 a **cache length**, an empty tensor of the shape `[0, capacity, length]`.
+
+`GroupQueryAttention` may write below the length, and a failed step must be able to undo that. Its
+cache length has a fourth size, the number of last positions that the stream has backed up. A write
+further back is not made, and raises `NOT_BACKED_UP`; the stream backs up more, and tries again.
 """
 
 from typing import NamedTuple
@@ -17,6 +21,7 @@ STEP = "main (step)"
 CACHE_LENGTH = "capacity of "
 #: The site of the guard that fails if the buffers have no room for a step.
 NO_ROOM = Site("capacity", "stream")
+NOT_BACKED_UP = "it would overwrite positions of the cache that are not backed up"
 
 
 class Carrying(NamedTuple):
@@ -26,3 +31,5 @@ class Carrying(NamedTuple):
     last: tuple[tuple[str, int], ...] = ()
     #: One of those, which has logits, and from which the step chooses: see `engine.graph.sampling`.
     chosen: str | None = None
+    #: Whether a failed step must leave the state as it was. A generator drops such a stream.
+    is_atomic: bool = True

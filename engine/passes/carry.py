@@ -10,7 +10,7 @@ from devices.kernel.expr import Expr, Rewriter
 from devices.kernel.kernels import rewrite, symbols_in
 from devices.kernel.symbolic import Dim, Shape, Sym, flatten, product, substitute, symbol
 from engine import ir
-from engine.graph.carrying import CACHE_LENGTH, NO_ROOM, STEP, Carrying
+from engine.graph.carrying import CACHE_LENGTH, NO_ROOM, NOT_BACKED_UP, STEP, Carrying
 from engine.graph.control import Call, MakeClosure
 from engine.graph.equalities import Equalities
 from engine.graph.nodes import Block, Function, Module, Node
@@ -49,7 +49,7 @@ def for_stream(module: Module, carrying: Carrying) -> tuple[Module, frozenset[st
     body, first_length = share_repeats(remove_dead(body)), len(body.params)
     body = _rewritten(body, Rewriter(_alike_sizes(body, len(carried))), {})
     buffers = frozenset(node.inputs[0].name for node in _appends(body, len(carried)))
-    body = _with_buffers(body, len(carried))
+    body = _with_buffers(body, len(carried), carrying.is_atomic)
     lengths = [param.name for param in body.params[first_length:]]
     step = Function(STEP, body, (*returned, *carried, *lengths), main.pins, main.source_names)
     has_calls = any(isinstance(node.op, Call | MakeClosure) for node in body.walk())
@@ -103,12 +103,14 @@ def _rewritten(block: Block, rewriter: Rewriter, renamed: dict[Value, Value]) ->
     return Block(params, tuple(nodes), renaming(block.results, renamed))
 
 
-def _with_buffers(body: Block, count: int) -> Block:
+def _with_buffers(body: Block, count: int, is_atomic: bool) -> Block:
     appends, state = _appends(body, count), Tracer()
     names = {param.name for param in body.params}
     names |= {size.name for size in symbols_in(tuple(param.type for param in body.params))}
     equalities = Equalities()
     capacities: dict[tuple[Dim, Dim], Sym] = {}
+    backups: dict[tuple[Dim, Dim], Shape] = {}
+    overwrites = is_atomic and any(len(node.inputs) > 2 for node in appends)
     buffers: dict[Value, Value] = {}
     updated: dict[Value, Value] = {}
     lengths: dict[Value, Value] = {}
@@ -127,11 +129,12 @@ def _with_buffers(body: Block, count: int) -> Block:
                         name += "'"
                     room = capacities[old, new] = symbol(name)
                     scope.nodes.append(Node(Check(room >= new, assumed=True), (), (), NO_ROOM))
-                    length = Value(TensorType(U8, (0, room, old)), name)
-                    lengths[length] = ir.full((0, room, new), 0, U8)
+                    backup = backups[old, new] = (symbol(f"backup of {name}"),) * overwrites
+                    length = Value(TensorType(U8, (0, room, old, *backup)), name)
+                    lengths[length] = ir.full((0, room, new, *backup), 0, U8)
                 shape = replaced(past.shape, axis, capacities[old, new])
                 buffers[past] = Value(TensorType(past.dtype, shape), past.name)
-                updated[past] = _write(node, axis, buffers[past])
+                updated[past] = _write(node, axis, buffers[past], *backups[old, new])
                 present = ir.narrow(updated[past], axis, 0, node.output.shape[axis])
                 scope.nodes.append(Node(Reshape(), (present,), node.outputs, node.site))
     carried = [updated.get(p, r) for p, r in zip(body.params[-count:], body.results[-count:])]
@@ -142,7 +145,7 @@ def _with_buffers(body: Block, count: int) -> Block:
     )
 
 
-def _write(node: Node, axis: int, buffer: Value) -> Value:
+def _write(node: Node, axis: int, buffer: Value, backup: Dim | None = None) -> Value:
     """The buffer with what `node` appends, as a scatter of the rows that lie beyond `axis`."""
     past, new, *starts = node.inputs
     shape, old, count = node.output.shape, past.shape[axis], new.shape[axis]
@@ -156,7 +159,11 @@ def _write(node: Node, axis: int, buffer: Value) -> Value:
             return ir.index(first + old + i[axis])
         start, added = starts[0][i[0]], ir.index(old + i[axis])
         zero = ir.where((added >= start) & (added < start + count), -1, added + first)
-        written = ir.where(start < 0, -1, start + (first + i[axis] - zeroed))
+        written = start + (first + i[axis] - zeroed)
+        if backup is not None:
+            refusal = ir.minimum(ir.fault(written.dtype, NOT_BACKED_UP), -1)
+            written = ir.when((start >= 0) & (start < old - backup), refusal, written)
+        written = ir.where(start < 0, -1, written)
         return ir.where(ir.index(i[axis]) < zeroed, zero, written)
 
     def update(i: Shape) -> Expr:

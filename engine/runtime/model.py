@@ -151,10 +151,14 @@ class Model:
         By default present.* goes to past_key_values.*. `last` gives, for some outputs, an axis
         along which only the last position is computed, which then has size 1: `{"logits": 1}`.
         """
-        return self._stream(carry, last, None)
+        return self._stream(carry, last, None, is_atomic=True)
 
     def _stream(
-        self, carry: Mapping[str, str] | None, last: Mapping[str, int] | None, chosen: str | None
+        self,
+        carry: Mapping[str, str] | None,
+        last: Mapping[str, int] | None,
+        chosen: str | None,
+        is_atomic: bool = False,
     ) -> Stream:
         signature = self.signature()
         if not isinstance(last or {}, Mapping) or not all(
@@ -162,7 +166,7 @@ class Model:
         ):
             raise ConfigError(f"last: expected a dict from output names to axes, not {last!r}")
         pairs = tuple(pair(signature, carry).items())
-        carrying = Carrying(pairs, tuple((last or {}).items()), chosen)
+        carrying = Carrying(pairs, tuple((last or {}).items()), chosen, is_atomic)
         if carrying not in self._steppers:
             stepper = Stepper(self.executable, self._binding, self._usual, signature, carrying)
             self._steppers.setdefault(carrying, stepper)

@@ -12,9 +12,9 @@ from devices.device import Poll, counters
 from devices.kernel.dtypes import U8
 from devices.kernel.symbolic import Dim, Shape, substitute
 from devices.tensor import Tensor
-from engine.errors import ConfigError, InputError
+from engine.errors import ConfigError, InputError, RunError
 from engine.graph import sampling
-from engine.graph.carrying import NO_ROOM, STEP, Carrying
+from engine.graph.carrying import NO_ROOM, NOT_BACKED_UP, STEP, Carrying
 from engine.graph.guards import Respecialise
 from engine.graph.inputs import is_plain, prepare, ready, unknown_name
 from engine.graph.ports import Signature
@@ -23,7 +23,7 @@ from engine.graph.types import TensorType, Type
 from engine.runtime.binding import Binding, Runner, types_of
 from engine.runtime.carried import describe
 from engine.runtime.executable import Executable
-from engine.runtime.state import Held, Mover, capacity_for
+from engine.runtime.state import Box, Held, Mover, capacity_for, within
 from engine.runtime.variants import Family, Variant, family_of
 
 
@@ -39,6 +39,7 @@ class _Form:
         capacities = [_shape(length)[1] for length in types[first + len(names) :]]
         #: What each cache length will be after a step.
         self.lengths = [_shape(t)[2] for _, t in results[len(results) - len(capacities) :]]
+        self.has_backup = len(capacities) > 0 and len(_shape(types[-1])) > 3
         self.returned = len(results) - len(capacities) - len(names)
         self.buffers: list[tuple[int, int] | None] = [
             next(((g, shape.index(c)) for g, c in enumerate(capacities) if c in shape), None)
@@ -163,16 +164,24 @@ class Stepper:
             self._fit(form, cell, [0] * len(form.lengths))
         to_host, kept = not any(isinstance(value, Tensor) for value in fed), len(cell[0].ready)
         while True:
+            backups = self._back_up(cell[0]) if form.has_backup else ()
             try:
                 results = form.invoke(
                     STEP, fed + cell[0].ready, poll=poll, to_host=to_host, kept=kept
                 )
                 break
-            except Respecialise as failure:
-                if failure.site != NO_ROOM:
+            except BaseException as error:
+                for held, box, backup in backups:
+                    self.mover.copy(held, box, backup, backup.box)
+                if isinstance(error, Respecialise) and error.site == NO_ROOM:
+                    needed = [substitute(length, error.sizes) for length in form.lengths]
+                    sizes, count = [n if isinstance(n, int) else 0 for n in needed], 0
+                elif isinstance(error, RunError) and NOT_BACKED_UP in str(error):
+                    sizes, count = [0] * len(form.lengths), 2 * cell[0].ready[-1].shape[3] or 8
+                else:
                     raise
-                needed = [substitute(length, failure.sizes) for length in form.lengths]
-            self._fit(form, cell, [n if isinstance(n, int) else 0 for n in needed])
+            del backups
+            self._fit(form, cell, sizes, count)
         returned, carried = results[: form.returned], results[form.returned :]
         if to_host:
             returned = list(map(self._binding.to_host, returned))
@@ -186,7 +195,18 @@ class Stepper:
         cell[0] = state
         return returned
 
-    def _fit(self, form: _Form, cell: list[State], needed: Sequence[int]) -> None:
+    def _back_up(self, state: State) -> list[tuple[Held, Box, Held]]:
+        """Each buffer, the last positions that the step may overwrite, and a copy of those."""
+        count, backups = state.ready[-1].shape[3], []
+        for held in state.held() if count else ():
+            if held and held.axis is not None:
+                box = within(held.box, held.axis, max(held.length - count, 0), held.length)
+                copy = self.mover.blank(held.device, held.tensor.dtype, tuple(map(len, box)), None)
+                self.mover.copy(copy, copy.box, held, box)
+                backups.append((held, box, copy))
+        return backups
+
+    def _fit(self, form: _Form, cell: list[State], needed: Sequence[int], backup: int = 0) -> None:
         """Makes an equal state that `form` can take, with room for the `needed` lengths."""
         cell[0] = state = State(cell[0].held())
         held = [each for each in state._held if each is not None]
@@ -202,7 +222,8 @@ class Stepper:
                 axis, room, old = buffer[1], capacities[buffer[0]], held[n]
                 if (old.axis, old.tensor.shape[axis], old.device) != (axis, room, home):
                     state._held[n] = held[n] = self.mover.duplicate(old, axis, room, home)
-        cache_lengths = [np.empty((0, *sizes), U8) for sizes in zip(capacities, lengths)]
+        last = (backup,) * form.has_backup
+        cache_lengths = [np.empty((0, *sizes, *last), U8) for sizes in zip(capacities, lengths)]
         cell[0] = State([], form, [*(each.tensor for each in held), *cache_lengths])
 
 

@@ -6,6 +6,7 @@ import pstats
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 import engine
@@ -256,6 +257,23 @@ def test_a_failed_step_leaves_the_stream_as_it_was(spelling, device):
             stream(tokens(1, 1, 31))
     assert_state(stream, loop.state)
     step_both(stream, loop, tokens(1, 1, 30))
+
+
+@pytest.mark.parametrize("back", [1, 8, 9, 40])
+def test_a_failed_step_undoes_what_it_wrote_below_the_length(device, back):
+    """The second sample goes back, and the step fails only after its last layer."""
+    failing = onnx.load_from_string(decoder("grouped"))
+    failing.graph.input.append(onnx.helper.make_tensor_value_info("at", onnx.TensorProto.INT64, []))
+    failing.graph.node.append(onnx.helper.make_node("Gather", ["logits", "at"], ["one_of"], axis=2))
+    failing.graph.output.append(onnx.helper.make_empty_tensor_value_info("one_of"))
+    stream, loop = engine.load(failing, device=device).stream(), by_hand("grouped", 2)
+    stream(first := tokens(2, 45, 0), at=0), loop(first)
+    feed = tokens(2, 1, 45) | {"mask": (np.arange(46) < [[46], [46 - back]]).astype(np.int64)}
+    for _ in range(2):
+        with pytest.raises(engine.RunError, match="out of range"):
+            stream(feed, at=9999)
+        assert_state(stream, loop.state)
+    assert_close(stream(feed, at=0)["logits"], loop(feed))
 
 
 def test_a_step_that_is_stopped_half_way_or_finds_no_memory():
