@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         ShapeError,
         UnsupportedError,
     )
+    from engine.families import family
     from engine.frontends.builder import Builder
     from engine.frontends.onnx.registry import operator
     from engine.generation.generator import Generator
@@ -58,6 +59,7 @@ __all__ = [
     "UnsupportedError",
     "VirtualMachine",
     "compile",
+    "family",
     "load",
     "operator",
     "register_allocator",
@@ -78,6 +80,7 @@ _HOMES = {name: "engine.errors" for name in __all__ if name.endswith("Error")} |
     "Stream": "engine.runtime.stream",
     "VirtualMachine": "engine.runtime.virtual_machine",
     "compile": "engine.runtime.opening",
+    "family": "engine.families",
     "load": "engine.loading",
     "operator": "engine.frontends.onnx.registry",
     "register_allocator": "memory",

@@ -6,12 +6,12 @@ import re
 import warnings
 from pathlib import Path
 
+from engine import families
 from engine.errors import ModelError
 from engine.files.documents import Document
 from engine.files.held import check_location, follow_links
 from engine.files.hub import SCHEME, Repository
-from engine.frontends.checkpoints.architecture import FAMILIES
-from engine.frontends.checkpoints.tensors import INDEX, WHOLE
+from engine.frontends.checkpoints.safetensors import INDEX, WHOLE
 from engine.frontends.kinds import CONFIG, SAVED_SUFFIX
 
 GENAI = "genai_config.json"
@@ -80,8 +80,11 @@ class ModelFiles:
             return name
         names = [*self._names(""), *self._names(_EXPORTS)]
         exports = sorted((name for name in names if name.endswith(".onnx")), key=_preference)
-        is_checkpoint = CONFIG in names and (WHOLE in names or INDEX in names)
-        is_known = self.config.get("model_type", str) in FAMILIES and not exports_only
+        has_weights = (
+            WHOLE in names or INDEX in names or self.config.get("transformers_weights", str)
+        )
+        is_checkpoint = CONFIG in names and bool(has_weights)
+        is_known = families.is_known(self.config.get("model_type", str)) and not exports_only
         choices = [CONFIG] * (is_checkpoint and (is_known or not exports)) + exports
         if not choices:
             raise ModelError(self._nothing_found())

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from devices.cache import DiskCache
 from engine.files.held import Folder, HeldFile
-from engine.frontends.sources import OnnxSource
+from engine.frontends.checkpoints.source import CheckpointSource
+from engine.frontends.sources import OnnxSource, Source
 
 #: The file by which a checkpoint is named.
 CONFIG = "config.json"
@@ -12,10 +13,8 @@ CONFIG = "config.json"
 SAVED_SUFFIX = ".engine"
 
 
-def source_in(file: HeldFile, folder: Folder, cache: DiskCache) -> OnnxSource:
-    """An ONNX model, or a checkpoint, which is made into one."""
+def source_in(file: HeldFile, folder: Folder, cache: DiskCache) -> Source:
+    """An ONNX model, or a checkpoint."""
     if Path(file.label).name != CONFIG:
         return OnnxSource(file, folder, cache)
-    from engine.frontends.checkpoints.source import CheckpointSource
-
     return CheckpointSource(file, folder, cache)

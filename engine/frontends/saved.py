@@ -13,6 +13,7 @@ import numpy as np
 from devices.kernel.dtypes import Array
 from devices.system.mappings import untouched
 from engine.errors import InputError, ModelError
+from engine.files.documents import Document
 from engine.files.held import HeldFile
 from engine.frontends.sources import ModuleSource, Source
 from engine.graph.guards import Samples
@@ -104,6 +105,11 @@ class SavedSource(Source):
     def _parsed(self) -> OnnxGraph | Source:
         if self._graph is None and "module" in self._container.table:
             self._graph = ModuleSource(self._read_weights("module"))
+        if self._graph is None and "checkpoint" in self._container.table:
+            from engine.frontends.checkpoints.tracing import TracedCheckpoint
+
+            config = Document.parse(self._container.read("checkpoint"), self._container.file.label)
+            self._graph = TracedCheckpoint(config, dict(self._read_weights("weights")))
         if self._graph is None:
             from engine.frontends.onnx.importer import OnnxGraph
             from engine.frontends.onnx.protos import parse_model

@@ -8,6 +8,9 @@ from devices.kernel.dtypes import DType
 from engine.graph.types import OptionalType, SequenceType, TensorType, Type, dtype_text
 
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
+#: Keys of a checkpoint's `Description.properties`: the most tokens that it can see, and the length
+#: past which its RoPE changes with the length, so that a prompt must be read in one step.
+CONTEXT_LENGTH, ROPE_SWITCH = "engine.context_length", "engine.rope_switch"
 
 
 @dataclass(frozen=True)

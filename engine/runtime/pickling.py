@@ -8,6 +8,7 @@ from devices.cache import DiskCache
 from engine import _restore
 from engine.config import Config
 from engine.files.held import Folder, HeldFile
+from engine.frontends.checkpoints.source import CheckpointSource
 from engine.frontends.kinds import source_in
 from engine.frontends.saved import SavedSource
 from engine.frontends.sources import ModuleSource, OnnxSource, Source
@@ -22,7 +23,7 @@ def of_config(config: Config) -> dict[str, Any]:
 
 def of_source(source: Source) -> Any:
     """A source of any other kind is left to pickle itself."""
-    if isinstance(source, OnnxSource):
+    if isinstance(source, OnnxSource | CheckpointSource):
         file, beside = source.files()
         return "model", file.plain(), {location: data.plain() for location, data in beside.items()}
     if isinstance(source, SavedSource):

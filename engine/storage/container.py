@@ -18,7 +18,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MAGIC = b"\x89ENGINE\n"
-VERSION = 2
+VERSION = 3
 #: The magic, the version, and the offset, length and SHA-256 of the table, which ends the file.
 _HEADER = struct.Struct("<8sQQQ32s")
 _THREADED_BYTES = 16 << 20

@@ -13,6 +13,7 @@ import engine
 from devices.kernel.dtypes import Array
 from engine.errors import ModelError
 from engine.files.arrays import bytes_of
+from engine.files.documents import Document
 from engine.files.writing import replacing
 from engine.graph.nodes import Module
 from engine.graph.ports import Description, port_of
@@ -26,9 +27,10 @@ _ARRAY, _LATE = "array/", "late/"
 
 @dataclass(frozen=True)
 class Portable:
-    """A program as any release can read it: a module, or an ONNX model without its `weights`."""
+    """A program as any release can read it: a module; or, without its `weights`, an ONNX model or
+    a checkpoint's config."""
 
-    graph: Module | bytes
+    graph: Module | bytes | Document
     weights: Mapping[str, Array]
 
 
@@ -64,7 +66,10 @@ def save(
     if isinstance(portable.graph, Module):
         sections.add("module", portable.graph)
     else:
-        sections.data["onnx"] = portable.graph
+        if isinstance(portable.graph, Document):
+            sections.data["checkpoint"] = json.dumps(portable.graph.entries).encode()
+        else:
+            sections.data["onnx"] = portable.graph
         sections.add("weights", tuple(portable.weights.items()))
     # Bytecode has weights folded and packed into it, so it cannot be kept without them.
     variants = () if late else compiled.variants

@@ -7,7 +7,9 @@ from typing import Any
 from devices.kernel.kernels import stored_slots
 from devices.segment import Launch, Ref
 from engine.errors import ConfigError
+from engine.files.documents import Document
 from engine.frontends.onnx.protos import parse_model, subgraphs_of
+from engine.graph.guards import Samples
 from engine.graph.inputs import unknown_name
 from engine.graph.nodes import Module
 from engine.graph.ports import Port
@@ -54,7 +56,11 @@ def contents_of(executable: Executable) -> dict[str, Any]:
         portable = source.portable()
         for array in portable.weights.values():
             weights[dtype_text(array.dtype)].update(elements=array.size, bytes=array.nbytes)
-        operators = Counter(_operators(portable.graph))
+        if isinstance(portable.graph, Document):
+            sites = dict.fromkeys(node.site for node in source.trace(Samples())["main"].body.nodes)
+            operators = Counter(site.kind for site in sites)
+        else:
+            operators = Counter(_operators(portable.graph))
     return {"weights": dict(weights), "operators": dict(operators.most_common())}
 
 

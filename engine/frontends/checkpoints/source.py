@@ -1,30 +1,56 @@
-"""A checkpoint as a source of programs, which is cached, saved and pickled as an ONNX model is."""
+"""A checkpoint's files as a source of programs. If the cache has met its config, it is not traced
+until it has to be compiled."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping
 
 from devices.cache import DiskCache
+from devices.system.collector import collecting_seldom
+from engine.families import REGISTERED
 from engine.files.documents import Document
 from engine.files.held import Folder, HeldFile
-from engine.frontends.checkpoints.architecture import Architecture
-from engine.frontends.checkpoints.tensors import Tensors, open_shards
-from engine.frontends.sources import OnnxSource
+from engine.frontends.checkpoints.safetensors import Safetensors, open_shards
+from engine.frontends.sources import Source, release
+from engine.graph.guards import Samples
+from engine.graph.nodes import Module
+from engine.storage.codec import decode, encode
+from engine.storage.saved import Portable
 
-if TYPE_CHECKING:
-    from engine.frontends.onnx.importer import OnnxGraph
 
+class CheckpointSource(Source):
+    def __init__(self, file: HeldFile, folder: Folder, cache: DiskCache) -> None:
+        self._file, self._folder = file, folder
+        self._graph: Source | None = None
+        self._config = Document.parse(file.read(0, file.size), file.label)
+        is_stable = self._config.get("model_type", str) not in REGISTERED
+        key = f"checkpoint description {release()} {file.digest(cache)}"
+        if (known := cache.get(key) if is_stable else None) is None:
+            from engine.frontends.checkpoints.tracing import family_of
 
-class CheckpointSource(OnnxSource):
-    def __init__(self, config: HeldFile, folder: Folder, cache: DiskCache) -> None:
-        self._config = Document.parse(config.read(0, config.size), config.label)
-        Architecture.read(self._config)  # A model is refused before its weights are downloaded.
-        self._shards = open_shards(folder)
-        super().__init__(config, folder, cache)
+            family_of(self._config)  # A model is refused before its weights are downloaded.
+        self._shards = open_shards(folder, self._config)
+        digests = " ".join(held.digest(cache) for held in (file, *self._shards))
+        self.identity = digests if is_stable else None
+        self.description = self._traced().description if known is None else decode(known)
+        if known is None and is_stable:
+            cache.put(key, encode(self.description))
 
-    def _parse(self) -> OnnxGraph:
-        from engine.frontends.checkpoints.decoder import write_decoder
-        from engine.frontends.onnx.importer import OnnxGraph
+    def trace(self, samples: Samples, overridden: Collection[str] = ()) -> Module:
+        return self._traced().trace(samples)
 
-        model, weights = write_decoder(self._config, Tensors(self._shards))
-        return OnnxGraph(model, None, weights)
+    def portable(self) -> Portable:
+        return self._traced().portable()
+
+    def close(self) -> None:
+        self._graph = None
+
+    def files(self) -> tuple[HeldFile, Mapping[str, HeldFile]]:
+        """The config, and the other files by their names."""
+        return self._file, self._folder.files
+
+    def _traced(self) -> Source:
+        from engine.frontends.checkpoints.tracing import TracedCheckpoint
+
+        if self._graph is None:
+            with collecting_seldom():
+                self._graph = TracedCheckpoint(self._config, Safetensors(self._shards))
+        return self._graph

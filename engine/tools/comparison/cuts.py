@@ -1,6 +1,8 @@
-"""Cuts an ONNX model short, so that what it has computed by any node can be looked at."""
+"""Cuts a model short, so that what it has computed by any node can be looked at."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 import onnx
@@ -8,9 +10,12 @@ from onnx import numpy_helper
 
 from engine.frontends.onnx.importer import OnnxGraph
 from engine.frontends.onnx.protos import subgraphs_of
-from engine.frontends.sources import Source
+from engine.frontends.onnx.validate import site_of
+from engine.frontends.sources import ModuleSource, Source
 from engine.graph.guards import Samples
 from engine.graph.nodes import Module
+from engine.graph.primitives import Product
+from engine.graph.value import Value
 from engine.storage.saved import Portable
 
 
@@ -25,6 +30,7 @@ class Cuts:
         self._model = onnx.ModelProto.FromString(portable.graph)
         self._weights = portable.weights
         self.nodes = list(self._model.graph.node)
+        self.sites = list(map(site_of, self.nodes))
         self._last_use = {name: n for n, node in enumerate(self.nodes) for name in _uses(node)}
         self._last_use |= {output.name: len(self.nodes) for output in self._model.graph.output}
 
@@ -36,8 +42,9 @@ class Cuts:
         """With `keep_names` the later nodes stay, unused, for placement patterns to match."""
         return _Unsaved(OnnxGraph(self._cut(count, keep_names), None, self._weights))
 
-    def showing(self, names: Sequence[str]) -> Source:
-        """The whole model, with these values as its outputs."""
+    def showing(self, positions: Sequence[int]) -> Source:
+        """The whole model, with the results of these nodes as its outputs."""
+        names = [self.nodes[position].output[0] for position in positions]
         return _Unsaved(OnnxGraph(self._with_outputs(names), None, self._weights))
 
     def save(self, count: int, folder: Path) -> Path:
@@ -61,6 +68,40 @@ class Cuts:
         del model.graph.output[:]
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         return model
+
+
+class LayerCuts:
+    """The same for a checkpoint, whose nodes are the runs of primitives that have one site."""
+
+    def __init__(self, module: Module) -> None:
+        self._main = main = module["main"]
+        runs = [list(run) for _, run in groupby(main.body.nodes, lambda node: node.site)]
+        self._made = [[value for node in run for value in node.outputs] for run in runs]
+        self._products = [[n.output for n in run if isinstance(n.op, Product)] for run in runs]
+        self.sites = [run[0].site for run in runs]
+        self._last_use = {v: n for n, run in enumerate(runs) for node in run for v in node.uses()}
+        self._last_use |= dict.fromkeys(main.body.results, len(runs))
+
+    def live(self, count: int) -> list[str]:
+        return list(self._live(count))
+
+    def source(self, count: int, keep_names: bool) -> Source:
+        return self._giving(self._live(count))
+
+    def showing(self, positions: Sequence[int]) -> Source:
+        return self._giving({str(n): self._products[n][-1] for n in positions})
+
+    def _live(self, count: int) -> dict[str, Value]:
+        return {
+            f"{site.name}:{number}": value
+            for site, made in zip(self.sites[:count], self._made)
+            for number, value in enumerate(made)
+            if self._last_use.get(value, -1) >= count
+        }
+
+    def _giving(self, results: dict[str, Value]) -> Source:
+        body = replace(self._main.body, results=tuple(results.values()))
+        return ModuleSource(Module((replace(self._main, body=body, result_names=(*results,)),)))
 
 
 class _Unsaved(Source):

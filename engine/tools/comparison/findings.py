@@ -11,10 +11,11 @@ from typing import Any
 from devices import get_device
 from devices.device import Progress
 from engine.config import Config, resolve
-from engine.frontends.onnx.validate import site_of
+from engine.files.documents import Document
+from engine.graph.guards import Samples
 from engine.runtime.executable import Executable
 from engine.runtime.model import Model
-from engine.tools.comparison.cuts import Cuts
+from engine.tools.comparison.cuts import Cuts, LayerCuts
 from engine.tools.comparison.differences import count_nans, difference, type_text
 from engine.tools.peer import open_onnxruntime
 
@@ -63,22 +64,23 @@ def first_bad_node(
         if config is not None:
             source = cuts.source(count, keep_names=bool(config.placement))
             return Model(Executable(source, config)).run(feed)
+        assert isinstance(cuts, Cuts)  # ONNX Runtime has run the whole model.
         with tempfile.TemporaryDirectory() as folder:
             return open_onnxruntime(str(cuts.save(count, Path(folder))), model.config.threads)(feed)
 
     @cache
     def bad_values(count: int) -> list[Finding]:
-        advance(bad_values.cache_info().currsize, len(cuts.nodes).bit_length())
+        advance(bad_values.cache_info().currsize, len(cuts.sites).bit_length())
         if not (names := cuts.live(count)):
             return []
         findings = findings_of(names, run(count, model.config), run(count, reference))
         return list(filter(is_bad, findings))
 
-    positions = range(len(cuts.nodes))
+    positions = range(len(cuts.sites))
     position = bisect_left(positions, True, key=lambda n: bool(bad_values(n + 1)))
-    if position == len(cuts.nodes):
+    if position == len(cuts.sites):
         return None
-    site, values = site_of(cuts.nodes[position]), bad_values(position + 1)
+    site, values = cuts.sites[position], bad_values(position + 1)
     return {"name": site.name, "operator": site.kind, "values": list(map(asdict, values))}
 
 
@@ -88,16 +90,19 @@ def layer_findings(model: Model, reference: Config | None, feed: dict[str, Any])
     With no reference, it is the model with its weights as stored, in full precision.
     """
     cuts = _cuts_of(model)
-    nodes = [node for node in cuts.nodes if node.op_type.endswith(_PRODUCTS)] if cuts else []
-    if cuts is None or not nodes:
+    sites = enumerate(cuts.sites if cuts else ())
+    names = {n: site.name for n, site in sites if site.kind.endswith(_PRODUCTS)}
+    if cuts is None or not names:
         return []
-    source = cuts.showing([node.output[0] for node in nodes])
+    source = cuts.showing(list(names))
     exact = reference or resolve(model.config, precision="fp32", weights="stored")
     got, wanted = (Model(Executable(source, config)).run(feed) for config in (model.config, exact))
-    return findings_of([site_of(node).name for node in nodes], got, wanted)
+    return findings_of(list(names.values()), got, wanted)
 
 
-def _cuts_of(model: Model) -> Cuts | None:
+def _cuts_of(model: Model) -> Cuts | LayerCuts | None:
     with model.executable.compiler.reading() as source:
         portable = source.portable()
+        if isinstance(portable.graph, Document):
+            return LayerCuts(source.trace(Samples()))
     return Cuts(portable) if isinstance(portable.graph, bytes) else None

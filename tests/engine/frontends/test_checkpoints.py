@@ -11,13 +11,15 @@ import numpy as np
 import pytest
 
 import engine
-from engine.files.documents import Document
-from engine.frontends.checkpoints.rotary import rotary_tables
 from engine.passes.weights import quantising
+from engine.tools.comparison import findings
+from engine.tools.inspection import contents_of
 from tests.engine.samples import run_python
 from tests.language_models import CONFIG, write_checkpoint, write_json
 
 IDS = np.random.default_rng(0).integers(0, 256, 12).tolist()
+LINEAR = {"type": "linear", "factor": 2}
+MISTRAL, QWEN2 = {"model_type": "mistral"}, {"model_type": "qwen2"}
 FAMILIES = {
     "llama, tied": {"tie_word_embeddings": True},
     "mistral": {"model_type": "mistral", "sliding_window": 5, "dtype": np.float16},
@@ -50,9 +52,8 @@ def test_it_is_saved_pickled_and_cached_like_any_model(tmp_path):
     forward = write_checkpoint(tmp_path, **FAMILIES["llama, tied"])
     model = engine.load(tmp_path / "config.json", device="cpu")
     check(pickle.loads(pickle.dumps(model)), forward)
-    code = (
-        "import engine, sys; engine.load(sys.argv[1], device='cpu'); print('onnx' in sys.modules)"
-    )
+    code = "import engine, sys; engine.load(sys.argv[1], device='cpu')\n"
+    code += "print('onnx' in sys.modules or 'engine.nn' in sys.modules)"
     assert run_python(code, tmp_path / "config.json").strip() == "False"
     model.executable.save(tmp_path / "model.engine")
     (tmp_path / "model.safetensors").unlink()
@@ -69,11 +70,27 @@ def test_other_weights_under_the_same_config_are_another_model(tmp_path):
     "changes, error, words",
     [
         ({"model_type": "mamba"}, engine.UnsupportedError, "'mamba' is not implemented"),
-        ({"architectures": ["LlamaModel"]}, engine.UnsupportedError, "'LlamaModel'"),
-        ({"rope_scaling": {"type": "dynamic"}}, engine.UnsupportedError, "scaling 'dynamic'"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, engine.UnsupportedError, "'longrope'"),
-        ({"partial_rotary_factor": 0.5}, engine.UnsupportedError, "partial_rotary_factor"),
-        ({"hidden_act": "gelu"}, engine.UnsupportedError, "activation 'gelu'"),
+        ({"architectures": ["LlamaForTokenClassification"]}, engine.UnsupportedError, "ForToken"),
+        ({"rope_scaling": {"type": "mrope"}}, engine.UnsupportedError, "scaling 'mrope'"),
+        ({"rope_parameters": {"full_attention": {}}}, engine.UnsupportedError, "'full_attention'"),
+        (
+            {"rope_scaling": LINEAR, "partial_rotary_factor": 0.5},
+            engine.UnsupportedError,
+            "partial",
+        ),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, engine.ModelError, "short_f"),
+        ({"hidden_act": "xielu"}, engine.UnsupportedError, "activation 'xielu'"),
+        ({"is_causal": False}, engine.UnsupportedError, "is_causal"),
+        ({"per_layer_config": {"0": {}}}, engine.UnsupportedError, "per_layer_config"),
+        (MISTRAL | {"layer_types": ["conv"] * 2}, engine.UnsupportedError, "'conv' in layer_types"),
+        (MISTRAL | {"layer_types": ["full_attention"]}, engine.ModelError, "has 1 of 2 layers"),
+        (
+            QWEN2 | {"layer_types": ["sliding_attention"] * 2},
+            engine.ModelError,
+            "no sliding_window",
+        ),
+        ({"transformers_weights": "model.bin"}, engine.UnsupportedError, "transformers_weights"),
+        ({"transformers_weights": "../model.safetensors"}, engine.ModelError, "outside"),
         ({"quantization_config": {"quant_method": "awq"}}, engine.UnsupportedError, "'awq'"),
         ({"hidden_size": "64"}, engine.ModelError, "hidden_size must be a whole number"),
         ({"vocab_size": None}, engine.ModelError, "has no vocab_size"),
@@ -103,34 +120,21 @@ def test_a_damaged_file_is_named(tmp_path, damage):
 
 
 @pytest.mark.parametrize(
-    "shard, words", [("../b/model-0.safetensors", "outside"), ("x", "missing")]
+    "shard, words",
+    [
+        ("../b/model-0.safetensors", "outside"),
+        ("{}/b/model-0.safetensors", "outside"),
+        ("x", "missing"),
+    ],
 )
 def test_an_index_names_only_files_of_its_folder(tmp_path, shard, words):
     for name in "ab":
         write_checkpoint(tmp_path / name, shards=2)
     index = tmp_path / "a/model.safetensors.index.json"
+    shard = shard.format(tmp_path)
     index.write_text(index.read_text().replace('"model-0.safetensors"', json.dumps(shard)))
     with pytest.raises(engine.ModelError, match=words):
         engine.load(tmp_path / "a/config.json", device="cpu")
-
-
-def speeds_and_gain(**scaling):
-    cos, sin = rotary_tables(Document({"rope_scaling": scaling}, "config"), 64, 2)
-    return np.arctan2(sin[1], cos[1]), cos[0, 0]
-
-
-@pytest.mark.parametrize(
-    "kind, untouched, slowed, gain",
-    [("linear", 0, 0, 1), ("llama3", 13, 18, 1), ("yarn", 6, 18, 1.2079)],
-)
-def test_rope_scaling_slows_the_pairs_that_turn_least(kind, untouched, slowed, gain):
-    """Within 1,024 positions, pair 5 makes 39 turns, pair 12 makes 5 and pair 18 just under one."""
-    settings = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
-    speeds, found = speeds_and_gain(type=kind, original_max_position_embeddings=1024, **settings)
-    shares = (speeds / speeds_and_gain()[0]).round(4)
-    assert (shares[:untouched] == 1).all() and (shares[slowed:] == 1 / 8).all()
-    assert (np.diff([1, *shares[untouched:slowed], 1 / 8]) < 0).all()
-    assert found == pytest.approx(gain, 1e-4)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -151,3 +155,30 @@ def test_quantising_holds_one_tensor_at_a_time(tmp_path, monkeypatch, weights, t
     got = logits_of(engine.load(tmp_path / "config.json", weights=weights, **settings))
     assert 1e-3 < np.linalg.norm(got - forward(IDS)) / np.linalg.norm(got) < tolerance
     assert len(resident) >= 18 and max(resident[1:]) < file.stat().st_size / 2
+
+
+def test_a_portable_file_has_the_config_and_the_tensors_as_they_were_stored(tmp_path):
+    forward = write_checkpoint(tmp_path, **FAMILIES["qwen3"])
+    executable = engine.compile(tmp_path / "config.json", device="cpu")
+    executable.save(tmp_path / "a.engine", portable=True)
+    size = (tmp_path / "model.safetensors").stat().st_size
+    assert (tmp_path / "a.engine").stat().st_size < 1.05 * size
+    again = engine.compile(tmp_path / "a.engine", device="cpu")
+    again.save(tmp_path / "b.engine", late_bound=0, constants=tmp_path / "b.constants")
+    check(engine.load(tmp_path / "b.engine", constants=tmp_path / "b.constants"), forward)
+
+
+def test_the_tools_speak_of_its_layers(tmp_path):
+    write_checkpoint(tmp_path, hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    model = engine.load(tmp_path / "config.json", device="cpu", weights="int4")
+    assert contents_of(model.executable)["operators"]["MatMul"] == 8
+    feed = {port.name: np.zeros((1, 2, 0, 16), port.dtype) for port in model.inputs}
+    feed |= {"input_ids": np.array([IDS]), "attention_mask": np.ones((1, 12), np.int64)}
+    layers = findings.layer_findings(model, None, feed)
+    rounded = [layer.name for layer in layers if layer.difference > 1e-3]
+    assert len(layers) == 8 and rounded[0] == "/model.layers.0.mlp.gate_proj/MatMul"
+    exact = findings.reference_config(model.config, "interpreter")
+    culprit = findings.first_bad_node(
+        model, exact, feed, lambda found: found.difference > 1e-3, lambda *_: None
+    )
+    assert culprit["name"] == rounded[0]

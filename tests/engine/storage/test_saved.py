@@ -148,6 +148,15 @@ def test_version_2_of_formatted_weights_opens_and_is_not_widened(path, again):
     assert sum(each.nbytes for each in model.executable.metadata.constants) < weights.size
 
 
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_checkpoint_opens(version):
+    """Version 2 holds it as ONNX, and version 3 as its config."""
+    stream = load(HERE / f"checkpoint_v{version}.engine").stream()
+    stream(input_ids=[[5, 7]], attention_mask=[[1, 1]])
+    logits = stream(input_ids=[[9]], attention_mask=[[1, 1, 1]])["logits"]
+    assert logits[0, 0, :3] == pytest.approx([1.0042492, 2.5659826, -1.3732138], abs=1e-4)
+
+
 def test_a_module_with_late_bound_constants(path):
     builder = engine.Builder()
     w = builder.constant(normal(24, 24), name="w")

@@ -4,6 +4,7 @@ The safetensors library only gives copies, which would hold the whole model in m
 """
 
 import math
+from collections.abc import Iterator, Mapping
 
 from devices.kernel.dtypes import Array, dtype_named
 from engine.errors import ModelError, UnsupportedError
@@ -11,24 +12,32 @@ from engine.files.documents import Document
 from engine.files.held import Folder, HeldFile
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _LENGTH_BYTES = 8
+_MOST_AXES = 8
 _MOST_HEADER_BYTES = 100_000_000
 
 
-def open_shards(folder: Folder) -> list[HeldFile]:
-    try:
-        return [folder.open(WHOLE)]
-    except ModelError as absent:
+def open_shards(folder: Folder, config: Document) -> list[HeldFile]:
+    if (named := config.get("transformers_weights", str)) is not None:
+        if not named.endswith((".safetensors", ".safetensors.index.json")):
+            raise UnsupportedError(f"transformers_weights: {named!r} is not safetensors")
+        file = folder.open(named)
+    else:
         try:
-            file = folder.open(INDEX)
-        except ModelError:
-            raise ModelError(f"the checkpoint has no {INDEX}, and {absent}") from None
+            file = folder.open(named := WHOLE)
+        except ModelError as absent:
+            try:
+                file = folder.open(named := INDEX)
+            except ModelError:
+                raise ModelError(f"the checkpoint has no {INDEX}, and {absent}") from None
+    if not named.endswith(".json"):
+        return [file]
     shards = Document.parse(file.read(0, file.size), file.label).section("weight_map")
     return [folder.open(name) for name in sorted({shards.need(key, str) for key in shards.entries})]
 
 
-class Tensors:
+class Safetensors(Mapping[str, Array]):
     """The tensors of some shards. Only those that are asked for have to make sense."""
 
     def __init__(self, shards: list[HeldFile]) -> None:
@@ -38,20 +47,26 @@ class Tensors:
             if not 0 < length <= min(shard.size - _LENGTH_BYTES, _MOST_HEADER_BYTES):
                 raise ModelError(f"{shard.label} is not a safetensors file, or is cut short")
             header = Document.parse(shard.read(_LENGTH_BYTES, length), shard.label)
+            header.entries.pop("__metadata__", None)
             data = shard.array()[_LENGTH_BYTES + length :]
             self._entries |= {name: (header.section(name), data) for name in header.entries}
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._entries
 
-    def mapped(self, name: str, shape: tuple[int, ...]) -> Array:
-        if name not in self._entries:
-            raise ModelError(f"the checkpoint has no tensor {name}")
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, name: str) -> Array:
         entry, data = self._entries[name]
         if (stored := entry.need("dtype", str)) not in _DTYPES:
             raise UnsupportedError(f"{entry.label} is {stored}, not one of {', '.join(_DTYPES)}")
-        if (found := entry.need("shape", list)) != list(shape):
-            raise ModelError(f"{entry.label} is {found}, where config.json implies {list(shape)}")
+        shape = entry.need("shape", list)
+        if not all(type(size) is int and size > 0 for size in shape) or len(shape) > _MOST_AXES:
+            raise ModelError(f"{entry.label} cannot have the shape {shape!r:.60}")
         dtype = dtype_named(_DTYPES[stored])
         match entry.need("data_offsets", list):
             case [int(start), int(end)] if 0 <= start <= end <= len(data):

@@ -1,0 +1,236 @@
+"""Each family, and each key of config.json that changes a result, against transformers.
+
+A case is interpreted unless it is about the compiled code, which keeps the many cases quick.
+"""
+
+import json
+import os
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import engine
+from engine import families, ir
+from engine.files.documents import Document
+from engine.ir.tracer import Tracer
+from engine.nn import activations
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+import transformers
+
+IDS = np.random.default_rng(0).integers(3, 96, (2, 24))
+SMALL = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+SMALL |= {"max_position_embeddings": 64, "eos_token_id": None}
+TRAINED = "original_max_position_embeddings"
+MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+YARN = {"type": "yarn", "factor": 4.0, TRAINED: 16}
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+LONG = {"type": "longrope", TRAINED: 16, "short_factor": [1, 1.5] * 4, "long_factor": [3, 2.0] * 4}
+DYNAMIC = {"max_position_embeddings": 16, "rope_scaling": {"type": "dynamic", "factor": 4.0}}
+
+
+def write(folder, kind="llama", built=None, edits=None, drop=()):
+    """Weights for the settings `built`, and a config.json with `edits` and less `drop`."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SMALL | (built or {}))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        weight.data.normal_(float("norm" in name), 0.25)
+    model.save_pretrained(folder)
+    entries = json.loads((folder / "config.json").read_text())
+    entries = {key: entries[key] for key in entries.keys() - {"rope_parameters", *drop}}
+    (folder / "config.json").write_text(json.dumps(entries | (edits or {})))
+    return folder
+
+
+def theirs(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder).eval().requires_grad_(False)
+
+
+def ours(folder, **settings):
+    return engine.load(folder / "config.json", **settings or {"executor": "interpreter"})
+
+
+def close(got, wanted):
+    np.testing.assert_allclose(got, wanted, atol=2e-4 * float(abs(wanted).max()))
+
+
+def check(folder, ends=(0, 13, 14, 24), **settings):
+    """In uneven steps, each with its own cache."""
+    reference, stream, cache = theirs(folder), ours(folder, **settings).stream(), None
+    for start, end in pairwise(ends):
+        ids, mask = IDS[:, start:end], np.ones((2, end), np.int64)
+        wanted = reference(torch.tensor(ids), past_key_values=cache, use_cache=True)
+        cache = wanted.past_key_values
+        close(stream(input_ids=ids, attention_mask=mask)["logits"], wanted.logits.numpy())
+
+
+COMPILED = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 5},
+    "ministral": MIXED,
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+}
+
+
+@pytest.mark.parametrize("kind", families.BUILT_IN)
+def test_each_family_compiled(tmp_path, kind):
+    check(write(tmp_path, kind, COMPILED[kind]), device="cpu")
+
+
+@pytest.mark.parametrize("kind", families.BUILT_IN)
+def test_the_defaults_of_missing_keys(kind):
+    usual = transformers.AutoConfig.for_model(kind)
+    read = families.read_family(Document({"model_type": kind}, "config.json"))
+    assert (read.vocabulary, read.width, read.inner_width, read.heads, read.kv_heads) == (
+        usual.vocab_size,
+        usual.hidden_size,
+        usual.intermediate_size,
+        usual.num_attention_heads,
+        usual.num_key_value_heads,
+    )
+    assert read.head_size == (getattr(usual, "head_dim", None) or read.width // read.heads)
+    assert read.windows == (getattr(usual, "sliding_window", None),) * usual.num_hidden_layers
+    assert (read.epsilon, read.is_tied) == (usual.rms_norm_eps, usual.tie_word_embeddings)
+    assert read.rope.context_length == usual.max_position_embeddings
+
+
+CASES = {
+    "mistral with layer_types": ("mistral", {}, MIXED),
+    "the old name of full attention": ("mistral", {}, MIXED | {"layer_types": ["attention"] * 2}),
+    "no window": ("mistral", {}, {"sliding_window": None}),
+    "a window that is off": ("qwen2", {}, {"sliding_window": 5, "max_window_layers": 0}),
+    "qwen2 with layer_types": ("qwen2", {}, MIXED | {"use_sliding_window": True}),
+    "stored biases that are off": ("llama", COMPILED["llama"], {"attention_bias": False}),
+    "biases that are not stored": ("llama", {}, {"mlp_bias": True}),
+    "mistral has no biases": ("llama", COMPILED["llama"], {"model_type": "mistral"}),
+    "qwen2 has three": ("llama", COMPILED["llama"], {"model_type": "qwen2"}),
+    "qwen3's biases": ("qwen3", {"attention_bias": True}, {}),
+    "null for heads": ("qwen3", {"num_key_value_heads": 4}, {"num_key_value_heads": None}),
+    "tied, and stored apart": ("llama", {}, {"tie_word_embeddings": True}),
+    "an old class name": ("llama", {}, {"architectures": ["LLaMAForCausalLM"]}),
+    "an activation": ("llama", {}, {"hidden_act": "gelu_pytorch_tanh", "rms_norm_eps": 0.1}),
+}
+ROPES = {
+    "theta": {"rope_theta": 50},
+    "theta within": {"rope_theta": 7.0, "rope_parameters": {"rope_theta": 50.0}},
+    "partial is ignored": {"partial_rotary_factor": 0.5},
+    "past the context": {"max_position_embeddings": 8},
+    "linear": {"rope_scaling": {"type": "linear", "factor": 3}, "rope_parameters": YARN},
+    "proportional": {"rope_scaling": {"type": "proportional"}, "partial_rotary_factor": 0.4},
+    "dynamic": DYNAMIC,
+    "llama3": {"rope_scaling": LLAMA3 | {TRAINED: 32}},
+    "llama3 with a step": {"rope_scaling": LLAMA3 | {TRAINED: 32, "low_freq_factor": 4}},
+    "yarn": {"rope_scaling": YARN},
+    "yarn's outer length": {"rope_scaling": YARN, TRAINED: 400},
+    "yarn's implied factor": {"rope_scaling": YARN | {"factor": None, "beta_fast": 0}},
+    "yarn's ramp": {"rope_scaling": YARN | {"truncate": False, "beta_fast": 2, "beta_slow": 0.1}},
+    "yarn's mscale": {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
+    "yarn's gain": {"rope_scaling": YARN | {"attention_factor": 0.7}},
+    "longrope": {"rope_scaling": LONG},
+    "longrope's factor": {"rope_scaling": LONG | {"factor": 9.0}},
+}
+CASES |= {name: ("llama", {}, edits) for name, edits in ROPES.items()}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_setting(tmp_path, case):
+    check(write(tmp_path, *CASES[case]))
+
+
+@pytest.mark.parametrize("name", activations._BY_NAME)
+def test_each_activation(name):
+    x = np.linspace(-12, 12, 97, dtype=np.float32)
+    with Tracer().scope():
+        got = activations.activation_named(name)(ir.constant(x)).array()
+    wanted = transformers.activations.ACT2FN[name](torch.tensor(x))
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+RENAMINGS = {
+    "only the head": lambda name: name.replace("model.embed_tokens", "lm_head"),
+    "no prefix": lambda name: name.removeprefix("model."),
+    "a second prefix": lambda name: f"model.{name}",
+}
+
+
+@pytest.mark.parametrize("renaming", RENAMINGS)
+def test_other_names_of_tensors(tmp_path, renaming):
+    edits = {"transformers_weights": "other.safetensors", "architectures": ["LlamaModel"]}
+    file = write(tmp_path, built={"tie_word_embeddings": True}, edits=edits) / "model.safetensors"
+    renamed = {RENAMINGS[renaming](name): x.double() for name, x in load_file(file).items()}
+    save_file(renamed, tmp_path / "other.safetensors", {"format": "pt"})
+    file.write_bytes(b"")
+    check(tmp_path)
+
+
+def test_a_tied_head_that_is_stored_twice_is_held_once(tmp_path):
+    def held():
+        constants = ours(tmp_path, device="cpu").executable.metadata.constants
+        return sum(constant.nbytes for constant in constants)
+
+    file = write(tmp_path, built={"tie_word_embeddings": True}) / "model.safetensors"
+    once, tensors = held(), {name: x.clone() for name, x in load_file(file).items()}
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    file.unlink()
+    save_file(tensors, file, {"format": "pt"})
+    assert held() == once
+
+
+MASKS = {
+    "left": ("00000111111", "1", "111"),
+    "right": ("11111100000", "1", "111"),
+    "holes": ("01100111010", "0", "0110", "1"),
+    "nothing at first": ("000", "0", "011", "1"),
+}
+
+
+@pytest.mark.parametrize("settings", [{"device": "cpu"}, {}], ids=["compiled", "interpreted"])
+@pytest.mark.parametrize("padding", MASKS)
+def test_a_padded_row_gets_the_logits_that_it_would_alone(tmp_path, padding, settings):
+    folder, steps = write(tmp_path, "ministral", MIXED), MASKS[padding]
+    real = np.array([int(flag) for flag in "".join(steps)], bool)
+    mask, ids = np.stack([real, np.ones_like(real)]).astype(np.int64), IDS[:, : len(real)]
+    stream, spans = ours(folder, **settings).stream(), pairwise(np.cumsum([0, *map(len, steps)]))
+    parts = [stream(input_ids=ids[:, a:b], attention_mask=mask[:, :b]) for a, b in spans]
+    got = np.concatenate([part["logits"] for part in parts], 1)
+    assert np.isfinite(got).all()
+    for row, kept in enumerate(mask > 0):
+        close(got[row, kept], theirs(folder)(torch.tensor(ids[row, kept])[None]).logits[0].numpy())
+
+
+def test_a_mask_that_ends_in_zeros_after_a_cache(tmp_path):
+    """One token is a shorter row's next, as in ONNX Runtime. More are refused, and do no harm."""
+    stream = ours(write(tmp_path), device="cpu").stream()
+    stream(input_ids=IDS[:, :4], attention_mask=[[1, 1, 0, 0], [1] * 4])
+    with pytest.raises(engine.RunError, match="attention_mask is ones and then zeros"):
+        stream(input_ids=IDS[:, 4:6], attention_mask=[[1, 1, 1, 1, 0, 0], [1] * 6])
+    with pytest.raises(engine.ShapeError, match=r"attention_mask.* 5 positions, not 1"):
+        stream(input_ids=IDS[:, 4:5], attention_mask=[[1], [1]])
+    got = stream(input_ids=IDS[:, 4:5], attention_mask=[[1, 1, 1, 0, 0], [1] * 5])["logits"]
+    close(got[0, 0], theirs(tmp_path)(torch.tensor(IDS[:1, [0, 1, 4]])).logits[0, -1].numpy())
+
+
+LONG_PROMPTS = {
+    "yarn": {"max_position_embeddings": 128, "rope_scaling": YARN | {TRAINED: 128}},
+    "dynamic": DYNAMIC | {"max_position_embeddings": 128},
+    "longrope": {"max_position_embeddings": 512, "rope_scaling": LONG | {TRAINED: 270}},
+}
+
+
+@pytest.mark.parametrize("scaling", LONG_PROMPTS)
+def test_a_generator_reads_past_the_trained_length(tmp_path, scaling):
+    """The prompts share a start, and the long ones are more than one chunk of prefill."""
+    folder = write(tmp_path, edits=LONG_PROMPTS[scaling])
+    generator, ids = engine.Generator(folder, device="cpu"), np.resize(IDS, 330)
+    assert generator.context_length == 512
+    for length in 100, 300, 330, 90:
+        prompt = torch.tensor(ids[:length])[None]
+        wanted = theirs(folder).generate(prompt, max_new_tokens=8, do_sample=False)[0, length:]
+        got = generator.tokens(prompt[0].tolist(), max_new_tokens=8, temperature=0)
+        assert list(got) == wanted.tolist()
