@@ -5,19 +5,23 @@ import statistics
 import time
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper
 
 import engine
 from bench.gpu.timing import Setting, fully_tuned
 from devices import get_device
 from devices.kernel.dtypes import F16, U8, Array
+from devices.kernel.formats import Codes
+from engine import ir
+from engine.families import read_family
+from engine.files.documents import Document
+from engine.frontends.checkpoints.tracing import trace_decoder
 from engine.tools.comparison.differences import difference
 
 TARGET = 0.7
+FILE = "model.engine"
 _BLOCK, _TOLERANCE = 32, 3e-2
 
 
@@ -39,7 +43,7 @@ def share_of_bandwidth(setting: Setting) -> float:
     _check_one_layer(shape._replace(layers=1), setting)
     folder = setting.folder / "decoder"
     nbytes = write(folder, shape)
-    generator = engine.Generator(folder, config=setting.config)
+    generator = engine.Generator(folder / FILE, config=setting.config)
     prompt = np.random.default_rng(0).integers(shape.vocabulary, size=shape.tokens).tolist()
     for _ in range(2):  # The first reply grows the cache, and captures the graphs.
         reply = generator.tokens(prompt, max_new_tokens=shape.tokens, temperature=0)
@@ -61,7 +65,7 @@ def _check_one_layer(shape: Shape, setting: Setting) -> None:
     ids = np.random.default_rng(1).integers(shape.vocabulary, size=(1, shape.tokens + 3))
 
     def logits(**settings: Any) -> list[Array]:
-        model = engine.load(folder / "model.onnx", config=setting.config, **settings)
+        model = engine.load(folder / FILE, config=setting.config, **settings)
         stream = model.stream(last={"logits": 1})
         return [
             stream(input_ids=ids[:, start:stop], attention_mask=np.ones_like(ids[:, :stop]))[
@@ -77,99 +81,44 @@ def _check_one_layer(shape: Shape, setting: Setting) -> None:
 
 
 def write(folder: Path, shape: Shape) -> int:
-    """A float16 export. Gives the bytes of the weights that every step reads."""
+    """Saves `FILE` and its config. Gives the bytes of the weights that every step reads."""
+    config = {
+        "model_type": "llama",
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.inner,
+        "num_attention_heads": shape.heads,
+        "vocab_size": shape.vocabulary,
+        "max_position_embeddings": 4 * shape.tokens,
+    }
     folder.mkdir(exist_ok=True)
-    with (folder / "weights").open("wb") as file:
-        writer = _Writer(shape, file)
-        onnx.save(writer.model(), folder / "model.onnx")
-    (folder / "config.json").write_text(json.dumps({"max_position_embeddings": 4 * shape.tokens}))
-    return writer.product_bytes
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = _RandomTensors()
+    module, _ = trace_decoder(read_family(Document(config, "config.json")), tensors)
+    engine.compile(module, executor="interpreter").save(folder / FILE, portable=True)
+    return tensors.product_bytes
 
 
-class _Writer:
-    """Each weight goes straight to the file."""
+class _RandomTensors:
+    """Matrices are int4 in blocks, with scales that keep the size of what they multiply."""
 
-    def __init__(self, shape: Shape, file: BinaryIO) -> None:
-        self.shape, self.file, self.random = shape, file, np.random.default_rng(0)
-        self.nodes: list[onnx.NodeProto] = []
-        self.weights: list[TensorProto] = []
-        self.product_bytes = 0
+    def __init__(self) -> None:
+        self._random, self.product_bytes = np.random.default_rng(0), 0
 
-    def model(self) -> onnx.ModelProto:
-        layers, width, inner, heads, vocabulary, tokens = self.shape
-        size = width // heads
-        angles = np.outer(range(4 * tokens), 1e4 ** -np.arange(0, 1, 2 / size))
-        tables = [self.weight(turn(angles).astype(F16)) for turn in (np.cos, np.sin)]
-        one = self.op("Constant", value_ints=[1])
-        last = self.op("Sub", self.op("ReduceSum", "attention_mask", one, keepdims=0), one)
-        total = self.op("Shape", "attention_mask", start=1)
-        lengths = [self.op("Cast", each, to=TensorProto.INT32) for each in (last, total)]
-        words = self.random.standard_normal((vocabulary, width), np.float32).astype(F16)
-        x = self.op("Gather", self.weight(words), "input_ids")
-        for layer in range(layers):
-            y = self.norm(x)
-            parts = [self.linear(y, width, width) for _ in "qkv"]
-            inputs = [*parts, *_cache("past_key_values", layer), *lengths, *tables]
-            options = {"num_heads": heads, "kv_num_heads": heads, "do_rotary": 1}
-            y = self.op("GroupQueryAttention", *inputs, domain="com.microsoft", **options)
-            self.nodes[-1].output.extend(_cache("present", layer))
-            y = self.norm(x := self.op("Add", x, self.linear(y, width, width)))
-            gate = self.linear(y, width, inner)
-            gate = self.op("Mul", gate, self.op("Sigmoid", gate))
-            y = self.op("Mul", gate, self.linear(y, width, inner))
-            x = self.op("Add", x, self.linear(y, inner, width))
-        self.linear(self.norm(x), width, vocabulary)
-        self.nodes[-1].output[0] = "logits"
+    def __contains__(self, name: str) -> bool:
+        return True
 
-        def caches(prefix: str, length: str) -> list[onnx.ValueInfoProto]:
-            names = [name for layer in range(layers) for name in _cache(prefix, layer)]
-            return [_port(name, TensorProto.FLOAT16, heads, length, size) for name in names]
+    def are_equal(self, one: str, other: str) -> bool:
+        return one == other
 
-        ids = _port("input_ids", TensorProto.INT64, "new")
-        mask = _port("attention_mask", TensorProto.INT64, "total")
-        logits = _port("logits", TensorProto.FLOAT16, "new", vocabulary)
-        ports = (
-            [ids, mask, *caches("past_key_values", "past")],
-            [logits, *caches("present", "total")],
-        )
-        graph = helper.make_graph(self.nodes, "decoder", *ports, self.weights)
-        opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
-
-    def linear(self, x: str, k: int, n: int) -> str:
-        """The scales keep the size of `x`, so that no layer overflows."""
-        codes = self.random.integers(0, 1 << 64, n * k // 16, np.uint64).view(U8)
-        scales = (self.random.standard_normal((n, k // _BLOCK), np.float32) / (5 * k**0.5)).astype(
-            F16
-        )
-        self.product_bytes += codes.nbytes + scales.nbytes
-        parts = self.weight(codes.reshape(n, -1, _BLOCK // 2)), self.weight(scales)
-        sizes = {"K": k, "N": n, "bits": 4, "block_size": _BLOCK}
-        return self.op("MatMulNBits", x, *parts, domain="com.microsoft", **sizes)
-
-    def norm(self, x: str) -> str:
-        gains = self.random.uniform(0.9, 1.1, self.shape.width).astype(F16)
-        return self.op("SimplifiedLayerNormalization", x, self.weight(gains), epsilon=1e-5)
-
-    def weight(self, array: Array) -> str:
-        tensor = TensorProto(name=f"w{len(self.weights)}", dims=array.shape)
-        tensor.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
-        tensor.data_location = TensorProto.EXTERNAL
-        place = {"location": "weights", "offset": self.file.tell(), "length": array.nbytes}
-        for key, value in place.items():
-            tensor.external_data.add(key=key, value=str(value))
-        self.file.write(array.data)
-        self.weights.append(tensor)
-        return str(tensor.name)
-
-    def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        self.nodes.append(helper.make_node(kind, inputs, [f"v{len(self.nodes)}"], **attributes))
-        return str(self.nodes[-1].output[0])
-
-
-def _cache(prefix: str, layer: int) -> list[str]:
-    return [f"{prefix}.{layer}.key", f"{prefix}.{layer}.value"]
-
-
-def _port(name: str, dtype: int, *sizes: int | str) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, dtype, ["batch", *sizes])
+    def constant(self, name: str, shape: tuple[int, ...]) -> ir.Value:
+        if len(shape) == 1:
+            return ir.constant(self._random.uniform(0.9, 1.1, shape), F16, name)
+        if "embed" in name:
+            return ir.constant(self._random.standard_normal(shape, np.float32), F16, name)
+        n, k = shape
+        codes = self._random.integers(0, 1 << 64, (n, k // 16), np.uint64).view(U8)
+        scales = self._random.standard_normal((n, k // _BLOCK), np.float32) / (5 * k**0.5)
+        parts = [ir.constant(codes, name=name), ir.constant(scales, F16)]
+        self.product_bytes += sum(part.array().nbytes for part in parts)
+        return ir.decoded(Codes(4, _BLOCK, 8), parts, k)

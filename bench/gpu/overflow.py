@@ -7,7 +7,7 @@ import numpy as np
 from onnx import numpy_helper, parser
 
 import engine
-from bench.gpu.decoder import SEVEN_B, Shape, write
+from bench.gpu.decoder import FILE, SEVEN_B, Shape, write
 from bench.gpu.timing import Setting, milliseconds
 from engine.tools.comparison.differences import difference
 from memory.errors import size_text
@@ -43,7 +43,11 @@ def compare(setting: Setting) -> None:
 
     calls = 1 if setting.emulated else None
     cases = {
-        "decoder, a token": (folder / "model.onnx", decode, {"new": ids.size, "total": ids.size}),
+        "decoder, a token": (
+            folder / FILE,
+            decode,
+            dict.fromkeys(("input_ids", "attention_mask"), ids.shape),
+        ),
         f"dense, {rows} rows": (_dense(layers, width), multiply, {"x": x.shape}),
     }
     for title, (source, use, sizes) in cases.items():

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import engine
-from bench.gpu.decoder import Shape, write
+from bench.gpu.decoder import FILE, Shape, write
 from bench.no_gpu.options import parse
 from engine.tools.comparison.differences import difference
 from tests.budgets import gpus_with, measured, need_of
@@ -39,7 +39,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         if arguments.decoder:
             write(Path(folder), _DECODER)
-            is_right &= _sweep("decoder", partial(_decode, folder), 0)
+            is_right &= _sweep("decoder", partial(_decode, Path(folder, FILE)), 0)
     for target in targets:
         use = partial(_call, target.path, dict(np.load(target.cases[0])))
         is_right &= _sweep(target.name, use, 1e-4)
@@ -53,9 +53,9 @@ def _call(path: Path, feed: dict[str, Any], **settings: Any) -> tuple[engine.Mod
     return model, outputs[-1], len(model.executable.code.transfers)
 
 
-def _decode(folder: str, **settings: Any) -> tuple[engine.Model, Any, int]:
+def _decode(path: Path, **settings: Any) -> tuple[engine.Model, Any, int]:
     """The second prompt meets the first one's graph."""
-    generator = engine.Generator(folder, max_shapes={"new": _DECODER.tokens}, **settings)
+    generator = engine.Generator(path, max_shapes={"sequence_length": _DECODER.tokens}, **settings)
     prompts = np.random.default_rng(0).integers(_DECODER.vocabulary, size=(2, _DECODER.tokens))
     tokens = [list(generator.tokens(ids, max_new_tokens=5, temperature=0)) for ids in prompts]
     known = generator.model.executable.variants.known

@@ -32,9 +32,9 @@ def test_targets_that_were_left_out_are_named(run):
 def test_the_decoders_bytes_are_those_that_its_products_read(tmp_path):
     nbytes = decoder.write(tmp_path, decoder.TINY._replace(layers=1))
     assert nbytes == (7 + 1) * 64 * 64 * (1 / 2 + 2 / 32)
-    model = engine.load(tmp_path / "model.onnx", executor="interpreter")
+    model = engine.load(tmp_path / decoder.FILE, executor="interpreter")
     logits = model.stream()(input_ids=[[1, 2]], attention_mask=[[1, 1]])["logits"]
-    assert logits.dtype == "float16" and 0.5 < logits.std() < 2
+    assert 0.5 < logits.std() < 2
 
 
 @pytest.mark.skipif(not os.environ.get("ENGINE_TEST_THOROUGH"), reason="it takes a minute")

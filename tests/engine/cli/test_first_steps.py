@@ -3,10 +3,10 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
-from bench.gpu import decoder
 from engine.files.hub import Repository
 from engine.graph.ports import grouped
 
@@ -26,11 +26,27 @@ def test_a_picture_is_told_from_an_input_file(cli):
 
 
 def test_a_decoder_gets_its_head_size_and_its_inputs_are_grouped(cli):
-    decoder.write(Path(), decoder.Shape(3, 64, 64, 2, 64, 8))
-    model = onnx.load("model.onnx")
-    for info in (*model.graph.input, *model.graph.output):
-        if info.name.startswith(("past", "present")):
-            info.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
+    def cache(prefix, length):
+        names = (f'"{prefix}.{n}.{part}"' for n in range(3) for part in ("key", "value"))
+        return [(f"float16[batch, 2, {length}, kv_cache_dim]", name) for name in names]
+
+    pasts, presents = cache("past_key_values", "past"), cache("present", "total")
+    layers = [
+        f"""y{n}, {presents[2 * n][1]}, {presents[2 * n + 1][1]} = com.microsoft.GroupQueryAttention
+        <num_heads = 2, kv_num_heads = 2>
+        (x, x, x, {pasts[2 * n][1]}, {pasts[2 * n + 1][1]}, last, total)"""
+        for n in range(3)
+    ]
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
+        g (int64[batch, new] input_ids, int64[batch, total] attention_mask,
+            {", ".join(map(" ".join, pasts))})
+        => (float16[batch, new, 64] y2, {", ".join(map(" ".join, presents))})
+        <int64[1] one = {{1}}> {{
+            x = Gather(words, input_ids)   sums = ReduceSum <keepdims = 0> (attention_mask, one)
+            ends = Sub(sums, one)   last = Cast <to = 6> (ends)
+            size = Shape <start = 1> (attention_mask)   total = Cast <to = 6> (size)
+            {" ".join(layers)} }}""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(64, dtype="f2"), "words"))
     onnx.save(model, "open.onnx")
     assert "past_key_values.{0..2}.key float16[1, 2, 0, 32]" in cli("run open.onnx").err
     head = cli("inspect open.onnx").out.partition("\nplacement")[0]

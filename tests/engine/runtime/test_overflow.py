@@ -178,13 +178,13 @@ def test_a_builders_products_are_told_apart():
 @pytest.fixture(scope="module")
 def small_decoder(tmp_path_factory):
     int4.write(folder := tmp_path_factory.mktemp("decoder"), int4.Shape(4, 128, 128, 2, 128, 8))
-    return folder
+    return folder / int4.FILE
 
 
 @pytest.mark.parametrize(("share", "overflow"), [(0.6, "cpu"), (0.6, "cuda:1")])
 def test_a_divided_decoder_makes_few_copies_and_its_cache_stays(small_decoder, share, overflow):
     def generator(**settings):
-        return engine.Generator(small_decoder, max_shapes={"new": 4}, **settings)
+        return engine.Generator(small_decoder, max_shapes={"sequence_length": 4}, **settings)
 
     def reply(made):
         return list(made.tokens([5, 9, 2, 77], max_new_tokens=6, temperature=0))
