@@ -80,10 +80,8 @@ class ModelFiles:
             return name
         names = [*self._names(""), *self._names(_EXPORTS)]
         exports = sorted((name for name in names if name.endswith(".onnx")), key=_preference)
-        has_weights = (
-            WHOLE in names or INDEX in names or self.config.get("transformers_weights", str)
-        )
-        is_checkpoint = CONFIG in names and bool(has_weights)
+        weights = {WHOLE, INDEX, self.config.get("transformers_weights", str)}
+        is_checkpoint = CONFIG in names and not weights.isdisjoint(names)
         is_known = families.is_known(self.config.get("model_type", str)) and not exports_only
         choices = [CONFIG] * (is_checkpoint and (is_known or not exports)) + exports
         if not choices:

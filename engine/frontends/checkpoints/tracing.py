@@ -80,7 +80,8 @@ class _FloatTensors:
     def are_equal(self, one: str, other: str) -> bool:
         a, b = (self._arrays[self._key(name)].reshape(-1) for name in (one, other))
         for start in range(0, max(a.size, b.size), _COMPARED_AT_ONCE):
-            is_equal = np.array_equal(*(x[start : start + _COMPARED_AT_ONCE] for x in (a, b)))
+            part = slice(start, start + _COMPARED_AT_ONCE)
+            is_equal = np.array_equal(a[part], b[part])
             drop_pages([a, b])
             if not is_equal:
                 return False

@@ -217,8 +217,8 @@ def test_seeded_truncations_and_flips_are_refused_or_harmless(path):
 def test_a_newer_version_is_refused(path):
     compile(dense()).save(path)
     data = bytearray(path.read_bytes())
-    struct.pack_into("<Q", data, 8, 3)
-    with pytest.raises(engine.ModelError, match=r"format version 3.*needs a newer Tensor Engine"):
+    struct.pack_into("<Q", data, 8, 4)
+    with pytest.raises(engine.ModelError, match=r"format version 4.*needs a newer Tensor Engine"):
         load(data)
 
 
