@@ -18,8 +18,8 @@ from devices.kernel.dtypes import Array
 from devices.kernel.symbolic import Dim, same
 from engine.errors import EngineError, ModelError, UnsupportedError
 from engine.files.held import Folder
+from engine.frontends.common.halves import widen_halves
 from engine.frontends.onnx.declared_types import declared_type
-from engine.frontends.onnx.halves import EXACT, widen_halves
 from engine.frontends.onnx.protos import (
     MAX_NESTING,
     declared_port,
@@ -45,6 +45,11 @@ from engine.ir.tracer import Tracer, tracer
 
 #: The unsupported nodes of one kind that an error lists before it only counts them.
 _MOST_LISTED = 20
+#: The operators whose meaning lies in the exact 16-bit floats that they take or give.
+_EXACT = frozenset(
+    {"BitCast", "Cast", "CastLike", "DynamicQuantizeLinear", "QuantizeLinear", "Range", "TopK"}
+    | {"Ceil", "Floor", "Mod", "Round"}
+)
 
 
 class OnnxGraph:
@@ -107,7 +112,7 @@ class OnnxGraph:
                 raise
         result_names = tuple(output.name for output in graph.output)
         source_names = (*self.weights, *(site_of(node).name for node in graph.node))
-        exact = EXACT | {o.name for v in OPERATORS.values() for o in v.values() if not o.built_in}
+        exact = _EXACT | {o.name for v in OPERATORS.values() for o in v.values() if not o.built_in}
         body = widen_halves(scope.close(results), lambda node: node.site.kind in exact)
         return Module((Function("main", body, result_names, (), source_names),))
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import onnx
 
+from engine.frontends.common.fourier import MAX_LENGTH
 from engine.frontends.onnx.ops.ml.tree_tables import MAX_DEPTH
-from engine.frontends.onnx.ops.standard.math.signal import MAX_LENGTH
 from engine.frontends.onnx.ops.standard.nn.detection import MOST_SAMPLES
 from engine.frontends.onnx.registry import OPERATORS, Operator
 from engine.ir.sizes import MAX_RANK, MOST_SIZES

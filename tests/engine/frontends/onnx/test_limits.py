@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from engine import EngineError, ModelError, UnsupportedError
-from engine.frontends.onnx.ops.standard.math.signal import MAX_LENGTH
+from engine.frontends.common.fourier import MAX_LENGTH
 from engine.frontends.onnx.ops.standard.nn.detection import MOST_SAMPLES
 from engine.graph.primitives import Map
 from engine.ir.sizes import MAX_RANK, MOST_SIZES

@@ -5,8 +5,8 @@ from typing import Any
 
 from devices.kernel.dtypes import I16
 from engine import ir
+from engine.frontends.common import interpolation
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN
-from engine.frontends.onnx.ops.standard.nn import grid_sample
 from engine.frontends.onnx.ops.standard.nn.convolution import conv_transpose
 from engine.frontends.onnx.ops.standard.tensor import (
     creation,
@@ -24,7 +24,7 @@ operator("MemcpyFromHost")(shaping.identity)
 operator("MemcpyToHost")(shaping.identity)
 operator("ExpandDims", domain=DOMAIN)(shaping.unsqueeze)
 operator("GatherND", domain=DOMAIN)(gathering.gather_nd)
-operator("GridSample", domain=DOMAIN)(grid_sample.grid_sample)
+operator("GridSample", domain=DOMAIN)(interpolation.grid_sample)
 operator("Pad", domain=DOMAIN)(slicing.pad)
 operator("Trilu", domain=DOMAIN)(slicing.trilu)
 

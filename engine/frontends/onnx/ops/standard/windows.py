@@ -1,41 +1,10 @@
-"""The geometry that convolutions and pools share: a window that slides over padded axes."""
+"""The window of a convolution or a pool, from its attributes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from engine import ir
+from engine.frontends.common.windows import Window
 from engine.ir import Dim, Shape
-
-
-@dataclass(frozen=True)
-class Window:
-    """Each field has one item for each spatial axis."""
-
-    taps: tuple[int, ...]
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    before: Shape
-    after: Shape
-
-    @property
-    def spans(self) -> list[int]:
-        return [(taps - 1) * dilation + 1 for taps, dilation in zip(self.taps, self.dilations)]
-
-    def counts(self, sizes: Sequence[Dim], ceil_mode: bool = False) -> list[Dim]:
-        """How many places the window takes along each axis."""
-        counts = []
-        axes = zip(sizes, self.spans, self.strides, self.before, self.after)
-        for size, span, stride, before, after in axes:
-            room = before + size + after - span
-            if ceil_mode:  # but no window starts beyond the input
-                room = ir.smaller(room + stride - 1, before + size - 1)
-            counts.append(room // stride + 1)
-        return counts
-
-    def position(self, place: Sequence[Dim], tap: Sequence[Dim]) -> Shape:
-        """Where a tap of the window at `place` lies in the input."""
-        axes = zip(place, tap, self.strides, self.dilations, self.before)
-        return tuple(p * stride + t * dilation - low for p, t, stride, dilation, low in axes)
 
 
 def window_of(

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from operator import add, and_, ge, gt, invert, le, lt, mul, neg, or_, sub, xor
 
-from devices.kernel.dtypes import BOOL, F32, F64, I64, NATIVE, U64, is_float, is_signed, limits
+from devices.kernel.dtypes import BOOL, F32, F64, NATIVE, is_float, is_signed, limits
 from engine import ir
+from engine.frontends.common.arithmetic import (
+    constant_power,
+    floored_remainder,
+    in_pairs,
+    integer_power,
+    is_small,
+)
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Value
 from engine.ir.maps import MOST_OPERANDS, in_groups
-
-#: Constant whole exponents up to this size become multiplications of floats.
-_SMALL_EXPONENT = 4
 
 
 def widen(x: Expr) -> Expr:
@@ -43,17 +47,9 @@ def _register_variadic(name: str, function: Callable[[Expr, Expr], Expr]) -> Non
 
 def _combined(function: Callable[[Expr, Expr], Expr], xs: Sequence[Value]) -> Value:
     def of_group(group: Sequence[Value]) -> Value:
-        return ir.elementwise(lambda *items: _in_pairs(function, items), *group)
+        return ir.elementwise(lambda *items: in_pairs(function, items), *group)
 
     return in_groups(of_group, xs)
-
-
-def _in_pairs(function: Callable[[Expr, Expr], Expr], items: tuple[Expr, ...]) -> Expr:
-    """A balanced tree, so that many inputs make no deep expression."""
-    if len(items) <= 3:
-        return reduce(function, items)
-    half = len(items) // 2
-    return function(_in_pairs(function, items[:half]), _in_pairs(function, items[half:]))
 
 
 _FORMULAS: dict[str, Callable[[Expr], Expr]] = {
@@ -87,7 +83,7 @@ def mean(*xs: Value) -> Value:
     if len(xs) > MOST_OPERANDS:
         total = _combined(add, [ir.elementwise(widen, x) for x in xs])
         return in_floats(lambda v: v / len(xs), total).cast(xs[0].dtype)
-    return in_floats(lambda *items: _in_pairs(add, items) / len(items), *xs)
+    return in_floats(lambda *items: in_pairs(add, items) / len(items), *xs)
 
 
 @operator("Where")
@@ -133,18 +129,11 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
 
 @operator("Mod")
 def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    def floored(x: Expr, y: Expr) -> Expr:
-        rest = ir.remainder(x, y)
-        moved = ir.where(ir.not_equal(rest < 0, y < 0), rest + y, rest)
-        zero = ir.const(0, x.dtype)
-        signed_zero = ir.where(y < 0, -zero, zero) if is_float(x.dtype) else zero
-        return ir.where(ir.equal(rest, 0), signed_zero, moved)
-
     if fmod not in (0, 1):
         raise ir.invalid(f"fmod must be 0 or 1, not {fmod}")
     if fmod or not (is_float(a.dtype) or is_signed(a.dtype)):
         return ir.remainder(a, b)
-    return ir.elementwise(floored, a, b)
+    return ir.elementwise(floored_remainder, a, b)
 
 
 @operator("BitShift")
@@ -163,37 +152,10 @@ def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
 def power(x: Value, y: Value) -> Value:
     if y.known and y.size == 1:
         exponent = float(y.array().item())
-        if is_float(x.dtype) and (exponent == 0.5 or _is_small(abs(exponent))):
+        if is_float(x.dtype) and (exponent == 0.5 or is_small(abs(exponent))):
             return in_floats(lambda v, _: constant_power(v, exponent), x, y)
-        if _is_small(exponent):
+        if is_small(exponent):
             return ir.elementwise(lambda v, _: constant_power(v, exponent), x, y)
     if not is_float(x.dtype) and not is_float(y.dtype):
-        return ir.elementwise(_integer_power, x, y)
+        return ir.elementwise(integer_power, x, y)
     return in_floats(ir.power, x, y)
-
-
-def _is_small(exponent: float) -> bool:
-    return exponent in range(1, _SMALL_EXPONENT + 1)
-
-
-def constant_power(x: Expr, exponent: float) -> Expr:
-    if exponent == 0.5:
-        return ir.sqrt(x)
-    if not _is_small(abs(exponent)):
-        return ir.power(x, exponent)
-    return _in_pairs(mul, (1 / x if exponent < 0 else x,) * int(abs(exponent)))
-
-
-def _integer_power(x: Expr, y: Expr) -> Expr:
-    """Squares and multiplies from the exponent's top bit down; it wraps as multiplication does."""
-    width, bits = 8 * y.dtype.itemsize, y.cast(U64)
-
-    def step(trip: ir.Dim, value: Expr) -> Expr:
-        bit = (bits >> ir.index(width - 1 - trip).cast(U64)) & 1
-        return value * value * ir.where(bit.cast(BOOL), x, 1)
-
-    result = ir.iterate(width, ir.const(1, x.dtype), step)
-    if not is_signed(y.dtype):
-        return result
-    # A negative exponent leaves a fraction, which truncates to zero, unless the base is 1 or -1.
-    return ir.where((y < 0) & ir.not_equal(abs(x.cast(I64)), 1), 0, result)

@@ -3,13 +3,12 @@
 A node takes a new key each time that it runs. With a seed, each load gives the same series of keys.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from devices.kernel.dtypes import BOOL, F32, F64, I32, I64, U64, DType
-from devices.kernel.symbolic import flatten
+from devices.kernel.dtypes import BOOL, F32, I64, U64, DType
 from engine import ir
+from engine.frontends.common.random import normal, uniform
 from engine.frontends.onnx.ops.standard.math.arithmetic import widen
 from engine.frontends.onnx.protos import dtype_of
 from engine.frontends.onnx.registry import operator
@@ -18,28 +17,13 @@ from engine.ir import Dim, Expr, Shape, Value
 from engine.ir.tracer import tracer
 
 
-def _mix(bits: Expr) -> Expr:
-    """The output function of SplitMix64."""
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
-    return bits ^ bits >> 31
-
-
-def _uniform(shape: Sequence[Dim], seed: float | None, dtype: DType) -> Callable[[Shape], Expr]:
-    """A draw from [0, 1) for each index: a float64 for that dtype, else a float32."""
+def _key(seed: float | None) -> Value:
     if seed is None:
         (key,) = ir.call_host("random_key", [], [ir.TensorType(U64, ())])
     else:
         series = {"seed": float(seed), "node": str(tracer().site)}
         (key,) = ir.call_host(SEEDED_KEY, [], [ir.TensorType(U64, ())], **series)
-    digits, whole, real = (53, I64, F64) if dtype == F64 else (24, I32, F32)
-
-    def draw(i: Shape) -> Expr:
-        counter = ir.index(flatten(i, shape) + 1).cast(U64)
-        bits = _mix(key[()] + counter * 0x9E3779B97F4A7C15)
-        return (bits >> 64 - digits).cast(whole).cast(real) * 2.0**-digits
-
-    return draw
+    return key
 
 
 def _random_uniform(
@@ -50,7 +34,7 @@ def _random_uniform(
     high: float = 1.0,
     seed: float | None = None,
 ) -> Value:
-    draw = _uniform(shape, seed, dtype)
+    draw = uniform(_key(seed), shape, dtype)
     return ir.tabulate(shape, lambda i: (low + (high - low) * draw(i)).cast(dtype))
 
 
@@ -62,13 +46,8 @@ def _random_normal(
     scale: float = 1.0,
     seed: float | None = None,
 ) -> Value:
-    draw = _uniform([*shape, 2], seed, dtype)
-
-    def box_muller(i: Shape) -> Expr:
-        radius = ir.sqrt(-2 * ir.log(1 - draw((*i, 0))))
-        return (mean + scale * radius * ir.cos(math.tau * draw((*i, 1)))).cast(dtype)
-
-    return ir.tabulate(shape, box_muller)
+    draw = normal(_key(seed), shape, dtype)
+    return ir.tabulate(shape, lambda i: (mean + scale * draw(i)).cast(dtype))
 
 
 def _register(name: str, distribution: Callable[..., Value]) -> None:
@@ -87,7 +66,7 @@ _register("RandomNormal", _random_normal)
 
 @operator("Bernoulli")
 def bernoulli(p: Value, *, dtype: int = 0, seed: float | None = None) -> Value:
-    draw, result = _uniform(p.shape, seed, p.dtype), dtype_of(dtype) if dtype else p.dtype
+    draw, result = uniform(_key(seed), p.shape, p.dtype), dtype_of(dtype) if dtype else p.dtype
     return ir.tabulate(p.shape, lambda i: (draw(i) < widen(p[i])).cast(result))
 
 
@@ -100,7 +79,7 @@ def multinomial(
     rows, classes = logits.shape
     ir.require(classes > 0, "there are no classes to draw from")
     running = ir.cumulative("add", ir.softmax(ir.widened(logits), 1), 1)
-    draw = _uniform([rows, sample_size], seed, logits.dtype)
+    draw = uniform(_key(seed), [rows, sample_size], logits.dtype)
 
     def at(i: Shape) -> Expr:
         point = draw(i) * running[i[0], classes - 1]
@@ -128,7 +107,7 @@ def dropout(
 
     ratio = ir.constant(0.5, F32) if ratio is None else ratio.cast(F32)
     dropped = ir.elementwise(share, ir.reshape(ratio, []), ir.reshape(training, []))
-    draw = _uniform(x.shape, seed, F32)
+    draw = uniform(_key(seed), x.shape, F32)
     kept = ir.tabulate(x.shape, lambda i: draw(i) >= dropped[()])
     wide = ir.widened(x)
     return [ir.where(kept, wide / (1 - dropped).cast(wide.dtype), 0).cast(x.dtype), kept]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine import ir
-from engine.frontends.onnx.ops.standard.nn import interpolation
-from engine.frontends.onnx.ops.standard.nn.transposed_convolution import by_phases
+from engine.frontends.common import interpolation
+from engine.frontends.common.transposed_convolution import by_phases
 from engine.frontends.onnx.ops.standard.windows import halves, window_of
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value

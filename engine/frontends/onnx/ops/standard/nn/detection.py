@@ -9,7 +9,7 @@ import numpy as np
 from devices.kernel.dtypes import F32, I64, Array
 from devices.kernel.expr import neutral
 from engine import ir
-from engine.frontends.onnx.ops.standard.nn import interpolation
+from engine.frontends.common import interpolation
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, TensorType, Value
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from devices.kernel.dtypes import F32, F64
 from engine import ir, nn
-from engine.frontends.onnx.ops.standard.math.arithmetic import constant_power
+from engine.frontends.common.arithmetic import constant_power
 from engine.frontends.onnx.ops.standard.math.matmul import require_broadcasts_to
 from engine.frontends.onnx.protos import dtype_of
 from engine.frontends.onnx.registry import operator

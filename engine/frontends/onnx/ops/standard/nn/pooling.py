@@ -1,54 +1,23 @@
 """Pools over sliding windows, and over whole images."""
 
-from collections.abc import Callable
 from typing import Any
 
 from devices.kernel.dtypes import I64, limits
-from devices.kernel.expr import neutral
 from devices.kernel.symbolic import flatten
 from engine import ir
-from engine.frontends.onnx.ops.standard.windows import Window, window_of
+from engine.frontends.common.windows import Pool
+from engine.frontends.onnx.ops.standard.windows import window_of
 from engine.frontends.onnx.registry import operator
-from engine.ir import Dim, Expr, Shape, Value
+from engine.ir import Expr, Shape, Value
 
 
-class _Pool:
-    """The windows over one input."""
-
-    def __init__(self, x: Value, ceil_mode: int = 0, **geometry: Any) -> None:
-        self.sizes = x.shape[2:]
-        self.window: Window = window_of(self.sizes, **geometry)
-        self.shape = (*x.shape[:2], *self.window.counts(self.sizes, bool(ceil_mode)))
-        pads = zip(self.window.before, self.window.after)
-        self._overhangs = [bool(ceil_mode) or pair != (0, 0) for pair in pads]
-
-    def fold(self, kind: str, i: Shape, item: Callable[[Shape], Expr]) -> Expr:
-        """Combines `item(position)` over the positions of the input that output `i` covers."""
-
-        def tap(r: Shape) -> Expr:
-            pixel = self.window.position(i[2:], r)
-            axes = zip(pixel, self.sizes, self._overhangs)
-            inside = ir.product((p >= 0) * (p < size) for p, size, may in axes if may)
-            value = item((*i[:2], *pixel))
-            return ir.when(inside, value, neutral(kind, value.dtype))
-
-        return ir.fold(kind, self.window.taps, tap)
-
-    def count(self, i: Shape, with_pads: bool) -> Dim:
-        """How many taps of output `i` lie in the input, or in the input and its pads."""
-        window, count = self.window, []
-        for axis, start in enumerate(window.position(i[2:], [0] * len(self.sizes))):
-            taps, step = window.taps[axis], window.dilations[axis]
-            end = self.sizes[axis] + (window.after[axis] if with_pads else 0)
-            first = 0 if with_pads else ir.ceil_div(ir.larger(-start, 0), step)
-            last = ir.smaller(ir.ceil_div(ir.larger(end - start, 0), step), taps)
-            count.append(ir.larger(last - first, 1) if self._overhangs[axis] else taps)
-        return ir.product(count)
+def _pool(x: Value, ceil_mode: int = 0, **geometry: Any) -> Pool:
+    return Pool(x, window_of(x.shape[2:], **geometry), bool(ceil_mode))
 
 
 @operator("MaxPool")
 def max_pool(x: Value, *, storage_order: int = 0, outputs: int, **geometry: Any) -> list[Value]:
-    pool, wide = _Pool(x, **geometry), ir.widened(x)
+    pool, wide = _pool(x, **geometry), ir.widened(x)
     greatest = ir.tabulate(pool.shape, lambda i: pool.fold("max", i, wide.__getitem__))
     if outputs < 2:
         return [greatest.cast(x.dtype)]
@@ -79,7 +48,7 @@ def _column_major(place: Expr, sizes: Shape) -> Expr:
 
 @operator("AveragePool")
 def average_pool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Value:
-    pool, wide = _Pool(x, **geometry), ir.widened(x)
+    pool, wide = _pool(x, **geometry), ir.widened(x)
     return ir.tabulate(
         pool.shape,
         lambda i: pool.fold("add", i, wide.__getitem__) / pool.count(i, bool(count_include_pad)),
@@ -88,7 +57,7 @@ def average_pool(x: Value, *, count_include_pad: int = 0, **geometry: Any) -> Va
 
 @operator("LpPool")
 def lp_pool(x: Value, *, p: float = 2, **geometry: Any) -> Value:
-    pool, powers = _Pool(x, **geometry), _power(abs(ir.widened(x)), p)
+    pool, powers = _pool(x, **geometry), _power(abs(ir.widened(x)), p)
     sums = ir.tabulate(pool.shape, lambda i: pool.fold("add", i, powers.__getitem__))
     return _power(sums, 1 / p).cast(x.dtype)
 

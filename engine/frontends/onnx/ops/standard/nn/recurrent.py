@@ -7,13 +7,10 @@ from typing import Any
 
 from devices.kernel.dtypes import I64
 from engine import ir
-from engine.frontends.onnx.ops.standard.control_flow import reversed_rows
+from engine.frontends.common.recurrent import Step, unroll
 from engine.frontends.onnx.ops.standard.math import activations
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Value
-from engine.ir.collecting import collect
-from engine.ir.loops import Trip
-from engine.ir.sequences import row
 
 Activation = Callable[[Value], Value]
 #: Multiplies rows by a direction's matrix. It also gets the direction, and "W" or "R".
@@ -56,8 +53,6 @@ class _Direction:
         return self.functions[function](clipped)
 
 
-#: Gives the next states, of which the first is the output, from a projected input and the states.
-Step = Callable[[Value, list[Value]], list[Value]]
 #: Gives the bias that can be added to the projected inputs, and the step.
 Cell = Callable[[_Direction], tuple[Value, Step]]
 
@@ -211,7 +206,7 @@ class _Layer:
             bias, step = cell(_Direction(n, weights, biases[0], biases[1], own, self.clip))
             projected = multiply(x, ir.transpose(_of_direction(w, n), [1, 0]), n, "W") + bias
             first = [_of_direction(state, n) for state in states]
-            results.append(_unroll(step, projected, first, lengths, backwards))
+            results.append(unroll(step, projected, first, lengths, backwards))
         outputs, *finals = zip(*results)
         y = ir.stack(outputs, 1)
         y = ir.move_axis(y, 2, 0) if self.layout else y
@@ -230,27 +225,6 @@ class _Layer:
                 raise ir.invalid(f"there is no activation {name!r}")
             function, usual = _ACTIVATIONS[name.lower()]
             yield partial(function, **{key: next(given[key], usual[key]) for key in usual})
-
-
-def _unroll(
-    step: Step, projected: Value, initial: list[Value], lengths: Value | None, backwards: bool
-) -> list[Value]:
-    """The output of every step, and then the last states."""
-    steps = ir.from_dims(projected.shape[:1], shape=())
-
-    def trip(number: Value, states: list[Value]) -> Trip:
-        time = steps - 1 - number if backwards else number
-        following = step(row(projected, time), states)
-        if lengths is None:
-            return Trip(following, None, following[:1])
-        active = time < lengths
-        kept = [ir.where(active, new, old) for new, old in zip(following, states)]
-        return Trip(kept, None, [ir.where(active, following[0], 0)])
-
-    finals, (outputs,) = collect(trip, initial, steps)
-    if lengths is not None:
-        finals = [ir.where(lengths > 0, state, 0) for state in finals]
-    return [reversed_rows(outputs) if backwards else outputs, *finals]
 
 
 def _checked_lengths(lengths: Value, steps: Dim) -> Value:

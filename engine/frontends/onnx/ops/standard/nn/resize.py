@@ -11,7 +11,7 @@ import numpy as np
 
 from devices.kernel.dtypes import BOOL, F32, F64, I64, STRING, DType, is_integer, limits
 from engine import ir
-from engine.frontends.onnx.ops.standard.nn import interpolation
+from engine.frontends.common import interpolation
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
 from engine.ir.content import per_axis

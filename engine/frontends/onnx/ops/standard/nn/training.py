@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from devices.kernel.dtypes import I64
 from engine import ir
-from engine.frontends.onnx.ops.standard.math.reductions import log_softmax
+from engine.frontends.common.reductions import log_softmax
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, Value
 

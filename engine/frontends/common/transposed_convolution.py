@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from devices.kernel.symbolic import flatten, unflatten
 from engine import ir
-from engine.frontends.onnx.ops.standard.windows import Window
+from engine.frontends.common.windows import Window
 from engine.ir import Dim, Expr, Shape, Value
 
 

@@ -15,11 +15,6 @@ from engine.graph.primitives import Decode, Map, Reshape, counters_for, index_of
 from engine.graph.types import TensorType
 from engine.graph.value import Value
 
-#: The operators whose meaning lies in the exact values that they take or give.
-EXACT = frozenset(
-    {"BitCast", "Cast", "CastLike", "DynamicQuantizeLinear", "QuantizeLinear", "Range", "TopK"}
-    | {"Ceil", "Floor", "Mod", "Round"}
-)
 _HALVES = (F16, BF16)
 _MOVES = ("load", "const", "when", "where", "fault")
 _STEPS = ("floor", "ceil", "round", "rem", *COMPARISONS)

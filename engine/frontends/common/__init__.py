@@ -1,0 +1,1 @@
+"""What the operators of ONNX and of ATen are both written with."""

@@ -1,0 +1,73 @@
+"""The geometry that convolutions and pools share: a window that slides over padded axes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from devices.kernel.expr import neutral
+from engine import ir
+from engine.ir import Dim, Expr, Shape, Value
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field has one item for each spatial axis."""
+
+    taps: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+
+    @property
+    def spans(self) -> list[int]:
+        return [(taps - 1) * dilation + 1 for taps, dilation in zip(self.taps, self.dilations)]
+
+    def counts(self, sizes: Sequence[Dim], ceil_mode: bool = False) -> list[Dim]:
+        """How many places the window takes along each axis."""
+        counts = []
+        axes = zip(sizes, self.spans, self.strides, self.before, self.after)
+        for size, span, stride, before, after in axes:
+            room = before + size + after - span
+            if ceil_mode:  # but no window starts beyond the input
+                room = ir.smaller(room + stride - 1, before + size - 1)
+            counts.append(room // stride + 1)
+        return counts
+
+    def position(self, place: Sequence[Dim], tap: Sequence[Dim]) -> Shape:
+        """Where a tap of the window at `place` lies in the input."""
+        axes = zip(place, tap, self.strides, self.dilations, self.before)
+        return tuple(p * stride + t * dilation - low for p, t, stride, dilation, low in axes)
+
+
+class Pool:
+    """The windows over one input."""
+
+    def __init__(self, x: Value, window: Window, ceil_mode: bool) -> None:
+        self._outer = x.rank - len(window.taps)
+        self.sizes, self.window = x.shape[self._outer :], window
+        self.shape = (*x.shape[: self._outer], *self.window.counts(self.sizes, ceil_mode))
+        pads = zip(self.window.before, self.window.after)
+        self._overhangs = [ceil_mode or pair != (0, 0) for pair in pads]
+
+    def fold(self, kind: str, i: Shape, item: Callable[[Shape], Expr]) -> Expr:
+        """Combines `item(position)` over the positions of the input that output `i` covers."""
+
+        def tap(r: Shape) -> Expr:
+            pixel = self.window.position(i[self._outer :], r)
+            axes = zip(pixel, self.sizes, self._overhangs)
+            inside = ir.product((p >= 0) * (p < size) for p, size, may in axes if may)
+            value = item((*i[: self._outer], *pixel))
+            return ir.when(inside, value, neutral(kind, value.dtype))
+
+        return ir.fold(kind, self.window.taps, tap)
+
+    def count(self, i: Shape, with_pads: bool) -> Dim:
+        """How many taps of output `i` lie in the input, or in the input and its pads."""
+        window, count = self.window, []
+        for axis, start in enumerate(window.position(i[self._outer :], [0] * len(self.sizes))):
+            taps, step = window.taps[axis], window.dilations[axis]
+            end = self.sizes[axis] + (window.after[axis] if with_pads else 0)
+            first = 0 if with_pads else ir.ceil_div(ir.larger(-start, 0), step)
+            last = ir.smaller(ir.ceil_div(ir.larger(end - start, 0), step), taps)
+            count.append(ir.larger(last - first, 1) if self._overhangs[axis] else taps)
+        return ir.product(count)
