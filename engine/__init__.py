@@ -28,10 +28,10 @@ if TYPE_CHECKING:
     from engine.frontends.onnx.registry import operator
     from engine.generation.generator import Generator
     from engine.loading import load
-    from engine.runtime.executable import Executable
+    from engine.runtime.compilation.executable import Executable
+    from engine.runtime.compilation.loader import compile
     from engine.runtime.model import Model
-    from engine.runtime.opening import compile
-    from engine.runtime.stream import Stream
+    from engine.runtime.streams.stream import Stream
     from engine.runtime.virtual_machine import VirtualMachine
     from engine.tools.profiler import Profiler
     from engine.values import register_kind
@@ -71,15 +71,15 @@ _HOMES = {name: "engine.errors" for name in __all__ if name.endswith("Error")} |
     "Builder": "engine.frontends.builder",
     "Config": "engine.config",
     "DeviceError": "devices",
-    "Executable": "engine.runtime.executable",
+    "Executable": "engine.runtime.compilation.executable",
     "Generator": "engine.generation.generator",
     "Hooks": "engine.vm.hooks",
     "Model": "engine.runtime.model",
     "OutOfMemoryError": "memory",
     "Profiler": "engine.tools.profiler",
-    "Stream": "engine.runtime.stream",
+    "Stream": "engine.runtime.streams.stream",
     "VirtualMachine": "engine.runtime.virtual_machine",
-    "compile": "engine.runtime.opening",
+    "compile": "engine.runtime.compilation.loader",
     "family": "engine.families",
     "load": "engine.loading",
     "operator": "engine.frontends.onnx.registry",

@@ -5,10 +5,10 @@ from typing import Any
 from devices.device import Progress
 from engine.config import Config
 from engine.errors import ConfigError
-from engine.files.held import PathLike
+from engine.files.mapped import PathLike
 from engine.frontends.saved import Constants
+from engine.runtime.compilation.loader import is_pytorch, open_executable
 from engine.runtime.model import Model
-from engine.runtime.opening import is_pytorch, open_executable
 
 
 def load(

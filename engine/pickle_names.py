@@ -9,7 +9,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-_MIGRATIONS = "engine.runtime.pickling"
+_MIGRATIONS = "engine.runtime.compilation.pickling"
 #: For each former module, where its names are now. `old=new` is one that was renamed.
 _MOVED = {
     "devices.expr": {"devices.kernel.expr": "Expr"},
@@ -38,7 +38,7 @@ _MOVED = {
     "engine.saving": {},
     "engine.saving.container": {_MIGRATIONS: "Container=StateV1"},
     "engine.saving.files": {
-        "engine.files.held": "HeldFile _reopen=HeldFile.from_plain",
+        "engine.files.mapped": "HeldFile _reopen=HeldFile.from_plain",
         _MIGRATIONS: "Folder=StateV1",
     },
     "engine.saving.saved": {_MIGRATIONS: "SavedSource=StateV1"},

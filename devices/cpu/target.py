@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 from devices.cache import DiskCache, source_digest
 from devices.cpu import jit
 from devices.cpu.codegen import generator_for, library_source
+from devices.cpu.codegen.gemm.weight_layouts import layout_for
 from devices.cpu.codegen.generator import Generator
-from devices.cpu.codegen.layouts import layout_for
 from devices.cpu.machine import Machine, host
 from devices.cpu.runtime.layout import SMALL_WORKSPACE
 from devices.device import Footprint, Progress, Target, counters
@@ -22,9 +22,9 @@ from devices.kernel.panels import Panels
 from devices.kernel.product import Arithmetic, Request
 from devices.kernel.symbolic import Dim, digest_of
 from devices.segment import Segment
-from devices.system.crew import Crew
 from devices.system.host_memory import HostSource
 from devices.system.locks import COMPILE_LOCK
+from devices.system.thread_pool import Crew
 
 #: Code is a kernel, or the name of a routine or of a library of tiles.
 Code = Kernel | str
@@ -78,10 +78,10 @@ class CpuTarget(Target):
 
     def expect_runtime(self, cache: DiskCache) -> None:
         if any(cache.get(self._cache_key(name)) is None for name in self._runtime):
-            from devices.cpu.runtime import ahead
+            from devices.cpu.runtime import precompile
 
             with COMPILE_LOCK:
-                ahead.start()
+                precompile.start()
 
     def compile_runtime(self, cache: DiskCache) -> None:
         with COMPILE_LOCK:
@@ -142,9 +142,9 @@ class CpuTarget(Target):
             return self.source(code)
         if code.startswith("tiles"):
             return library_source(code, self.machine)
-        from devices.cpu.runtime import ahead
+        from devices.cpu.runtime import precompile
 
-        return ahead.source_of(code)
+        return precompile.source_of(code)
 
     def _cache_key(self, code: Code) -> str:
         here = Path(__file__).parent

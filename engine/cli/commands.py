@@ -175,7 +175,7 @@ def bench(
 
     --device, --allocator and --threads take lists, such as --threads 1,2.
     """
-    from engine.cli.benchmark import bench_model
+    from engine.cli.bench.model import bench_model
 
     bench_model(model, given, settings, against is not None, seconds, as_json)
 
@@ -209,7 +209,7 @@ def bench_allocators(
 
     Each --allocator is measured beside naive, exact, pooled and planned.
     """
-    from engine.cli.allocators import compare_allocators
+    from engine.cli.bench.allocators import compare_allocators
 
     compare_allocators(subject, given, settings, plot, record, runs, tokens, as_json)
 
@@ -258,7 +258,7 @@ def compare(
 @with_groups
 def config(settings: Settings, as_json: AsJson = False) -> None:
     """Show the settings in force, and where each comes from."""
-    from engine.cli.machine import show_settings
+    from engine.cli.settings import show_settings
 
     show_settings(settings, as_json)
 
@@ -266,7 +266,7 @@ def config(settings: Settings, as_json: AsJson = False) -> None:
 @app.command()
 def devices(as_json: AsJson = False) -> None:
     """List the devices that can be used, and why not the rest."""
-    from engine.cli.machine import list_devices
+    from engine.cli.settings import list_devices
 
     list_devices(as_json)
 
@@ -290,6 +290,6 @@ def cache(
     as_json: AsJson = False,
 ) -> None:
     """Show or clear the disk cache."""
-    from engine.cli.machine import manage_cache
+    from engine.cli.settings import manage_cache
 
     manage_cache(action == CacheAction.clear, config, as_json)

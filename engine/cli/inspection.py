@@ -11,10 +11,10 @@ from engine.errors import UnsupportedError
 from engine.graph.ports import grouped
 from engine.tools.inspection import contents_of, kernel_sources, memory_of, report_of
 from engine.tools.node_names import node_list
-from engine.vm.disassemble import disassemble
-from engine.vm.header import as_header
+from engine.vm.analysis.disassemble import disassemble
+from engine.vm.analysis.memory_estimate import KINDS
+from engine.vm.c_header import as_header
 from engine.vm.metadata import ports_text, storage_text
-from engine.vm.needs import KINDS
 
 _WIDTH = 100
 _NO_CODE = "this model's ranks or axes depend on its inputs, so it has code only after a call"

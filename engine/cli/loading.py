@@ -11,9 +11,9 @@ from engine.cli.terminal import note, progress
 from engine.errors import CancelledError, InputError, RunError
 from engine.graph.inputs import prepare
 from engine.graph.ports import grouped
-from engine.runtime.opening import open_executable
+from engine.runtime.compilation.loader import open_executable
 from engine.tools.comparison.differences import type_text
-from engine.tools.made_up import make_up, required_sizes
+from engine.tools.dummy_inputs import make_up, required_sizes
 
 _MOST_LISTED = 6
 

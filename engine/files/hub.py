@@ -8,7 +8,7 @@ from types import ModuleType
 from urllib.parse import quote, unquote
 
 from engine.errors import ModelError
-from engine.files.held import Folder, HeldFile, check_location
+from engine.files.mapped import Folder, HeldFile, check_location
 
 SCHEME = "hf://"
 #: As in huggingface_hub, only the revisions refs/pr/N and refs/convert/X may have a bare "/".

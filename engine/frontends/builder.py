@@ -29,10 +29,11 @@ from engine.graph.ports import port_of
 from engine.graph.site import Site
 from engine.graph.types import ObjectType, OptionalType, SequenceType, TensorType, Type
 from engine.graph.value import Value
-from engine.ir import branches, declared
-from engine.ir.collecting import collect
-from engine.ir.declared import as_value
-from engine.ir.loops import Trip
+from engine.ir import declared_types
+from engine.ir.control_flow import branches
+from engine.ir.control_flow.loops import Trip
+from engine.ir.control_flow.scan_outputs import collect
+from engine.ir.declared_types import as_value
 from engine.ir.sizes import constant, invalid
 from engine.ir.tracer import Tracer, tracer
 from engine.values import TENSORS, Closure, Tagged, type_keys
@@ -64,14 +65,16 @@ class ModuleFunction:
         inputs, names = self._arguments(arguments)
         if self._returns is None:
             self._builder._trace(self)
-        types = [declared.instantiated(t, names) for t in self._builder._types(self._returns or ())]
+        types = [
+            declared_types.instantiated(t, names) for t in self._builder._types(self._returns or ())
+        ]
         return _unpacked(tracer().emit(control.Call(self.name), inputs, types))
 
-    def _arguments(self, arguments: Sequence[Any]) -> tuple[list[Value], declared.Names]:
+    def _arguments(self, arguments: Sequence[Any]) -> tuple[list[Value], declared_types.Names]:
         types = self._builder._types(list(self._params.values()))
-        inputs, names = list(map(as_value, arguments, types)), declared.Names()
+        inputs, names = list(map(as_value, arguments, types)), declared_types.Names()
         for value, wanted, name in zip(inputs, types, self._params):
-            declared.matches(value.type, wanted, names, f"{name!r} of {self.name!r}")
+            declared_types.matches(value.type, wanted, names, f"{name!r} of {self.name!r}")
         return inputs, names
 
 
@@ -104,13 +107,13 @@ class Constructor:
             return Tagged(self.tag, tuple(given))
         values = list(map(as_value, fields, types))
         for value, wanted in zip(values, types):
-            declared.matches(value.type, wanted, {}, f"a field of {self.name}")
+            declared_types.matches(value.type, wanted, {}, f"a field of {self.name}")
         return tracer().emit(control.MakeTuple(self.tag), values, [ObjectType("tuple")])[0]
 
     def _unpack(self, value: Value, arm: Callable[..., Results]) -> list[Value]:
-        names = declared.Names()
+        names = declared_types.Names()
         fields = [
-            tracer().emit(control.GetField(n), [value], [declared.instantiated(t, names)])[0]
+            tracer().emit(control.GetField(n), [value], [declared_types.instantiated(t, names)])[0]
             for n, t in enumerate(self._types)
         ]
         return _values(arm(*fields))
@@ -125,14 +128,14 @@ class Builder:
         self._traced: dict[ModuleFunction, graph.Function] = {}
         #: The functions that are being traced, and the named sizes of the last.
         self._open: list[ModuleFunction] = []
-        self._names = declared.Names()
+        self._names = declared_types.Names()
 
     @staticmethod
     def tensor(dtype: DTypeLike, *shape: int | str | None) -> TensorType:
         """A size is a number, None for any, or a name that is one size throughout a function."""
         if any(not isinstance(size, str | None) and int(size) < 0 for size in shape):
             raise ModelError(f"the shape {list(shape)} has a negative size; None means any")
-        named = [declared.ANY_SIZE if size is None else size for size in shape]
+        named = [declared_types.ANY_SIZE if size is None else size for size in shape]
         sizes = (symbol(s) if isinstance(s, str) else s for s in named)
         element = STRING if np.dtype(dtype).kind == "U" else np.dtype(dtype)
         return TensorType(element, tuple(int(s) if isinstance(s, np.integer) else s for s in sizes))
@@ -226,7 +229,7 @@ class Builder:
         cases = next(iter(arms))._cases if arms else []
         if not arms or not set(arms) <= set(cases):
             raise invalid("the arms of a match must be constructors of one data type")
-        declared.matches(value.type, ObjectType("tuple"), {}, "the value of a match")
+        declared_types.matches(value.type, ObjectType("tuple"), {}, "the value of a match")
 
         def trace(case: Constructor) -> list[Value]:
             if case in arms:
@@ -285,9 +288,9 @@ class Builder:
         self, closure: Value, *arguments: Any, returns: Declared | Sequence[Declared]
     ) -> Results:
         """Calls a closure, or a Python function that was passed as one."""
-        declared.matches(closure.type, ObjectType("closure"), {}, "what is called")
+        declared_types.matches(closure.type, ObjectType("closure"), {}, "what is called")
         names = dict(self._names)
-        types = [declared.instantiated(t, names) for t in self._types(_listed(returns))]
+        types = [declared_types.instantiated(t, names) for t in self._types(_listed(returns))]
         return _unpacked(tracer().emit(control.Call(None), [closure, *_values(arguments)], types))
 
     def _types(self, given: Sequence[Declared]) -> list[Type]:
@@ -304,12 +307,16 @@ class Builder:
         if function in self._open:
             raise ModelError(f"{function.name!r} calls itself, so it must declare what it returns")
         # A module has one variant, so nothing may be assumed of sizes.
-        state, outer, self._names = Tracer(Samples(general=True)), self._names, declared.Names()
+        state, outer, self._names = (
+            Tracer(Samples(general=True)),
+            self._names,
+            declared_types.Names(),
+        )
         self._open.append(function)
         try:
             with state.scope() as scope, state.at(Site(function.name)):
                 for name, t in zip(function._params, self._types(list(function._params.values()))):
-                    scope.params.append(Value(declared.instantiated(t, self._names), name))
+                    scope.params.append(Value(declared_types.instantiated(t, self._names), name))
                 self._traced[function] = self._finish(function, function._body(*scope.params))
         except NeedsInputs as error:
             raise UnsupportedError(f"{error}: a rank or an axis must be a constant") from None
@@ -322,14 +329,14 @@ class Builder:
         results = _listed(list(given.values()) if isinstance(given, Mapping) else given)
         if function._returns is None:
             body = scope.close(_values(results))
-            function._returns = [declared.generalised(v.type, names) for v in body.results]
+            function._returns = [declared_types.generalised(v.type, names) for v in body.results]
         elif branches.has_failed(scope):
-            types = [declared.instantiated(t, names) for t in self._types(function._returns)]
+            types = [declared_types.instantiated(t, names) for t in self._types(function._returns)]
             body = branches.close_failed(scope, types)
         else:
             types = self._types(function._returns)
             values = [*map(as_value, results, types), *_values(results[len(types) :])]
-            body = scope.close(declared.conformed(values, types, names))
+            body = scope.close(declared_types.conformed(values, types, names))
         if not all(value.known for value in body.captures()):
             raise invalid("it uses a value of another function or branch; pass that as an argument")
         count = len(body.results)

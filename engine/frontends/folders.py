@@ -9,10 +9,10 @@ from pathlib import Path
 from engine import families
 from engine.errors import ModelError
 from engine.files.documents import Document
-from engine.files.held import check_location, follow_links
 from engine.files.hub import SCHEME, Repository
+from engine.files.mapped import check_location, follow_links
 from engine.frontends.checkpoints.safetensors import INDEX, WHOLE
-from engine.frontends.kinds import CONFIG, SAVED_SUFFIX
+from engine.frontends.file_types import CONFIG, SAVED_SUFFIX
 
 GENAI = "genai_config.json"
 #: Where Optimum and transformers.js put their exports, below the tokenizer and the configs.

@@ -14,7 +14,7 @@ from devices.kernel.dtypes import Array
 from devices.system.mappings import untouched
 from engine.errors import InputError, ModelError
 from engine.files.documents import Document
-from engine.files.held import HeldFile
+from engine.files.mapped import HeldFile
 from engine.frontends.sources import ModuleSource, Source
 from engine.graph.guards import Samples
 from engine.graph.inputs import convert, unknown_name
@@ -23,8 +23,8 @@ from engine.graph.ports import Description, Port
 from engine.storage.container import Container, checksum
 from engine.storage.programs import ProgramCache
 from engine.storage.saved import Portable, read_section, reading
+from engine.vm.analysis.verify import verify
 from engine.vm.code import Code
-from engine.vm.verify import verify
 
 if TYPE_CHECKING:
     from engine.frontends.onnx.importer import OnnxGraph

@@ -14,10 +14,10 @@ import engine
 import memory
 from devices.cache import DiskCache, source_digest
 from devices.kernel.dtypes import Array
-from devices.system.collector import collecting_seldom
-from devices.system.crew import Crew
+from devices.system.garbage import collecting_seldom
+from devices.system.thread_pool import Crew
 from engine.errors import ModelError
-from engine.files.held import Folder, HeldFile
+from engine.files.mapped import Folder, HeldFile
 from engine.graph.guards import Samples
 from engine.graph.nodes import Module
 from engine.graph.ports import Description, Signature, port_of

@@ -13,11 +13,11 @@ from engine.generation.options import Options
 from engine.generation.sampling import Sampler, sampling_inputs
 from engine.graph import sampling
 from engine.graph.carrying import Carrying
-from engine.runtime.carried import pair
-from engine.runtime.executable import Executable
-from engine.runtime.largest import PREFILL_CHUNK, Purpose
+from engine.runtime.compilation.executable import Executable
+from engine.runtime.compilation.shape_profile import PREFILL_CHUNK, Purpose
 from engine.runtime.model import Model
-from engine.runtime.stream import Stream
+from engine.runtime.streams.initial_state import pair
+from engine.runtime.streams.stream import Stream
 
 #: What an input is for, by its usual name. genai_config.json may give it another.
 _ROLES = ("input_ids", "attention_mask", "position_ids", "use_cache_branch", "num_logits_to_keep")

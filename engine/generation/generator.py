@@ -16,8 +16,8 @@ from engine.generation.loops import alone, together
 from engine.generation.options import Options, Overrides, defaults_of
 from engine.generation.requests import Generation, Request
 from engine.generation.text import TextStream, Tokenizer
+from engine.runtime.compilation.loader import open_executable
 from engine.runtime.model import Model
-from engine.runtime.opening import open_executable
 
 Prompt = str | Sequence[int] | Sequence[Message]
 

@@ -7,7 +7,7 @@ from typing import Any
 from engine.generation.batches import Batch, Padding
 from engine.generation.decoder import Context, Decoder
 from engine.generation.requests import Request
-from engine.runtime.largest import PREFILL_CHUNK
+from engine.runtime.compilation.shape_profile import PREFILL_CHUNK
 
 
 def alone(decoder: Decoder, request: Request) -> Generator[Any, None, None]:

@@ -8,7 +8,6 @@ from engine.graph.value import Operations as _Operations
 from engine.graph.value import Value
 from engine.host_functions import host_function
 from engine.interpreter.folding import fold_constant as _fold
-from engine.ir.content import dims
 from engine.ir.formats import decoded
 from engine.ir.functions import (
     acos,
@@ -82,6 +81,7 @@ from engine.ir.movement import (
     unsqueeze,
 )
 from engine.ir.reductions import argsort, cumulative, mean, reduce, scatter, softmax, widened
+from engine.ir.shape_tensors import dims
 from engine.ir.sizes import (
     assume,
     axes_of,

@@ -14,7 +14,7 @@ from devices.kernel.symbolic import Dim, Shape, Sym, choose, either, flatten, sa
 from engine.graph.primitives import Decode, Map, counters_for, index_of
 from engine.graph.types import TensorType
 from engine.graph.value import Value
-from engine.ir import content
+from engine.ir import shape_tensors
 from engine.ir.sizes import assume, check_rank, constant, invalid, require, with_plain_sizes
 from engine.ir.tracer import simplify, tracer
 
@@ -44,15 +44,15 @@ def tabulate(shape: Sequence[Dim], function: Callable[[Shape], Expr]) -> Value:
         return inputs[int(body.attr)]
     if _widens_a_constant(op, inputs):
         op = Decode(counters, body, Plain(inputs[0].dtype.name))
-    tracked = content.is_tracked(tensor)
+    tracked = shape_tensors.is_tracked(tensor)
     if tracked and not all(value.known for value in inputs):
-        elements = content.known_elements(op, inputs)
+        elements = shape_tensors.known_elements(op, inputs)
         if elements is not None:
             return from_dims(elements, body.dtype, shape)
     (output,) = state.emit(op, inputs, [tensor])
     if tracked and not output.known:
         output.recipe = state.scopes[-1].nodes[-1]
-        output.content = None if inputs else content.known_elements(op, inputs)
+        output.content = None if inputs else shape_tensors.known_elements(op, inputs)
     return output
 
 

@@ -11,7 +11,7 @@ from devices.kernel.symbolic import Dim, Shape, product
 from engine.graph.primitives import Append, Map, Reshape
 from engine.graph.types import TensorType
 from engine.graph.value import Value
-from engine.ir import content
+from engine.ir import shape_tensors
 from engine.ir.maps import (
     broadcast_index,
     broadcast_shapes,
@@ -50,7 +50,7 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
         return x
     state = tracer()
     (output,) = state.emit(Reshape(), [x], [TensorType(x.dtype, checked_shape(shape))])
-    if not output.known and content.is_tracked(output.tensor):
+    if not output.known and shape_tensors.is_tracked(output.tensor):
         output.recipe, output.content = state.scopes[-1].nodes[-1], x.content
     return output
 

@@ -25,7 +25,7 @@ from engine.graph.control import Cast
 from engine.graph.primitives import Check, Expect, ReadSizes
 from engine.graph.types import TensorType
 from engine.graph.value import Value
-from engine.ir.probe import sample_of, sample_size
+from engine.ir.sample_values import sample_of, sample_size
 from engine.ir.tracer import simplify, tracer
 
 #: The most axes that a tensor may have.

@@ -25,7 +25,7 @@ from engine.graph.primitives import Decode, Map, Scatter
 from engine.graph.site import Site
 from engine.graph.types import Type
 from engine.graph.value import Value
-from engine.ir.numbering import Numbering
+from engine.ir.value_numbering import Numbering
 
 #: The most elements that a folded constant may have.
 FOLD_LIMIT = 1 << 28

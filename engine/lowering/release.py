@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from engine.vm import instructions as ins
-from engine.vm.flow import Liveness
+from engine.vm.analysis.liveness import Liveness
 
 
 def release(

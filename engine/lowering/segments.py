@@ -26,7 +26,7 @@ from engine.graph.partition import SMALLEST_SENT
 from engine.graph.primitives import Launch
 from engine.graph.types import TensorType
 from engine.graph.value import Value
-from engine.vm.flow import Liveness
+from engine.vm.analysis.liveness import Liveness
 from memory import Lifetime, plan
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from engine.errors import UnsupportedError
-from engine.files.held import HeldFile
-from engine.runtime.executable import Executable
-from engine.runtime.opening import Opened, Origin, open_files
+from engine.files.mapped import HeldFile
+from engine.runtime.compilation.executable import Executable
+from engine.runtime.compilation.loader import Opened, Origin, open_files
 
 
 @dataclass

@@ -20,8 +20,8 @@ from engine.ort.errors import as_both
 from engine.ort.options import RunOptions, SessionOptions, warn_unused
 from engine.ort.providers import Provider, choose, provider_of
 from engine.ort.values import IOBinding, OrtValue
+from engine.runtime.compilation.loader import Origin
 from engine.runtime.model import Model
-from engine.runtime.opening import Origin
 
 #: What a session keeps in itself. ONNX Runtime has these names too, so no subclass takes them.
 _OWN = ("_sess", "_sess_options", "_model_path", "_model_bytes")

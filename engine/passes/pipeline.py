@@ -6,19 +6,19 @@ from functools import partial
 from devices.device import Target
 from engine.graph.nodes import Module
 from engine.passes.attention import expand_softmax, find_attention
+from engine.passes.dead_code import remove_dead, share_repeats
 from engine.passes.editing import each_block, each_function
 from engine.passes.fusion import Fuser
 from engine.passes.hoist_checks import hoist_checks
-from engine.passes.prune import remove_dead, share_repeats
 from engine.passes.schedule import group_by_device
-from engine.passes.split_folds import split_folds
-from engine.passes.thin_products import recast_thin_products
-from engine.passes.weights.choosing import choose_in_place
-from engine.passes.weights.integers import use_integers
-from engine.passes.weights.merging import merge_matmuls
+from engine.passes.split_reductions import split_folds
+from engine.passes.thin_gemm import recast_thin_products
+from engine.passes.weights.grouped_matmul import choose_in_place
+from engine.passes.weights.inline_dequantise import unfold_formats
+from engine.passes.weights.int8_gemm import use_integers
+from engine.passes.weights.merge_matmuls import merge_matmuls
 from engine.passes.weights.packing import WeightPacker
 from engine.passes.weights.quantising import FORMATS, quantise_weights
-from engine.passes.weights.unfolding import unfold_formats
 
 PASSES = (
     each_function(remove_dead),

@@ -16,11 +16,11 @@ import torch
 
 from devices.cache import DiskCache
 from engine.errors import ConfigError, UnsupportedError
-from engine.files.held import Folder, HeldFile
+from engine.files.mapped import Folder, HeldFile
 from engine.frontends.onnx.editing import set_aside
 from engine.frontends.sources import release
 from engine.pytorch.tensors import as_array
-from engine.runtime.opening import Opened
+from engine.runtime.compilation.loader import Opened
 
 _OPSET = 21
 _MOST_LINES = 6

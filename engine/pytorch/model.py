@@ -21,12 +21,12 @@ from devices.system.locks import COMPILE_LOCK
 from engine import _restore
 from engine.config import Config, resolve
 from engine.errors import ConfigError, InputError
-from engine.files.held import PathLike
+from engine.files.mapped import PathLike
 from engine.graph.inputs import prepare
 from engine.pytorch.programs import Export, Programs, named_leaves
 from engine.pytorch.tensors import as_tensor, on_device_of, refuse_gradients
 from engine.pytorch.watching import Slots, Watch
-from engine.runtime import pickling
+from engine.runtime.compilation import pickling
 from engine.runtime.model import Model
 
 _MOST_FORMS = 16

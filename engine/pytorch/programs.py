@@ -17,8 +17,8 @@ from engine.errors import EngineError, InputError, UnsupportedError
 from engine.pytorch.exporting import Graph, export
 from engine.pytorch.rehearsal import Rehearsal
 from engine.pytorch.tensors import as_array, as_tensor
+from engine.runtime.compilation.loader import open_executable
 from engine.runtime.model import Model
-from engine.runtime.opening import open_executable
 
 #: Exports of one module that are kept, and sets of sizes that are remembered to suit one.
 _MOST_EXPORTS, _MOST_SIZES = 16, 1024

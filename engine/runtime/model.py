@@ -12,13 +12,13 @@ from engine.graph.carrying import Carrying
 from engine.graph.guards import Respecialise
 from engine.graph.inputs import is_plain, merged, prepare, ready, unknown_name
 from engine.graph.ports import Port, Signature
-from engine.runtime.binding import Binding, Invoke, Runner
-from engine.runtime.carried import pair
-from engine.runtime.deadline import with_deadline
-from engine.runtime.executable import Executable
-from engine.runtime.stepping import Stepper
-from engine.runtime.stream import Stream
-from engine.runtime.variants import Family, Variant, family_of
+from engine.runtime.compilation.executable import Executable
+from engine.runtime.compilation.variants import Family, Variant, family_of
+from engine.runtime.execution.binding import Binding, Invoke, Runner
+from engine.runtime.execution.deadline import with_deadline
+from engine.runtime.streams.initial_state import pair
+from engine.runtime.streams.step import Stepper
+from engine.runtime.streams.stream import Stream
 from engine.vm.hooks import Hooks
 from memory import OutOfMemoryError, Stats
 

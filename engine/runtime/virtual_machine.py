@@ -10,9 +10,9 @@ from engine.config import HOST, DeviceConfig, device_name
 from engine.errors import ConfigError, InputError
 from engine.graph.inputs import convert, unknown_name
 from engine.graph.ports import Port
-from engine.runtime.executable import Executable
+from engine.runtime.compilation.executable import Executable
+from engine.runtime.compilation.loader import open_executable
 from engine.runtime.model import Model
-from engine.runtime.opening import open_executable
 from engine.values import TENSORS
 from engine.vm.hooks import Hooks
 

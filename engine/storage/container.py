@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from devices.kernel.dtypes import Array
-from devices.system.crew import in_parallel
+from devices.system.thread_pool import in_parallel
 from engine.errors import ModelError
 from engine.files.arrays import ALIGNMENT, bytes_of
-from engine.files.held import HeldFile
+from engine.files.mapped import HeldFile
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -15,7 +15,7 @@ from devices.device import Poll
 from devices.kernel.dtypes import Array
 from engine.errors import ModelError, UnsupportedError
 from engine.files.arrays import detached
-from engine.files.held import HeldFile
+from engine.files.mapped import HeldFile
 from engine.storage.codec import INLINE_BYTES, decode, encode
 from engine.storage.container import Container, checksum, checksums, write_container
 from engine.vm.code import Code

@@ -15,10 +15,10 @@ from engine.graph.nodes import Module
 from engine.graph.ports import Port
 from engine.graph.types import TensorType, dtype_text
 from engine.lowering.segments import nbytes_of
-from engine.runtime.executable import Executable
+from engine.runtime.compilation.executable import Executable
 from engine.tools.node_names import separated
+from engine.vm.analysis.memory_estimate import KINDS
 from engine.vm.code import Code, PlacedSegment, Transfer
-from engine.vm.needs import KINDS
 
 _NAME_LENGTH = 9
 

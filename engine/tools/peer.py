@@ -14,10 +14,10 @@ Runner = Callable[[Mapping[str, Any]], list[Any]]
 def onnx_file(model: str) -> str:
     """The local path of a model that the engine has already read."""
     # A trial of ONNX Runtime must not have the engine in its memory or its start.
-    from engine.files.held import HeldFile
     from engine.files.hub import SCHEME, HubFolder
-    from engine.frontends.kinds import CONFIG
-    from engine.runtime.opening import model_file
+    from engine.files.mapped import HeldFile
+    from engine.frontends.file_types import CONFIG
+    from engine.runtime.compilation.loader import model_file
     from engine.storage.container import is_container
 
     model = model_file(model)

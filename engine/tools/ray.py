@@ -11,7 +11,7 @@ from engine.errors import InputError
 from engine.graph.inputs import unknown_name
 from engine.graph.ports import Port
 from engine.loading import load
-from engine.runtime.opening import Origin
+from engine.runtime.compilation.loader import Origin
 
 __all__ = ["Predictor"]
 

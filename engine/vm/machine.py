@@ -9,14 +9,14 @@ from devices.tensor import Tensor
 from engine.errors import InputError, RunError
 from engine.graph.site import Site
 from engine.values import Closure, map_tensors, wrong_kind
-from engine.vm.blocks import BasicBlock, Routine, prepare
-from engine.vm.buffers import fill, writable_directly
+from engine.vm.basic_blocks import BasicBlock, Routine, prepare
 from engine.vm.code import Code
 from engine.vm.frames import Frame
+from engine.vm.handlers import Loaded, Run, call_python
 from engine.vm.hooks import Hooks
 from engine.vm.instructions import Branch, Call, Fail, Jump, Return, Switch
-from engine.vm.residence import Residence
-from engine.vm.steps import Loaded, Run, call_python
+from engine.vm.output_buffers import fill, writable_directly
+from engine.vm.transfers import Residence
 
 __all__ = ["Machine"]
 

@@ -14,8 +14,8 @@ from engine.graph.types import ObjectType, OptionalType, SequenceType, TensorTyp
 from engine.values import TENSORS, has_kind, wrong_kind
 from engine.vm.frames import Frame, Step, reader
 from engine.vm.instructions import ShapeOf
-from engine.vm.residence import Residence
 from engine.vm.sizes import MOST_TABLES, Known, Sizes
+from engine.vm.transfers import Residence
 
 
 def shape_check(instruction: ShapeOf, residence: Residence) -> Step:

@@ -2,14 +2,18 @@
 
 from functools import lru_cache
 
-from devices.cpu.codegen import block_tiles, tiles
-from devices.cpu.codegen.attention import AttentionGenerator
-from devices.cpu.codegen.blocks import BlockGenerator
+from devices.cpu.codegen.attention.flash import AttentionGenerator
+from devices.cpu.codegen.elementwise.loops import LoopsGenerator
+from devices.cpu.codegen.elementwise.scan_sort_scatter import (
+    ScanGenerator,
+    ScatterGenerator,
+    SortGenerator,
+)
+from devices.cpu.codegen.gemm import microkernels, quantised_microkernels
+from devices.cpu.codegen.gemm.blocking import SlabGenerator
+from devices.cpu.codegen.gemm.quantised import BlockGenerator
+from devices.cpu.codegen.gemm.winograd import WinogradGenerator
 from devices.cpu.codegen.generator import Generator
-from devices.cpu.codegen.loops import LoopsGenerator
-from devices.cpu.codegen.ordered import ScanGenerator, ScatterGenerator, SortGenerator
-from devices.cpu.codegen.slabs import SlabGenerator
-from devices.cpu.codegen.winograd import WinogradGenerator
 from devices.cpu.machine import Machine
 from devices.kernel import kernels as kinds
 
@@ -36,5 +40,7 @@ def generator_for(kernel: kinds.Kernel, machine: Machine) -> Generator:
 
 def library_source(name: str, machine: Machine) -> str:
     """The tiles that a generator names as its `helper`."""
-    is_blocks = name.startswith(block_tiles.PREFIX)
-    return (block_tiles.library_source if is_blocks else tiles.library_source)(name, machine)
+    is_blocks = name.startswith(quantised_microkernels.PREFIX)
+    return (quantised_microkernels.library_source if is_blocks else microkernels.library_source)(
+        name, machine
+    )

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product as combinations
 
-from devices.cpu.codegen import costs, operations
+from devices.cpu.codegen import cost_model, operations
 from devices.cpu.codegen.builder import (
     BIT,
     FLOAT,
@@ -24,7 +24,7 @@ from devices.cpu.codegen.builder import (
     smaller,
 )
 from devices.cpu.codegen.maths import fma
-from devices.cpu.codegen.memory import Pointer
+from devices.cpu.codegen.pointers import Pointer
 from devices.kernel.dtypes import BOOL, F32, I8, I32, I64, U8, limits
 from devices.kernel.expr import LOOSE, Expr, children, const, neutral
 from devices.kernel.kernels import Store
@@ -222,7 +222,7 @@ class Emitter:
                 assert self.result is not None
                 return self.result
             case "state":
-                return self.states[costs.counters_of(expr)[0]]
+                return self.states[cost_model.counters_of(expr)[0]]
             case "fault":
                 self.fault.store(fn.integer(self.dim(expr.dims[0])))
                 return fn.constant(type, 0)
@@ -331,8 +331,8 @@ class Emitter:
         return chosen.get()
 
     def _fold(self, expr: Expr) -> Value:
-        counters, start = costs.counters_of(expr), self.expr(neutral(expr.attr, expr.dtype))
-        lane = costs.lane_of_fold(expr, self.width) if self.lane is None else None
+        counters, start = cost_model.counters_of(expr), self.expr(neutral(expr.attr, expr.dtype))
+        lane = cost_model.lane_of_fold(expr, self.width) if self.lane is None else None
         if lane is None:
             total = Variable(start.splat(self.lanes.count))
             for here in self._trips(counters, expr):
@@ -386,7 +386,7 @@ class Emitter:
         return operations.apply(fold.attr, fold.dtype, total, self.expr(item))
 
     def _iterate(self, expr: Expr) -> Value:
-        (counter,) = costs.counters_of(expr)
+        (counter,) = cost_model.counters_of(expr)
         state = Variable(self.vector(expr.args[0]))
         for here in self.loops([counter]):
             step = replace(here, states=self.states | {counter: state.get()})

@@ -27,8 +27,8 @@ from devices.cpu.codegen.builder import (
     smaller,
 )
 from devices.cpu.codegen.emitter import Emitter
-from devices.cpu.codegen.memory import Pointer
 from devices.cpu.codegen.operations import stored_type
+from devices.cpu.codegen.pointers import Pointer
 from devices.cpu.machine import Machine
 from devices.cpu.runtime.layout import THREAD_SCRATCH
 from devices.device import DeviceError

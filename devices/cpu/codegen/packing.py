@@ -1,11 +1,11 @@
 """Lays out, in generated code, an operand that was not packed ahead of time."""
 
-from devices.cpu.codegen import costs
+from devices.cpu.codegen import cost_model
 from devices.cpu.codegen.builder import Int, Value, ceil_div
 from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.generator import Frame
-from devices.cpu.codegen.memory import Pointer
 from devices.cpu.codegen.operations import type_of
+from devices.cpu.codegen.pointers import Pointer
 from devices.kernel.expr import Expr
 from devices.kernel.kernels import Store
 from devices.kernel.symbolic import Sym
@@ -42,7 +42,7 @@ class Packer:
     def lies_along(self, row: Sym, column: Sym) -> bool:
         """Whether the expression is best read along the rows' counter, and so is transposed."""
         reading = [Store(0, 0, self._value)]
-        return costs.lane_of_stores(reading, [row, column], self._width) == row
+        return cost_model.lane_of_stores(reading, [row, column], self._width) == row
 
     def _copy(self, outer: Emitter, rows: Span, columns: Span, to: Pointer, pitch: int) -> None:
         for row in outer.fn.range(0, rows[2]):

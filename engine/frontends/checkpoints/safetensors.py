@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from devices.kernel.dtypes import Array, dtype_named
 from engine.errors import ModelError, UnsupportedError
 from engine.files.documents import Document
-from engine.files.held import Folder, HeldFile
+from engine.files.mapped import Folder, HeldFile
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}

@@ -4,10 +4,10 @@ until it has to be compiled."""
 from collections.abc import Collection, Mapping
 
 from devices.cache import DiskCache
-from devices.system.collector import collecting_seldom
+from devices.system.garbage import collecting_seldom
 from engine.families import REGISTERED
 from engine.files.documents import Document
-from engine.files.held import Folder, HeldFile
+from engine.files.mapped import Folder, HeldFile
 from engine.frontends.checkpoints.safetensors import Safetensors, open_shards
 from engine.frontends.sources import Source, release
 from engine.graph.guards import Samples

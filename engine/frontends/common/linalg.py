@@ -3,7 +3,7 @@
 from devices.kernel.dtypes import F64
 from engine import ir
 from engine.ir import Expr, Shape, Value
-from engine.ir.loops import Trip, repeat
+from engine.ir.control_flow.loops import Trip, repeat
 
 
 def determinant(x: Value) -> Value:

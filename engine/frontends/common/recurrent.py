@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from engine import ir
 from engine.ir import Value
-from engine.ir.collecting import collect
-from engine.ir.loops import Trip
-from engine.ir.sequences import row
+from engine.ir.control_flow.loops import Trip
+from engine.ir.control_flow.scan_outputs import collect
+from engine.ir.control_flow.sequences import row
 
 #: Gives the next states, of which the first is the output, from a projected input and the states.
 Step = Callable[[Value, list[Value]], list[Value]]

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 from devices.kernel.dtypes import STRING, Array
 from engine.errors import ModelError
 from engine.files.arrays import ALIGNMENT, bytes_of
-from engine.files.held import Folder, HeldFile
+from engine.files.mapped import Folder, HeldFile
 from engine.frontends.onnx.protos import dtype_of
 from engine.graph.inputs import unknown_name
 from engine.graph.ports import Port

@@ -17,7 +17,7 @@ import engine.frontends.onnx.ops  # noqa: F401
 from devices.kernel.dtypes import Array
 from devices.kernel.symbolic import Dim, same
 from engine.errors import EngineError, ModelError, UnsupportedError
-from engine.files.held import Folder
+from engine.files.mapped import Folder
 from engine.frontends.common.halves import widen_halves
 from engine.frontends.onnx.declared_types import declared_type
 from engine.frontends.onnx.protos import (
@@ -39,7 +39,7 @@ from engine.graph.ports import Description, Signature
 from engine.graph.site import Site
 from engine.graph.types import TensorType, dtype_text
 from engine.graph.value import Value
-from engine.ir.probe import confirm_assumptions
+from engine.ir.sample_values import confirm_assumptions
 from engine.ir.sizes import assume, constant, with_plain_sizes
 from engine.ir.tracer import Tracer, tracer
 

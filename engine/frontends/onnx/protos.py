@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from devices.kernel.dtypes import STRING, Array, DType
 from engine.errors import ModelError, WrongFileError
-from engine.files.held import Folder, HeldFile
+from engine.files.mapped import Folder, HeldFile
 from engine.frontends.onnx.wire import cut_weights, subgraph_depth
 from engine.graph.ports import Port
 

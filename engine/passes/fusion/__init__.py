@@ -19,10 +19,10 @@ from engine.graph.nodes import Block, Node
 from engine.graph.primitives import Launch
 from engine.passes.editing import with_blocks
 from engine.passes.fusion.epilogues import attach_epilogues
+from engine.passes.fusion.half_storage import store_halves
 from engine.passes.fusion.inlining import draft_kernels
 from engine.passes.fusion.launches import Launcher
 from engine.passes.fusion.layouts import Region
-from engine.passes.fusion.storage import store_halves
 from engine.passes.hoist_checks import with_equality
 
 

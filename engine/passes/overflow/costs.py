@@ -15,7 +15,7 @@ from engine.graph.partition import Sizes
 from engine.graph.primitives import Decode, Map, Product, Reshape
 from engine.graph.value import Value
 from engine.passes.indexing import has_loops, is_matrix_product
-from engine.passes.weights.encoding import depth_axes
+from engine.passes.weights.find_format import depth_axes
 from engine.passes.weights.quantising import FORMATS, is_large
 
 

@@ -21,7 +21,12 @@ from engine.passes.overflow import costs
 from engine.passes.overflow.costs import Held
 from engine.passes.overflow.problem import Link, Option, Problem, Shared
 from engine.passes.place import fixed_in, pinned_in
-from engine.passes.place.parts import computing_nodes, has_weights, labels_of, light_values
+from engine.passes.place.apply_partition import (
+    computing_nodes,
+    has_weights,
+    labels_of,
+    light_values,
+)
 from engine.passes.place.traffic import Flow, Traffic, trips_at
 
 MOST_STAGES = 320

@@ -21,12 +21,12 @@ from engine.graph.nodes import Block, Module, Node
 from engine.graph.partition import Partition
 from engine.graph.types import TensorType
 from engine.graph.value import Value
+from engine.passes.dead_code import remove_dead
 from engine.passes.editing import each_block, each_function
-from engine.passes.place.cuts import Link, worth_moving
-from engine.passes.place.parts import divided
+from engine.passes.place.apply_partition import divided
+from engine.passes.place.min_cut import Link, worth_moving
 from engine.passes.place.pins import Pins, origins_of
 from engine.passes.place.traffic import COPY, Flow, Traffic
-from engine.passes.prune import remove_dead
 
 #: The most elements of a tensor that is cheaper to compute on the host than to copy.
 _SMALL = 64

@@ -26,15 +26,21 @@ from devices.kernel.narrow import storage_dtype
 from devices.kernel.panels import Panels, spilled
 from devices.kernel.product import Arithmetic, Packing, Request
 from devices.kernel.symbolic import Dim, estimate, flatten, unflatten
-from devices.system.crew import copy_in_parallel
 from devices.system.mappings import drop_pages
+from devices.system.thread_pool import copy_in_parallel
 from engine import ir
 from engine.graph.nodes import Block, Module, Node
 from engine.graph.primitives import Decode, Map, Packed, Product, Reshape, counters_for, index_of
 from engine.graph.value import Value
 from engine.passes.place.pins import origins_of
-from engine.passes.weights.encoding import Encoding, depth_axes, encoding_of, fixed_shape, name_of
-from engine.passes.weights.halves import half_of_product
+from engine.passes.weights.find_format import (
+    Encoding,
+    depth_axes,
+    encoding_of,
+    fixed_shape,
+    name_of,
+)
+from engine.passes.weights.precision import half_of_product
 
 #: Smaller weights stay in the caches, where widening them would cost more than it saves.
 _FEWEST_NARROWED = 1 << 16

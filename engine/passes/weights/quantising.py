@@ -13,7 +13,13 @@ from engine.graph.nodes import Block, Node
 from engine.graph.value import Value
 from engine.passes.editing import constant_from
 from engine.passes.indexing import is_matrix_product
-from engine.passes.weights.encoding import encoded, encoding_of, fixed_shape, name_of, packed_fields
+from engine.passes.weights.find_format import (
+    encoded,
+    encoding_of,
+    fixed_shape,
+    name_of,
+    packed_fields,
+)
 
 FORMATS = {"int8": Codes(8, 0, 0), "int4": Codes(4, 32, 8)}
 #: Smaller matrices take little time or memory, and are often the most sensitive.

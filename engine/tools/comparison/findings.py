@@ -13,7 +13,7 @@ from devices.device import Progress
 from engine.config import Config, resolve
 from engine.files.documents import Document
 from engine.graph.guards import Samples
-from engine.runtime.executable import Executable
+from engine.runtime.compilation.executable import Executable
 from engine.runtime.model import Model
 from engine.tools.comparison.cuts import Cuts, LayerCuts
 from engine.tools.comparison.differences import count_nans, difference, type_text

@@ -8,7 +8,7 @@ from logging.handlers import BufferingHandler
 from engine.config import Config
 from engine.loading import load
 from engine.runtime.model import Model
-from engine.runtime.stream import Stream
+from engine.runtime.streams.stream import Stream
 from engine.tools.comparison.differences import difference
 from engine.tools.doctor.samples import FAMILIES, seeded
 

@@ -10,13 +10,13 @@ from tests.engine.samples import ROOT
 
 PROGRAM = """
 import sys, engine
-from devices.cpu.runtime import ahead
+from devices.cpu.runtime import precompile
 from tests.engine.samples import proto
-ahead.usable_cores = lambda: 2
+precompile.usable_cores = lambda: 2
 if sys.argv[1] == "fails":
-    ahead._PROGRAM = "print('{')"
+    precompile._PROGRAM = "print('{')"
 model = engine.load(proto("g (float[N] x) => (float[N] y) { y = Neg(x) }"), device="cpu")
-print(model(x=[2])["y"], "numba" in sys.modules, list(ahead._started.values()))
+print(model(x=[2])["y"], "numba" in sys.modules, list(precompile._started.values()))
 """
 
 

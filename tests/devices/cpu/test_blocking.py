@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from devices.cpu import jit
 from devices.cpu.codegen import generator_for, library_source
-from devices.cpu.codegen.winograd import patch_for
+from devices.cpu.codegen.gemm.winograd import patch_for
 from devices.cpu.machine import ARCHITECTURES, host
 from devices.kernel.dtypes import F32, I16, I32
 from devices.kernel.expr import load, result

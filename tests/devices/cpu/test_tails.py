@@ -9,8 +9,8 @@ import pytest
 from devices.cpu import jit
 from devices.cpu.codegen.builder import POINTER, Procedure, module_text
 from devices.cpu.codegen.emitter import Emitter
-from devices.cpu.codegen.memory import Pointer
 from devices.cpu.codegen.operations import stored_type
+from devices.cpu.codegen.pointers import Pointer
 from devices.cpu.machine import ARCHITECTURES
 from devices.cpu.target import CpuTarget
 from devices.kernel.dtypes import BOOL, F32, I8, I16, I32, I64, NATIVE, U8, limits

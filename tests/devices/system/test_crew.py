@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from devices.system import crew as crews
-from devices.system.collector import collecting_seldom
-from devices.system.crew import Crew, copy_in_parallel, in_parallel
+from devices.system import thread_pool as crews
+from devices.system.garbage import collecting_seldom
+from devices.system.thread_pool import Crew, copy_in_parallel, in_parallel
 
 
 @pytest.fixture(autouse=True)

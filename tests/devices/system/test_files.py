@@ -12,7 +12,7 @@ from devices.system import mappings
 from devices.system.files import open_to_read, read_at
 from devices.system.locks import lock_file, locked_file
 from engine.errors import ModelError
-from engine.files.held import HeldFile, check_location
+from engine.files.mapped import HeldFile, check_location
 from engine.files.writing import replacing
 from tests.systems import WINDOWS
 

@@ -12,7 +12,7 @@ import pytest
 
 import engine
 from devices.cache import DiskCache
-from engine.files import held
+from engine.files import mapped
 from memory import Trace
 from tests.engine.samples import proto, run_python
 
@@ -39,7 +39,7 @@ def settings(tmp_path, monkeypatch):
     """Files count as old at once, as a real model's do."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ENGINE_DEVICE", "cpu")
-    monkeypatch.setattr(held, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr(mapped, "_SETTLED_NS", -(10**9))
 
 
 def write(name, weight):
@@ -116,13 +116,13 @@ def test_a_new_load_sees_every_write_through_a_mapping(folder):
 
 def test_an_untouched_file_is_hashed_once_where_timestamps_can_be_trusted(monkeypatch):
     path, _ = write("inline", 1)
-    hashed, plain_hash = [], held.HeldFile.hash
-    monkeypatch.setattr(held.HeldFile, "hash", lambda *a: hashed.append(1) or plain_hash(*a))
+    hashed, plain_hash = [], mapped.HeldFile.hash
+    monkeypatch.setattr(mapped.HeldFile, "hash", lambda *a: hashed.append(1) or plain_hash(*a))
     for is_trusted, count in (False, 4), (True, 1):
-        monkeypatch.setattr(held, "timestamps_every_write", lambda _, known=is_trusted: known)
+        monkeypatch.setattr(mapped, "timestamps_every_write", lambda _, known=is_trusted: known)
         hashed.clear()
         for _ in range(2):
-            (file := held.HeldFile(path)).digest(DiskCache(Path("c")))
+            (file := mapped.HeldFile(path)).digest(DiskCache(Path("c")))
             assert file.array().tobytes() == path.read_bytes()
         assert len(hashed) == count
 

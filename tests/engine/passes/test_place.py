@@ -9,7 +9,7 @@ import pytest
 import engine
 from devices import DeviceError
 from engine.errors import ConfigError
-from engine.passes.place.cuts import Link, worth_moving
+from engine.passes.place.min_cut import Link, worth_moving
 from tests import cuda_emulator
 from tests.engine.frontends.onnx.harness import assert_same, f32, i64, model_of, normal, oracle
 from tests.engine.random_graphs import random_case

@@ -13,7 +13,7 @@ import engine
 from devices import counters
 from engine import ConfigError, InputError
 from engine.graph.carrying import STEP
-from engine.vm.verify import verify
+from engine.vm.analysis.verify import verify
 from tests.engine.runtime.decoders import SHARED, SIZE, SPELLINGS, Loop, decoder, tokens
 from tests.engine.samples import assert_close, normal, proto, run_python
 from tests.engine.vm.harness import instructions

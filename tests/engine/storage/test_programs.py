@@ -13,7 +13,7 @@ import engine
 from devices import counters, get_device
 from devices.cache import DiskCache
 from engine.config import resolve
-from engine.files import held as files
+from engine.files import mapped as files
 from engine.frontends.onnx import protos
 from engine.storage import container
 from engine.storage.caches import RecordingCache
@@ -161,7 +161,7 @@ def test_the_key_covers_contents_options_and_release(load, tmp_path, monkeypatch
             assert len(parses) == parsed
     load(path, plan_memory=False)
     assert len(parses) == 1
-    monkeypatch.setattr("engine.runtime.building.release", lambda: "another")
+    monkeypatch.setattr("engine.runtime.compilation.compiler.release", lambda: "another")
     load(path)
     assert len(parses) == 2
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import engine
-from engine.files.held import HeldFile
+from engine.files.mapped import HeldFile
 from engine.files.writing import replacing
 from engine.storage import saved
 from engine.storage.container import Container, write_container
@@ -103,7 +103,7 @@ def test_code_for_another_cpu_is_built_again(path, arch):
 
 def test_code_of_another_release_is_never_read(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("engine.runtime.building.release", lambda: "another")
+        patch.setattr("engine.runtime.compilation.compiler.release", lambda: "another")
         compile(dense()).save(path)
     rewrite(path, lambda sections: sections.update({"code/0": b"in another format"}))
     assert_close(load(path)(x=X)["y"], dense_answer(X))

@@ -5,7 +5,7 @@ import pytest
 
 from engine.errors import InputError
 from engine.graph.ports import Port
-from engine.tools.made_up import make_up
+from engine.tools.dummy_inputs import make_up
 
 
 def port(name, dtype, *shape):

@@ -2,7 +2,7 @@
 
 import engine
 from devices.segment import Jump
-from engine.vm.verify import verify
+from engine.vm.analysis.verify import verify
 from tests.engine.frontends.onnx.harness import assert_same, model_of, oracle
 
 INTERPRETED = {"executor": "interpreter"}

@@ -7,8 +7,8 @@ import pytest
 
 import engine
 from engine.vm import instructions as ins
-from engine.vm.disassemble import disassemble
-from engine.vm.verify import verify
+from engine.vm.analysis.disassemble import disassemble
+from engine.vm.analysis.verify import verify
 from tests.engine.frontends.onnx.harness import assert_same, i64, model_of, normal
 from tests.engine.vm.harness import INTERPRETED, instructions
 from tests.engine.vm.programs import PROGRAMS

@@ -10,7 +10,7 @@ import pytest
 import engine
 from engine import ir
 from engine.vm.builtins import BUILTINS
-from engine.vm.residence import Residence
+from engine.vm.transfers import Residence
 from tests.engine.frontends.onnx.harness import f32, normal
 from tests.engine.vm import programs
 from tests.engine.vm.harness import instructions, load, machine

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import engine
-from engine.vm.header import as_header
+from engine.vm.c_header import as_header
 from engine.vm.metadata import Metadata, as_json, as_text, nested_arrays, record_types
 from tests.engine.samples import dense, proto, transformer
 

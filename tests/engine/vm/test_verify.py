@@ -6,7 +6,7 @@ import pytest
 
 import engine
 from engine.vm import instructions as ins
-from engine.vm.verify import verify
+from engine.vm.analysis.verify import verify
 from tests.engine.vm import programs
 
 

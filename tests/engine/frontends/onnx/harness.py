@@ -17,7 +17,7 @@ import engine
 from engine.frontends.onnx.importer import OnnxGraph
 from engine.graph.guards import NeedsInputs, Samples
 from engine.interpreter.dataflow import Frame, run_block
-from engine.runtime.variants import Family, Variant, Variants
+from engine.runtime.compilation.variants import Family, Variant, Variants
 
 EXECUTORS = ("interpreter", "vm")
 #: For `check`, where a case differs from a compiled one only in what it traces.

@@ -53,7 +53,7 @@ def test_rank():
     ],
 )
 def test_an_absurd_rank_is_refused_before_its_sizes_are_read(call, monkeypatch):
-    monkeypatch.delattr("engine.ir.content.read_sizes")
+    monkeypatch.delattr("engine.ir.shape_tensors.read_sizes")
     text = f"g (float[1] x, float[1,1,1] z, int64[n] s) => (y) {{ y = {call} }}"
     with pytest.raises(ModelError, match=f"the limit is {MAX_RANK}"):
         run(text, {"x": normal(1), "z": normal(1, 1, 1), "s": np.arange(60_000)})

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from devices.system.mappings import file_under
 from engine.errors import ModelError
-from engine.files.held import Folder, HeldFile
+from engine.files.mapped import Folder, HeldFile
 from engine.frontends.onnx.protos import read_model
 from engine.frontends.onnx.wire import data_locations
 

@@ -224,7 +224,7 @@ def test_bfloat16_arithmetic(machine, recwarn):
 
 
 def test_a_precision_that_cannot_be_had_says_so_once():
-    from engine.runtime.building import _warn_of_precision
+    from engine.runtime.compilation.compiler import _warn_of_precision
 
     _warn_of_precision.cache_clear()
     with pytest.warns(UserWarning, match="cpu cannot use precision fp16") as caught:

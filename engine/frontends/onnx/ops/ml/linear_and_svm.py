@@ -11,7 +11,7 @@ from engine import ir
 from engine.frontends.onnx.ops.ml.features import DOMAIN, as_rows
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, Value
-from engine.ir.loops import Trip, repeat
+from engine.ir.control_flow.loops import Trip, repeat
 
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 

@@ -14,11 +14,11 @@ from engine.frontends.onnx.registry import operator
 from engine.frontends.onnx.validate import Malformed
 from engine.graph.guards import Respecialise
 from engine.ir import Value
-from engine.ir.branches import fail, if_else, integer, truth
-from engine.ir.collecting import collect
-from engine.ir.joins import RanksDiffer
-from engine.ir.loops import Trip, proceeds
-from engine.ir.sequences import blank, present, row
+from engine.ir.control_flow.branches import fail, if_else, integer, truth
+from engine.ir.control_flow.join_types import RanksDiffer
+from engine.ir.control_flow.loops import Trip, proceeds
+from engine.ir.control_flow.scan_outputs import collect
+from engine.ir.control_flow.sequences import blank, present, row
 from engine.ir.tracer import tracer
 
 if TYPE_CHECKING:

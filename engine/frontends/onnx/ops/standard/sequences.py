@@ -12,8 +12,9 @@ from engine.frontends.onnx.ops.standard.control_flow import is_excused
 from engine.frontends.onnx.protos import dtype_of
 from engine.frontends.onnx.registry import operator
 from engine.graph.guards import NeedsInputs, Respecialise
-from engine.ir import Value, sequences
-from engine.ir.loops import Trip, repeat
+from engine.ir import Value
+from engine.ir.control_flow import sequences
+from engine.ir.control_flow.loops import Trip, repeat
 from engine.ir.tracer import tracer
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from engine.frontends.onnx.ops.standard.math import activations
 from engine.frontends.onnx.ops.standard.nn.convolution import causal_conv_with_state
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
-from engine.ir.collecting import collect
-from engine.ir.loops import Trip
+from engine.ir.control_flow.loops import Trip
+from engine.ir.control_flow.scan_outputs import collect
 
 #: For each rule: whether the state decays, and whether what it recalls is taken from a new value.
 _RULES = {"linear": (0, 0), "gated": (1, 0), "delta": (0, 1), "gated_delta": (1, 1)}

@@ -9,7 +9,7 @@ from engine.frontends.common.transposed_convolution import by_phases
 from engine.frontends.onnx.ops.standard.windows import halves, window_of
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
-from engine.ir.content import per_axis
+from engine.ir.shape_tensors import per_axis
 
 
 @operator("Conv")

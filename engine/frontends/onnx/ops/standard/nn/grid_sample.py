@@ -4,7 +4,7 @@ from engine import ir
 from engine.frontends.common import interpolation
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, Value
-from engine.ir.content import per_axis
+from engine.ir.shape_tensors import per_axis
 
 operator("GridSample", since=16)(interpolation.grid_sample)
 

@@ -14,7 +14,7 @@ from engine import ir
 from engine.frontends.common import interpolation
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
-from engine.ir.content import per_axis
+from engine.ir.shape_tensors import per_axis
 
 _HALF_PIXEL = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _CROP = "tf_crop_and_resize"

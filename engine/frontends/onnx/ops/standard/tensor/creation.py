@@ -9,7 +9,7 @@ from engine import ir
 from engine.frontends.onnx.protos import dtype_of
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
-from engine.ir.content import per_axis
+from engine.ir.shape_tensors import per_axis
 from engine.ir.sizes import assume_if_usual, clamped
 
 _CONSTANT_DTYPES = {

@@ -10,7 +10,7 @@ from engine.frontends.onnx.ops.standard.tensor.gathering import require_within
 from engine.frontends.onnx.ops.standard.windows import window_of
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
-from engine.ir.content import per_axis
+from engine.ir.shape_tensors import per_axis
 
 
 def _position(index: Expr, size: Dim) -> Expr:

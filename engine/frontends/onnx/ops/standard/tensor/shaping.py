@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from engine import ir
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Value
-from engine.ir.content import per_axis
+from engine.ir.shape_tensors import per_axis
 
 
 @operator("Identity")

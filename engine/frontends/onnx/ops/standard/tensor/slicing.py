@@ -7,7 +7,7 @@ from devices.kernel.symbolic import estimate, symbols_of
 from engine import ir
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
-from engine.ir.content import per_axis
+from engine.ir.shape_tensors import per_axis
 from engine.ir.sizes import assume_if_usual, clamped
 
 #: Exporters write "to the end" as the greatest int32 or int64, or thereabouts.

@@ -1,0 +1,1 @@
+"""Fused attention, for prefill and for decoding."""

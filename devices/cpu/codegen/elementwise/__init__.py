@@ -1,0 +1,1 @@
+"""Loop nests: elementwise work and reductions, and scan, sort and scatter."""

@@ -1,0 +1,1 @@
+"""GEMM and convolution: a driver that makes tasks, cache blocking, and microkernels."""

@@ -1,0 +1,56 @@
+"""Chooses how a processor wants a product's constant weights, and which arithmetic it uses."""
+
+from devices.cpu.codegen.gemm import microkernels, quantised, quantised_microkernels
+from devices.cpu.codegen.gemm.winograd import patch_for
+from devices.cpu.machine import Machine
+from devices.kernel.dtypes import I16
+from devices.kernel.formats import Codes, Plain
+from devices.kernel.panels import Panels, overflowing
+from devices.kernel.product import Arithmetic, Request
+from devices.kernel.symbolic import estimate, product
+
+#: Rows are rounded into a thread's scratch, so a longer sum is done in float32.
+_DEEPEST_ROUNDED = 1 << 17
+#: The greatest share of steps along k that may be done twice, and how many columns estimate it.
+_MOST_SPILLED, _SAMPLED_COLUMNS = 0.25, 64
+
+
+def layout_for(request: Request, machine: Machine, bfloat16: bool) -> tuple[Panels, Arithmetic]:
+    """`bfloat16` says that float weights and rows may be rounded to it."""
+    format, width = (
+        request.format,
+        microkernels.vectors_for(machine, request.shape[-1]) * machine.lanes,
+    )
+    if request.arithmetic == "int32":
+        return _for_integers(request, machine, width), "int32"
+    may_round = estimate(product(request.shape[1:-1])) <= _DEEPEST_ROUNDED
+    if request.arithmetic == "int8" and may_round and quantised.suits(request):
+        assert isinstance(format, Codes)
+        nbytes = quantised.group_of(format) * format.bits // 8
+        return Panels(width, quantised_microkernels.word_bytes(machine, nbytes), nbytes), "int8"
+    if not isinstance(format, Plain):
+        return Panels(width), "float32"
+    patch = patch_for(request, machine)
+    # Bfloat16 doubles the speed of a product, and Winograd's larger form quarters its work.
+    if bfloat16 and may_round and patch != 4:
+        return Panels(width, 2), "bfloat16"
+    return Panels(width, patch=patch), "float32"
+
+
+def _for_integers(request: Request, machine: Machine, width: int) -> Panels:
+    if request.rows == I16:
+        return Panels(width, 2)
+    if "bytes" in machine.dots:
+        return Panels(width, 4)
+    if "byte_matrices" in machine.dots:
+        return Panels(width, 8)
+    if "signed_bytes" in machine.dots:
+        return Panels(width, 4, totals=True)
+    if patch := patch_for(request, machine):
+        return Panels(width, 2, patch=patch)
+    # Without VNNI, bytes are multiplied in pairs that saturate. Trained weights have few pairs
+    # that could, and those are added apart; where there are many, bytes are widened instead.
+    sample = request.codes[:: max(len(request.codes) // _SAMPLED_COLUMNS, 1)]
+    share = overflowing(sample).sum() / max(sample.size // 2, 1)
+    has_few = 1 - (1 - share) ** (2 * width) < _MOST_SPILLED
+    return Panels(width, 4, spills=True) if has_few and machine.lanes >= 8 else Panels(width, 2)

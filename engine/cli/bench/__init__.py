@@ -1,0 +1,1 @@
+"""`engine bench`, for a model and for allocators."""

@@ -1,0 +1,20 @@
+"""Tells which front end reads a model's file."""
+
+from pathlib import Path
+
+from devices.cache import DiskCache
+from engine.files.mapped import Folder, HeldFile
+from engine.frontends.checkpoints.source import CheckpointSource
+from engine.frontends.sources import OnnxSource, Source
+
+#: The file by which a checkpoint is named.
+CONFIG = "config.json"
+#: How the name of a saved executable ends.
+SAVED_SUFFIX = ".engine"
+
+
+def source_in(file: HeldFile, folder: Folder, cache: DiskCache) -> Source:
+    """An ONNX model, or a checkpoint."""
+    if Path(file.label).name != CONFIG:
+        return OnnxSource(file, folder, cache)
+    return CheckpointSource(file, folder, cache)

@@ -1,0 +1,1 @@
+"""Traces branches, loops and sequences."""

@@ -1,0 +1,149 @@
+"""Turns what a caller names as a model into a source, and that into an executable."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from devices.cache import DiskCache
+from devices.device import Progress
+from devices.registry import get_device
+from engine.config import Config, resolve
+from engine.errors import ConfigError, ModelError
+from engine.files.hub import SCHEME, HubFolder, Repository
+from engine.files.mapped import Folder, HeldFile, PathLike
+from engine.frontends.file_types import SAVED_SUFFIX, source_in
+from engine.frontends.saved import Constants, SavedSource
+from engine.frontends.sources import ModuleSource, Source
+from engine.graph.nodes import Module
+from engine.runtime.compilation.compiler import OPTIONS
+from engine.runtime.compilation.executable import Executable
+from engine.storage.container import Container, is_container
+
+
+class Opened(NamedTuple):
+    """A model's file, and the folder that has its external data."""
+
+    file: HeldFile
+    folder: Folder
+
+
+Origin: TypeAlias = PathLike | bytes | bytearray | memoryview | Module | Executable | Opened
+
+
+def compile(
+    model: Origin,
+    *,
+    config: PathLike | Config | None = None,
+    constants: Constants | None = None,
+    arch: str | None = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> Executable:
+    """Compiles a model without running it. The arguments are those of `engine.load`.
+
+    With `arch`, such as "sm_90", the code is for that hardware, which need not be present.
+    """
+    executable = open_executable(model, config, constants, arch, progress, settings)
+    _ = executable.code
+    return executable
+
+
+def open_executable(
+    model: Origin,
+    config: PathLike | Config | None,
+    constants: Constants | None,
+    arch: str | None,
+    progress: Progress | None,
+    settings: Mapping[str, Any],
+) -> Executable:
+    """Reads a model and settles its configuration."""
+    if isinstance(model, Executable):
+        config = model.config if config is None else config
+    chosen = resolve(config, **settings)
+    chosen.check_allocators()
+    source = _open_source(model, chosen, constants, arch)
+    if constants is not None and (isinstance(model, Executable) or type(source) is not SavedSource):
+        raise ConfigError("constants= is only for a file that was saved with late-bound constants")
+    if isinstance(source, SavedSource) and not isinstance(model, Executable):
+        # A file keeps the options that it was compiled with, unless others are asked for.
+        default = Config()
+        kept = {
+            name: value
+            for name, value in source.options.items()
+            if name in OPTIONS
+            and settings.get(name) is None
+            and getattr(chosen, name) == getattr(default, name)
+        }
+        chosen = replace(chosen, **kept)
+    executable = Executable(source, chosen, arch, progress)
+    if isinstance(model, Executable):
+        executable.share_with(model)
+    return executable
+
+
+def _open_source(
+    model: Origin, config: Config, constants: Constants | None, arch: str | None
+) -> Source:
+    if isinstance(model, Executable):
+        return model.source
+    if isinstance(model, Module):
+        return ModuleSource(model)
+    file, folder = open_files(model)
+    if is_container(file):
+        is_trusted = config.trust_machine_code or _names_saved_file(model)
+        if not is_trusted and "manifest" in Container(file).table:
+            raise ModelError(
+                f"{file.label} is a saved executable, which holds machine code. That is loaded "
+                f"only from a local file that you name, ending in {SAVED_SUFFIX}, or with the "
+                "setting trust_machine_code"
+            )
+        return SavedSource(file, constants, config.cache_dir)
+    cache = DiskCache(config.cache_dir, config.cache_limit)
+    if arch is None and config.executor == "vm":
+        get_device(config.device).target(config.precision).expect_runtime(cache)
+    return source_in(file, folder, cache)
+
+
+def _names_saved_file(model: object) -> bool:
+    if not isinstance(model, str | os.PathLike) or (name := os.fsdecode(model)).startswith(SCHEME):
+        return False
+    return name.lower().endswith(SAVED_SUFFIX) and not os.path.isdir(os.path.expanduser(name))
+
+
+def open_files(model: object) -> Opened:
+    if isinstance(model, Opened):
+        return model
+    if isinstance(model, bytes | bytearray | memoryview):
+        return Opened(HeldFile(bytes(model)), Folder(None))
+    if isinstance(model, str | os.PathLike):
+        if (name := model_file(model)).startswith(SCHEME):
+            return Opened(HeldFile((folder := HubFolder(name)).model, name), folder)
+        return Opened(HeldFile(Path(name)), Folder(Path(name).parent, Path(name).name))
+    if hasattr(model, "SerializeToString"):
+        return Opened(HeldFile(model.SerializeToString()), Folder(None))
+    if is_pytorch(model):
+        raise ModelError("a PyTorch module goes to engine.load, whose model has the `executable`")
+    kinds = "a path, bytes, a ModelProto, a Builder's module() or an Executable"
+    raise ModelError(f"a model is {kinds}, not a {type(model).__name__}")
+
+
+def model_file(name: PathLike) -> str:
+    """The path or the address itself, unless that is a folder's: then that of its model."""
+    name = os.fsdecode(name)
+    if name.startswith(SCHEME):
+        is_folder = "." not in Repository.parse(name)[1].rpartition("/")[2]
+    else:
+        is_folder = os.path.isdir(os.path.expanduser(name))
+    if not is_folder:
+        return name
+    from engine.frontends.folders import ModelFiles  # A start from a file has no need of it.
+
+    return ModelFiles(name).model
+
+
+def is_pytorch(model: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)

@@ -1,0 +1,258 @@
+"""How a model fits its devices: their budgets, its need on each, and any partition."""
+
+import json
+import warnings
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+from devices.device import Context, Target
+from devices.registry import get_device, survey
+from devices.system.cores import usable_cores
+from engine.config import HOST, Config
+from engine.graph.guards import Samples
+from engine.graph.nodes import Module
+from engine.graph.partition import Partition
+from engine.graph.ports import Description, Signature
+from engine.runtime.compilation.shape_profile import Calls, Purpose, check_names, planned_calls
+from engine.runtime.compilation.variants import Family, Variant
+from engine.vm.analysis.memory_estimate import Need, needs_of, weight_bytes
+from engine.vm.code import Code
+from memory import OutOfMemoryError, PolicyAllocator
+from memory.errors import size_text
+
+#: Of what a device has free, this share is left for its code and for other programs, up to a most.
+_MARGIN, _LARGEST_MARGIN = 16, 1 << 30
+#: The leading bits that are kept of such a budget, so that the next start finds the same plan.
+_BUDGET_BITS = 8
+_UNBOUNDED = 1 << 62
+_MOST_LISTED = 3
+
+
+class Fit:
+    """It is settled before the first variant is built, and then holds for all of them."""
+
+    def __init__(
+        self,
+        description: Description,
+        config: Config,
+        arch: str | None,
+        target: Callable[[str], Target],
+    ) -> None:
+        self._config, self._arch, self._target = config, arch, target
+        ports = tuple(port for function in description.functions for port in function.inputs)
+        main = (function for function in description.functions if function.name == "main")
+        self._signature = next(main, Signature("", ports, ()))
+        self._given = dict(config.max_shapes)
+        if self._given:
+            check_names(self._signature, self._given)
+        is_bounded = config.device != HOST or config.for_device(HOST).memory_limit is not None
+        overflows = is_bounded and bool(set(config.overflow or ()) - {config.device})
+        limits = config.memory_limit, [(name, own.memory_limit) for name, own in config.devices]
+        #: All that a partition depends on, apart from the hardware; None if there can be none.
+        self.settings = (config.overflow, config.max_shapes, limits) if overflows else None
+        self.is_settled = not overflows
+        self.purpose: Purpose | None = None
+        self.partition: Partition | None = None
+        #: By device, once a plan is known to fit.
+        self.planned: dict[str, Need] = {}
+        #: The variant that the search has compiled, until it is asked for.
+        self.built: dict[Family, Variant] = {}
+        self._budgets: dict[str, int | None] = {}
+
+    @property
+    def calls(self) -> Calls:
+        return planned_calls(self._signature, self._given, self.purpose)
+
+    def budget(self, name: str) -> int | None:
+        """The most that a device's allocator may hold, as it was when first asked."""
+        if name not in self._budgets:
+            if (free := self._free(name)) is not None:
+                free -= min(free // _MARGIN, _LARGEST_MARGIN) + self._target(name).library_bytes
+                spare = max(free.bit_length() - _BUDGET_BITS, 0)
+                free = max(free >> spare << spare, 0)
+            self._budgets[name] = _least(self._config.for_device(name).memory_limit, free)
+        return self._budgets[name]
+
+    def needs(self, code: Code) -> dict[str, Need]:
+        targets = list(map(self._target, code.devices))
+        return dict(zip(code.devices, needs_of(code, targets, *self.calls)))
+
+    def subject(self, family: Family, samples: Samples) -> Family:
+        """The family to plan for. A call gives the shapes of inputs that declare none."""
+        if samples.inputs is None:
+            return Family(carrying=self.purpose.carrying if self.purpose else None)
+        for port in self._signature.inputs:
+            shape = getattr(samples.inputs.get(port.name), "shape", None)
+            if port.shape is None and shape is not None:
+                self._given.setdefault(port.name, shape)
+        return family._replace(split=False, wanted=())
+
+    def accept(self, whole: Code) -> bool:
+        """Settles on code that is not divided, if it fits."""
+        if self._fits(needs := self.needs(whole)):
+            self._settle(None, needs)
+        return self.is_settled
+
+    def search(
+        self, module: Module, lower: Callable[[Partition | None], Code], whole: Code | None
+    ) -> Code:
+        """Settles on a partition, or on none. `whole` is the code for none, if that is at hand."""
+        from engine.passes.overflow.stages import Stages
+        from engine.passes.overflow.trials import Trial, find_partition
+
+        config, calls = self._config, self.calls
+        stages = Stages(module, config, self._order, calls)
+        problem = stages.problem({})
+        weights = problem.outcome([o[0]._replace(working=0) for o in problem.stages]).nbytes[0]
+        # Compiling is slow, so it is not tried where the weights alone are far too large.
+        if whole is None and weights <= 2 * self._room(config.device):
+            whole = lower(None)
+            if self.accept(whole):
+                return whole
+        stages.sends = self._sends(weights)
+        latest: list[tuple[Code, dict[str, Need]]] = []
+        sizes = calls.largest.sizes((p.name, p.type) for p in module.functions[0].body.params)
+
+        def attempt(partition: Partition) -> Trial:
+            needs = self.needs(code := lower(partition))
+            if self._fits(needs):
+                latest[:] = [(code, needs)]
+            scratch = {
+                (label, code.devices[placed.device]): nbytes
+                for placed in code.segments
+                for launch in placed.segment.launches
+                if launch.scratch is not None
+                and (nbytes := sizes.of(placed.segment.temps[launch.scratch.index]))
+                for name in launch.nodes
+                for label in name.split(" + ")
+            }
+            return Trial({name: need.peak for name, need in needs.items()}, scratch)
+
+        budgets = list(map(self._room, stages.devices))
+        if found := find_partition(stages, budgets, bool(calls.largest.cache), attempt):
+            self._settle(found, latest[0][1])
+            return latest[0][0]
+        if config.overflow == ("auto",) and not config.max_shapes and whole is not None:
+            self._settle(None, {})  # Nobody asked for these sizes, and smaller calls may fit.
+            return whole
+        estimate = problem.outcome([options[0] for options in problem.stages]).nbytes[0]
+        need = self.needs(whole)[config.device].peak if whole else estimate
+        raise self._refusal(need, {name: self._room(name) for name in self._order})
+
+    def key(self) -> str:
+        """What a record is kept under. Other GPUs are not asked, as that would open them."""
+        shapes = [(sorted(call.shapes.items()), call.capacity) for call in self.calls]
+        cores = self._config.threads, usable_cores()
+        return repr((self.settings, self.budget(self._config.device), shapes, cores))
+
+    def record(self) -> bytes:
+        assert self.partition is not None
+        parts = self.partition.homes, sorted(self.partition.sent)
+        return json.dumps([self._hardware(), *parts, self.planned]).encode()
+
+    def recall(self, record: bytes | None) -> bool:
+        """Settles on a recorded partition, if there is one for these very budgets."""
+        if record is not None:
+            hardware, homes, sent, listed = json.loads(record)
+            needs = {name: Need(*need) for name, need in listed.items()}
+            if hardware == self._hardware() and self._fits(needs):
+                self._settle(Partition(homes, frozenset(sent)), needs)
+        return self.is_settled
+
+    def check(self, code: Code) -> None:
+        """Refuses code with no plan, before any upload, if it is sure not to fit."""
+        if self.planned:
+            return
+        if self._config.max_shapes:
+            needs = self.needs(code)
+            for name, need in needs.items():
+                if need.peak > self._room(name):
+                    raise self._refusal(need.peak, {name: self._room(name)})
+            self.planned = needs
+            return
+        for device, name in enumerate(code.devices):
+            if name != HOST and (weights := weight_bytes(code, device, self._target(name))):
+                most = _least(self._config.for_device(name).memory_limit, self._free(name))
+                if most is not None and weights > most:
+                    raise self._refusal(weights, {name: most})
+
+    def tell(self, name: str, context: Context) -> None:
+        """Keeps a context to the plan. One that is undivided may use the margin for a large run."""
+        if name in self.planned and (budget := self.budget(name)) is not None:
+            context.expect(self.planned[name].peak, budget, self.planned[name].captured)
+            if self.partition is not None and isinstance(context.allocator, PolicyAllocator):
+                context.allocator.limit = budget
+
+    def advice(self) -> str:
+        """For a run that found no memory."""
+        if self.planned:
+            return (
+                f"Memory was planned for one call or stream at a time, up to {self.sizes_text()}. "
+                "Raise max_shapes to leave room for more."
+            )
+        if self._config.device == HOST:
+            return ""
+        return 'Set max_shapes to the largest inputs, and overflow (such as ["cpu"]) for the rest.'
+
+    def sizes_text(self) -> str:
+        """The inputs of the largest call whose shapes the model leaves open."""
+        largest = self.calls.largest
+        listed = [
+            f"{port.name} {'x'.join(map(str, largest.shapes[port.name]))}"
+            for port in self._signature.inputs
+            if port.name in largest.shapes.keys() - largest.cache
+            and largest.shapes[port.name] != port.shape
+        ]
+        listed[_MOST_LISTED:] = ["..."] * (len(listed) > _MOST_LISTED)
+        listed += [f"a cache of {largest.capacity:,} positions"] * bool(largest.cache)
+        return ", ".join(listed) or "the shapes that the model declares"
+
+    @cached_property
+    def _order(self) -> list[str]:
+        names = self._config.overflow or ()
+        if names == ("auto",):
+            names = (HOST,) if self._arch else tuple(device.name for device in survey()[0])
+        return list(dict.fromkeys([self._config.device, *names]))
+
+    def _hardware(self) -> str:
+        return repr([(name, self.budget(name), self._target(name).key) for name in self._order])
+
+    def _free(self, name: str) -> int | None:
+        is_absent = self._arch is not None and (name != HOST or self._config.device == HOST)
+        return None if is_absent else get_device(name).free_bytes()
+
+    def _room(self, name: str) -> int:
+        return _UNBOUNDED if (budget := self.budget(name)) is None else budget
+
+    def _fits(self, needs: Mapping[str, Need]) -> bool:
+        return all(need.peak <= self._room(name) for name, need in needs.items())
+
+    def _sends(self, weights: int) -> bool:
+        """Weights that are sent are pinned, which at most half of the host's memory may be."""
+        has_room = weights <= (self._free(HOST) or _UNBOUNDED) // 2
+        return HOST in self._order and self._target(self._config.device).fetches and has_room
+
+    def _settle(self, partition: Partition | None, needs: dict[str, Need]) -> None:
+        self.partition, self.planned, self.is_settled = partition, needs, True
+        if partition is not None and self._config.overflow == ("auto",):
+            shares = [f"{size_text(n.weights)} on {name}" for name, n in needs.items() if n.weights]
+            warnings.warn(
+                f"the model does not fit on {self._config.device} at {self.sizes_text()}, so its "
+                f"weights are divided: {', '.join(shares)}. See overflow and max_shapes",
+                stacklevel=2,
+            )
+
+    def _refusal(self, need: int, budgets: Mapping[str, int]) -> OutOfMemoryError:
+        error = OutOfMemoryError(need, 0, sum(budgets.values()))
+        there = ", ".join(f"{size_text(budget)} on {name}" for name, budget in budgets.items())
+        is_sized = self._config.max_shapes or self.settings
+        what = f"At {self.sizes_text()}, the model needs" if is_sized else "The weights alone need"
+        error.advice = (
+            f"{what} {size_text(need)}, and there is {there}. Nothing was uploaded. "
+            'Add a device to overflow (such as ["cpu"]), lower max_shapes, or set weights="int4".'
+        )
+        return error
+
+
+def _least(*bounds: int | None) -> int | None:
+    return min((bound for bound in bounds if bound is not None), default=None)

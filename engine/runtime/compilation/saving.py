@@ -1,0 +1,50 @@
+"""Gathers what a saved executable holds: its source, its variants and their machine code."""
+
+import os
+from pathlib import Path
+
+from engine.errors import ConfigError
+from engine.files.mapped import PathLike
+from engine.runtime.compilation.compiler import Compiler
+from engine.runtime.compilation.variants import Family, Variants
+from engine.storage import saved
+from engine.storage.caches import RecordingCache
+from engine.vm.code import Code
+
+
+def save(
+    compiler: Compiler,
+    variants: Variants | None,
+    path: PathLike,
+    late_bound: int | None,
+    constants: PathLike | None,
+) -> None:
+    if late_bound is not None and (type(late_bound) is not int or late_bound < 0):
+        raise ConfigError(f"late_bound: expected a number of bytes, not {late_bound!r}")
+    if constants is not None and late_bound is None:
+        raise ConfigError("constants= needs late_bound=, the least bytes of such a constant")
+    if constants is not None and os.path.realpath(constants) == os.path.realpath(path):
+        raise ConfigError("the constants need a file of their own")
+    with compiler.reading() as source:
+        codes = [] if variants is None else _codes(compiler, variants)
+        recorder = RecordingCache(compiler.cache)
+        for _, code in codes:
+            compiler.compile_kernels(code, recorder)
+        for device in {device for _, code in codes for device in code.devices}:
+            compiler.target(device).compile_runtime(recorder)
+        compiled = saved.Compiled(compiler.key, compiler.options, codes, recorder.entries)
+        side_file = None if constants is None else Path(constants)
+        saved.save(
+            Path(path), source.description, source.portable(), compiled, late_bound, side_file
+        )
+
+
+def _codes(compiler: Compiler, variants: Variants) -> list[tuple[str, Code]]:
+    usual = variants.first(Family(), lambda: compiler.build_blind(Family()))
+    # A reader takes the last of a family for its oldest.
+    kept = [(f, v) for f, known in list(variants.known.items()) for v in known if v != usual]
+    return [
+        (compiler.name_of(family), variant.program)
+        for family, variant in (*kept, (Family(), usual))
+        if variant and not family.split and isinstance(variant.program, Code)
+    ]

@@ -1,0 +1,1 @@
+"""What a call needs: programs bound to devices, and timeouts."""

@@ -1,0 +1,260 @@
+"""Takes one step of a stream: fits its state to a variant, makes room in it, and runs."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from devices.device import Poll, counters
+from devices.kernel.dtypes import U8
+from devices.kernel.symbolic import Dim, Shape, substitute
+from devices.tensor import Tensor
+from engine.errors import ConfigError, InputError, RunError
+from engine.graph import sampling
+from engine.graph.carrying import NO_ROOM, NOT_BACKED_UP, STEP, Carrying
+from engine.graph.guards import Respecialise
+from engine.graph.inputs import is_plain, prepare, ready, unknown_name
+from engine.graph.ports import Signature
+from engine.graph.site import Site
+from engine.graph.types import TensorType, Type
+from engine.runtime.compilation.executable import Executable
+from engine.runtime.compilation.variants import Family, Variant, family_of
+from engine.runtime.execution.binding import Binding, Runner, types_of
+from engine.runtime.streams.initial_state import describe
+from engine.runtime.streams.state_tensors import Box, Held, Mover, capacity_for, within
+
+
+class _Form:
+    """How one variant takes the state: for each buffer, its cache length's index and its axis."""
+
+    def __init__(self, runner: Runner, names: Sequence[str]) -> None:
+        params, results = runner.params[STEP], runner.results[STEP]
+        first = list(params).index(names[0])
+        self.invoke, self.fed = runner.invoke, list(params)[:first]
+        types = list(params.values())
+        self.types, self.homes = types[first : first + len(names)], runner.homes[STEP][first:]
+        capacities = [_shape(length)[1] for length in types[first + len(names) :]]
+        #: What each cache length will be after a step.
+        self.lengths = [_shape(t)[2] for _, t in results[len(results) - len(capacities) :]]
+        self.has_backup = len(capacities) > 0 and len(_shape(types[-1])) > 3
+        self.returned = len(results) - len(capacities) - len(names)
+        self.buffers: list[tuple[int, int] | None] = [
+            next(((g, shape.index(c)) for g, c in enumerate(capacities) if c in shape), None)
+            for shape in map(_shape, self.types)
+        ]
+
+
+@dataclass(eq=False)
+class State:
+    """The carried tensors, in order; None for one that is still to be made.
+
+    After a step they stay as its results, in `ready`, since the next takes them just so.
+    """
+
+    _held: list[Held | None]
+    form: _Form | None = None
+    ready: list[Any] = field(default_factory=list)
+
+    def held(self) -> list[Held | None]:
+        """A new list."""
+        if self.form is None:
+            return list(self._held)
+        cache_lengths = self.ready[len(self.form.buffers) :]
+        return [
+            Held(x) if buffer is None else Held(x, buffer[1], cache_lengths[buffer[0]].shape[2])
+            for x, buffer in zip(self.ready, self.form.buffers)
+        ]
+
+
+class Stepper:
+    """What a model's streams that carry the same tensors share. Any thread may use it."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        binding: Binding,
+        usual: Family,
+        signature: Signature,
+        carrying: Carrying,
+    ) -> None:
+        pairs = dict(carrying.pairs)
+        self.whole = signature
+        fed = tuple(port for port in signature.inputs if port.name not in pairs.values())
+        #: What a step takes and gives.
+        self.signature = replace(
+            signature,
+            inputs=fed if carrying.chosen is None else (*fed, *sampling.PORTS),
+            outputs=tuple(port for port in signature.outputs if port.name not in pairs),
+        )
+        for name, _ in carrying.last:
+            if all(port.name != name for port in self.signature.outputs):
+                raise ConfigError(f"last: {unknown_name('output', name, self.signature.outputs)}")
+        plain = executable.usual(usual)
+        found = types_of(plain.program) if plain and plain.program else None
+        types = (found[0]["main"], dict(found[1]["main"])) if found else ({}, {})
+        self.carried = describe(signature, pairs, *types)
+        self.mover, self.advise = Mover(binding.context, binding.advise), binding.advise
+        #: The device that each carried tensor starts on.
+        self.homes = [executable.config.device] * len(self.carried)
+        self._executable, self._binding = executable, binding
+        self._names = [carried.input for carried in self.carried]
+        self._family = usual._replace(carrying=carrying)
+        self._is_plain = all(map(is_plain, self.signature.inputs))
+        self._has_ranks = all(port.shape is not None for port in signature.inputs)
+        self._forms: WeakKeyDictionary[Variant, _Form] = WeakKeyDictionary()
+        if self._has_ranks and (variant := executable.usual(self._family, is_late=True)):
+            self._form(variant)
+
+    def step(self, cell: list[State], feed: Mapping[str, Any], poll: Poll | None) -> list[Any]:
+        """`cell` holds the state. It gets the next only on success, and before that equal ones."""
+        if poll is not None:
+            poll()
+        # As `Model.run` does, this first tries the last variant on arrays that are ready.
+        form = cell[0].form
+        if form and self._is_plain and (fed := ready(feed, form.fed)) is not None:
+            try:
+                return self._run(form, cell, fed, poll)
+            except (Respecialise, InputError):
+                pass
+        prepared = prepare(self.signature, feed)
+        before = cell[0]
+        is_new = before.form is None and None in before.held()
+        # The first sizes come from this step's inputs, so the state that has them is provisional.
+        current = [State(self._completed(before.held(), prepared))] if is_new else cell
+        del before
+
+        def attempt(variant: Variant) -> list[Any]:
+            form = self._form(variant)
+            return self._run(form, current, [prepared[name] for name in form.fed], poll)
+
+        def samples() -> dict[str, Any]:
+            state = zip(self._names, current[0].held())
+            inputs = {name: self._binding.to_host(value) for name, value in prepared.items()}
+            return inputs | {name: self.mover.to_host(held) for name, held in state if held}
+
+        family = self._family
+        if not self._has_ranks or len(prepared) != len(self.signature.inputs):
+            given = prepared | dict(zip(self._names, current[0].held()))
+            family = family_of(self.whole, given, family)
+        build = self._executable.compiler.build_late
+        results = self._executable.variants.run(family, attempt, build, samples)
+        cell[0] = current[0]
+        return results
+
+    def _form(self, variant: Variant) -> _Form:
+        if (form := self._forms.get(variant)) is None:
+            form = self._forms[variant] = _Form(self._binding.runner(variant), self._names)
+            self.homes = form.homes[: len(self.carried)]
+        return form
+
+    def _completed(self, state: list[Held | None], feed: Mapping[str, Any]) -> list[Held | None]:
+        for n, carried in enumerate(self.carried):
+            if state[n] is None:
+                shape = carried.first_shape(feed)
+                held = self.mover.blank(self.homes[n], carried.dtype, shape, None)
+                self.mover.zero(held, held.box)
+                state[n] = held
+        return state
+
+    def _run(self, form: _Form, cell: list[State], fed: list[Any], poll: Poll | None) -> list[Any]:
+        if cell[0].form is not form:
+            self._fit(form, cell, [0] * len(form.lengths))
+        to_host, kept = not any(isinstance(value, Tensor) for value in fed), len(cell[0].ready)
+        while True:
+            backups = self._back_up(cell[0]) if form.has_backup else ()
+            try:
+                results = form.invoke(
+                    STEP, fed + cell[0].ready, poll=poll, to_host=to_host, kept=kept
+                )
+                break
+            except BaseException as error:
+                for held, box, backup in backups:
+                    self.mover.copy(held, box, backup, backup.box)
+                if isinstance(error, Respecialise) and error.site == NO_ROOM:
+                    needed = [substitute(length, error.sizes) for length in form.lengths]
+                    sizes, count = [n if isinstance(n, int) else 0 for n in needed], 0
+                elif isinstance(error, RunError) and NOT_BACKED_UP in str(error):
+                    sizes, count = [0] * len(form.lengths), 2 * cell[0].ready[-1].shape[3] or 8
+                else:
+                    raise
+            del backups
+            self._fit(form, cell, sizes, count)
+        returned, carried = results[: form.returned], results[form.returned :]
+        if to_host:
+            returned = list(map(self._binding.to_host, returned))
+        state = State([], form, carried)
+        old = cell[0].ready[: len(form.buffers)]
+        if not all(map(operator.is_, old, carried)):
+            made = [(new, b) for x, new, b in zip(old, carried, form.buffers) if x is not new]
+            counters["state_bytes_copied"] += sum(new.nbytes for new, _ in made)
+            if any(buffer for _, buffer in made):  # It may now lie on another device.
+                state = State(state.held())
+        cell[0] = state
+        return returned
+
+    def _back_up(self, state: State) -> list[tuple[Held, Box, Held]]:
+        """Each buffer, the last positions that the step may overwrite, and a copy of those."""
+        count, backups = state.ready[-1].shape[3], []
+        for held in state.held() if count else ():
+            if held and held.axis is not None:
+                box = within(held.box, held.axis, max(held.length - count, 0), held.length)
+                copy = self.mover.blank(held.device, held.tensor.dtype, tuple(map(len, box)), None)
+                self.mover.copy(copy, copy.box, held, box)
+                backups.append((held, box, copy))
+        return backups
+
+    def _fit(self, form: _Form, cell: list[State], needed: Sequence[int], backup: int = 0) -> None:
+        """Makes an equal state that `form` can take, with room for the `needed` lengths."""
+        cell[0] = state = State(cell[0].held())
+        held = [each for each in state._held if each is not None]
+        lengths, capacities = _common_sizes(form, held)
+        for n, length in enumerate(lengths):
+            if (least := max(length, needed[n], 1)) > capacities[n]:
+                capacities[n] = capacity_for(least)
+        # One at a time, so that old and new are never all in memory at once.
+        for n, (buffer, home) in enumerate(zip(form.buffers, form.homes)):
+            if buffer is None and held[n].axis is not None:
+                state._held[n] = held[n] = self.mover.duplicate(held[n], None)
+            elif buffer is not None:
+                axis, room, old = buffer[1], capacities[buffer[0]], held[n]
+                if (old.axis, old.tensor.shape[axis], old.device) != (axis, room, home):
+                    state._held[n] = held[n] = self.mover.duplicate(old, axis, room, home)
+        last = (backup,) * form.has_backup
+        cache_lengths = [np.empty((0, *sizes, *last), U8) for sizes in zip(capacities, lengths)]
+        cell[0] = State([], form, [*(each.tensor for each in held), *cache_lengths])
+
+
+def _common_sizes(form: _Form, state: Sequence[Held]) -> tuple[list[int], list[int]]:
+    """Each cache length, and its least capacity so far, if the buffers suit the variant."""
+    known: dict[Dim, int] = {}
+    lengths, capacities = [0] * len(form.lengths), [0] * len(form.lengths)
+    for held, declared, buffer in zip(state, form.types, form.buffers):
+        if buffer is None:
+            continue
+        group, axis = buffer
+        # The function checks only one buffer of each type, so its memory's safety rests on this.
+        sizes = zip(_shape(declared), held.shape)
+        bound = tuple(d if isinstance(d, int) else known.setdefault(d, size) for d, size in sizes)
+        if (
+            bound != held.shape
+            or len(bound) != len(_shape(declared))
+            or _tensor(declared).dtype != held.tensor.dtype
+        ):
+            raise Respecialise(Site(), None, {})
+        lengths[group] = held.shape[axis]
+        if held.axis == axis:  # They differ after a growth that ran out of memory.
+            room = held.tensor.shape[axis]
+            capacities[group] = min(capacities[group] or room, room)
+    return lengths, capacities
+
+
+def _tensor(declared: Type) -> TensorType:
+    assert isinstance(declared, TensorType)
+    return declared
+
+
+def _shape(declared: Type) -> Shape:
+    return _tensor(declared).shape

@@ -1,0 +1,1 @@
+"""What reads bytecode without running it."""
