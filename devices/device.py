@@ -97,9 +97,9 @@ class Target(ABC):
         return nbytes
 
     def footprint(
-        self, segment: Segment, sizes: tuple[int, ...], lent: Collection[int]
+        self, segment: Segment, sizes: tuple[int, ...], donated: Collection[int]
     ) -> Footprint:
-        """For the values of its symbols. The operands that are `lent` are a stream's buffers."""
+        """For the values of its symbols. The operands that are `donated` are a stream's buffers."""
         return Footprint(Workspace(segment).layout(sizes)[1])
 
     @abstractmethod

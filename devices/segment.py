@@ -76,7 +76,7 @@ class Segment:
     plan: Plan
     faults: tuple[str, ...] = ()
     #: Whether some operands are a stream's buffers, which must be used where they lie.
-    lent: bool = False
+    donated: bool = False
     #: Only a target with `fetches` is given any.
     fetches: tuple[Fetch, ...] = ()
 

@@ -38,7 +38,7 @@ _MOVED = {
     "engine.saving": {},
     "engine.saving.container": {_MIGRATIONS: "Container=StateV1"},
     "engine.saving.files": {
-        "engine.files.mapped": "HeldFile _reopen=HeldFile.from_plain",
+        "engine.files.mapped": "MappedFile=MappedFile _reopen=MappedFile.unpickled",
         _MIGRATIONS: "Folder=StateV1",
     },
     "engine.saving.saved": {_MIGRATIONS: "SavedSource=StateV1"},

@@ -27,14 +27,14 @@ def gpus_with(*budgets):
 
 
 def need_of(model, device="cuda:0"):
-    return model.executable.compiler.fit.planned[device].peak
+    return model.executable.compiler.budget.planned[device].peak
 
 
 def measured(model):
-    fit = model.executable.compiler.fit
+    fit = model.executable.compiler.budget
     return {
         name: Measured(
-            fit.planned[name].peak, stats.peak_live, stats.peak_reserved, fit.budget(name)
+            fit.planned[name].peak, stats.peak_live, stats.peak_reserved, fit.limit(name)
         )
         for name, stats in model.memory_stats().items()
     }

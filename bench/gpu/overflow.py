@@ -52,7 +52,7 @@ def compare(setting: Setting) -> None:
     }
     for title, (source, use, sizes) in cases.items():
         load = partial(engine.load, source, config=setting.config, max_shapes=sizes)
-        need = load().executable.compiler.fit.planned["cuda:0"].peak
+        need = load().executable.compiler.budget.planned["cuda:0"].peak
         wanted = None
         for share in _SHARES:
             budget = int(share * need)

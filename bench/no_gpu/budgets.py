@@ -58,7 +58,7 @@ def _decode(path: Path, **settings: Any) -> tuple[engine.Model, Any, int]:
     generator = engine.Generator(path, max_shapes={"sequence_length": _DECODER.tokens}, **settings)
     prompts = np.random.default_rng(0).integers(_DECODER.vocabulary, size=(2, _DECODER.tokens))
     tokens = [list(generator.tokens(ids, max_new_tokens=5, temperature=0)) for ids in prompts]
-    known = generator.model.executable.variants.known
+    known = generator.model.executable.compiler.variants.known
     (step,) = (variants[0].program for family, variants in known.items() if family.carrying)
     return generator.model, np.array(tokens), len(step.transfers)  # type: ignore[union-attr]
 

@@ -24,7 +24,7 @@ from devices.kernel.symbolic import Dim, digest_of
 from devices.segment import Segment
 from devices.system.host_memory import HostSource
 from devices.system.locks import COMPILE_LOCK
-from devices.system.thread_pool import Crew
+from devices.system.thread_pool import ThreadPool
 
 #: Code is a kernel, or the name of a routine or of a library of tiles.
 Code = Kernel | str
@@ -58,9 +58,9 @@ class CpuTarget(Target):
         return nbytes + -nbytes % HostSource.alignment if nbytes >= SMALLEST_POOLED else 0
 
     def footprint(
-        self, segment: Segment, sizes: tuple[int, ...], lent: Collection[int]
+        self, segment: Segment, sizes: tuple[int, ...], donated: Collection[int]
     ) -> Footprint:
-        block = super().footprint(segment, sizes, lent).block
+        block = super().footprint(segment, sizes, donated).block
         return Footprint(self.allocated(block) if block > SMALL_WORKSPACE else 0)
 
     def source(self, kernel: Kernel) -> str:
@@ -128,9 +128,9 @@ class CpuTarget(Target):
 
         if progress and missing:
             progress(0, len(missing))
-        with Crew() as crew:
+        with ThreadPool() as pool:
             for code in missing:
-                jobs.append((code, crew.start(jit.prepared(self._source_of(code), self.machine))))
+                jobs.append((code, pool.start(jit.prepared(self._source_of(code), self.machine))))
                 while jobs and (jobs[0][1].done() or len(jobs) > _MOST_WAITING):
                     keep_oldest()
             while jobs:

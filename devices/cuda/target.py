@@ -70,9 +70,9 @@ class CudaTarget(Target):
         return aligned(nbytes or 1)
 
     def footprint(
-        self, segment: Segment, sizes: tuple[int, ...], lent: Collection[int]
+        self, segment: Segment, sizes: tuple[int, ...], donated: Collection[int]
     ) -> Footprint:
-        block = workspace_bytes(segment, aligned(super().footprint(segment, sizes, lent).block))
+        block = workspace_bytes(segment, aligned(super().footprint(segment, sizes, donated).block))
         alike = Counter((launch.kernel, launch.sizes) for launch in segment.launches)
         dims = [*segment.operand_bytes, *(dim for _, given in alike for dim in given)]
         value = dict(zip(dims, Formula(dims, segment.symbols).at(sizes))).__getitem__
@@ -83,9 +83,9 @@ class CudaTarget(Target):
             )
         except (DeviceError, MemoryError):  # No grid can hold these sizes, and a run will say so.
             calls = 0
-        table = _TABLE_BYTES * len(alike) if lent else 0
+        table = _TABLE_BYTES * len(alike) if donated else 0
         operands = list(map(value, segment.operand_bytes))
-        graph = graph_block(segment, calls, block + table, operands, lent)
+        graph = graph_block(segment, calls, block + table, operands, donated)
         return Footprint(block, graph[1] if graph else 0)
 
     def source(self, kernel: Kernel) -> str:

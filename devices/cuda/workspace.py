@@ -25,15 +25,15 @@ def graph_block(
     calls: int,
     workspace: int,
     operand_bytes: Sequence[int],
-    lent: Collection[int],
+    donated: Collection[int],
 ) -> tuple[dict[int, int], int] | None:
     """The offset of each operand's copy, behind the workspace, and the bytes of the whole.
 
-    None if a graph would not pay. The operands that are `lent` are used where they lie.
+    None if a graph would not pay. The operands that are `donated` are used where they lie.
     """
     offsets, nbytes = {}, workspace
     for n, size in enumerate(operand_bytes):
-        if n not in lent:
+        if n not in donated:
             offsets[n], nbytes = nbytes, nbytes + aligned(size + 1)
     # Each copy round a replay costs the host nearly as much as a launch.
     moved = (*operands_read(segment), *range(segment.inputs, len(operand_bytes)))

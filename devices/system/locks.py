@@ -4,7 +4,7 @@ A thread that holds a lock may only take one from further down:
 
 1. `COMPILE_LOCK`, for all tracing, compiling and loading of code.
 2. A back end's own: the pool of workers, a GPU's modules, and then a GPU's queue.
-3. The standard library's, such as those of `logging` and `concurrent.futures`, a crew's, and file
+3. The standard library's, such as those of `logging` and `concurrent.futures`, a pool's, and file
    locks.
 4. The list of allocators, and then each allocator, which `memory.allocator` holds across a fork.
 

@@ -26,7 +26,7 @@ def _threads() -> int:
     return min(usable_cores(), _MOST_THREADS)
 
 
-class Crew:
+class ThreadPool:
     """Runs jobs in order, within a `with` block. A job must not take `COMPILE_LOCK`.
 
     A thread ends as soon as it finds no job, so none is left for a fork or the exit to deal with.
@@ -90,8 +90,8 @@ class Crew:
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    with Crew() as crew:
-        futures = [crew.start(partial(function, item)) for item in items]
+    with ThreadPool() as pool:
+        futures = [pool.start(partial(function, item)) for item in items]
         return [future.result() for future in futures]
 
 
@@ -103,8 +103,8 @@ def copy_in_parallel(target: Array, source: Array) -> None:
         np.copyto(target, source)
         return
     own, *others = zip(*(np.array_split(array, count, axis) for array in (target, source)))
-    with Crew() as crew:
-        futures = [crew.start(partial(np.copyto, *pair)) for pair in others]
+    with ThreadPool() as pool:
+        futures = [pool.start(partial(np.copyto, *pair)) for pair in others]
         np.copyto(*own)
         for future in futures:
             future.result()

@@ -94,7 +94,9 @@ def compile_ahead(
             executable.save(output, late_bound=late_bound, constants=side_file, portable=portable)
     code, device = executable.code, executable.config.device
     if warm:  # A family's first variant is the one that was used last.
-        programs = (known[0].program for known in executable.variants.known.values() if known)
+        programs = (
+            known[0].program for known in executable.compiler.variants.known.values() if known
+        )
         code = next((program for program in programs if isinstance(program, Code)), code)
     for used in code.devices if code else [device]:
         executable.target(used).compile_runtime(executable.compiler.cache)

@@ -1,14 +1,17 @@
-"""Fetches models named hf://owner/repo/file.onnx, with their external data."""
+"""The Hugging Face Hub as a file system, for addresses such as hf://owner/repo/file.onnx."""
 
+import os
 import posixpath
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from urllib.parse import quote, unquote
 
 from engine.errors import ModelError
-from engine.files.mapped import Folder, HeldFile, check_location
+from engine.files.folder import FileSystem
 
 SCHEME = "hf://"
 #: As in huggingface_hub, only the revisions refs/pr/N and refs/convert/X may have a bare "/".
@@ -18,71 +21,66 @@ _ADDRESS = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Repository:
-    """A model's repository on the Hugging Face Hub."""
+def locate(origin: str | os.PathLike[str]) -> tuple[FileSystem, str]:
+    """The file system of a path or an address, and the path within it."""
+    if not (name := os.fsdecode(origin)).startswith(SCHEME):
+        return FileSystem(), Path(os.path.expanduser(name)).absolute().as_posix()
+    if (match := _ADDRESS.fullmatch(name)) is None:
+        raise ModelError(f"{name} names no repository; write hf://owner/repo[@revision]")
+    return Repository(match[1], match[2] and unquote(match[2])), (match[3] or "").rstrip("/")
+
+
+@dataclass
+class Repository(FileSystem):
+    """A file is downloaded when it is fetched, and all come from the commit of the first."""
 
     name: str
     revision: str | None
+    #: The folder CACHE/models--NAME/snapshots/COMMIT.
+    _snapshot: Path | None = None
 
-    @classmethod
-    def parse(cls, address: str) -> tuple["Repository", str]:
-        """Also gives the path within it, which may be empty."""
-        if (match := _ADDRESS.fullmatch(address)) is None:
-            raise ModelError(f"{address} names no repository; write hf://owner/repo[@revision]")
-        return cls(match[1], match[2] and unquote(match[2])), (match[3] or "").rstrip("/")
+    def is_file(self, path: str) -> bool:
+        return path in self.paths
+
+    def is_folder(self, path: str) -> bool:
+        """By its name alone, so that loading a file needs no list of them."""
+        return "." not in posixpath.basename(path)
+
+    def list(self, folder: str) -> list[str]:
+        return [name for at, name in map(posixpath.split, self.paths) if at == folder.rstrip("/")]
 
     def address(self, path: str) -> str:
         revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
         return f"{SCHEME}{self.name}{revision}/{path}"
 
-    def names(self) -> list[str]:
-        """The paths of its files; out of the Hub's reach, of those that were downloaded."""
+    def fetch(self, path: str) -> Path:
+        if self._snapshot and (self._snapshot / path).is_file():
+            return self._snapshot / path
+        hub, revision = _client(), self._snapshot.name if self._snapshot else self.revision
+        try:
+            file = Path(hub.hf_hub_download(self.name, path, revision=revision))
+        except Exception as error:  # Its errors share no base: they come from its HTTP client too.
+            raise self._failure(path, error) from error
+        self._snapshot = file.parents[path.count("/")]
+        return file
+
+    @cached_property
+    def paths(self) -> Sequence[str]:
+        """Those of its files; out of the Hub's reach, of the ones that were downloaded."""
         hub, revision = _client(), self.revision or "main"
         try:
             return list(hub.list_repo_files(self.name, revision=revision))
         except Exception as error:
+            offline = {"revision": revision, "local_files_only": True, "allow_patterns": []}
             try:
-                root = Path(
-                    hub.snapshot_download(
-                        self.name, revision=revision, local_files_only=True, allow_patterns=[]
-                    )
-                )
+                root = Path(hub.snapshot_download(self.name, **offline))
             except Exception:
                 raise self._failure("the list of files", error) from error
         return [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
 
-    def download(self, path: str) -> Path:
-        hub = _client()
-        try:
-            return Path(hub.hf_hub_download(self.name, path, revision=self.revision))
-        except Exception as error:  # Its errors share no base: they come from its HTTP client too.
-            raise self._failure(path, error) from error
-
     def _failure(self, what: str, error: Exception) -> ModelError:
         cause = " ".join(str(error).split())[:300]
         return ModelError(f"cannot fetch {what} from {self.name}: {cause}")
-
-
-class HubFolder(Folder):
-    """The folder of a model on the Hugging Face Hub. A file is downloaded when it is opened."""
-
-    def __init__(self, address: str) -> None:
-        if (match := _ADDRESS.fullmatch(address)) is None or not match[3]:
-            raise ModelError(f"{address} names no file; write hf://owner/repo[@revision]/file.onnx")
-        repository, self._name = Repository.parse(address)
-        self.model = repository.download(self._name)
-        # The cache keeps a file as snapshots/COMMIT/NAME; its data must be of the same commit.
-        commit = self.model.parents[self._name.count("/")].name
-        self._repository = replace(repository, revision=commit)
-        super().__init__(self.model.parent, self.model.name)
-
-    def open(self, location: str) -> HeldFile:
-        check_location(location)
-        if not (self.model.parent / location).is_file():
-            path = posixpath.join(posixpath.dirname(self._name), Path(location).as_posix())
-            self._repository.download(path)
-        return super().open(location)
 
 
 def _client() -> ModuleType:

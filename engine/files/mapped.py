@@ -30,7 +30,7 @@ _WHOLE_FILE_CHUNK_BYTES = 8 << 20
 _SETTLED_NS = 3 * 10**9
 
 
-class HeldFile:
+class MappedFile:
     """The contents of a path, of a temporary file, or bytes.
 
     Anyone may write over a path, and a mapping of it would then change, or kill the process. So
@@ -57,7 +57,7 @@ class HeldFile:
             return
         try:
             if isinstance(origin, Path):
-                self._path = _absolute(origin)
+                self._path = Path(os.path.expanduser(origin)).absolute()
                 with open_to_read(self._path) as file:
                     self._hold(file)
             else:
@@ -117,15 +117,15 @@ class HeldFile:
                 self._mapped = weakref.ref(mapped)
         return mapped
 
-    def copy(self, scratch: Path | None) -> "HeldFile":
+    def copy(self, scratch: Path | None) -> "MappedFile":
         """Its present contents, where nobody else can write: in the first place that has room."""
         if self._data is not None:
             return self
         for folder in (scratch, None):
             with suppress(OSError), TemporaryFile(dir=folder) as file:
                 copy_contents(self._descriptor, file, self.size)
-                return HeldFile(file, self.label)
-        return HeldFile(self.read(0, self.size), self.label)
+                return MappedFile(file, self.label)
+        return MappedFile(self.read(0, self.size), self.label)
 
     def is_touched(self) -> bool:
         """Whether its timestamps show a write since it was opened. Some writes do not show."""
@@ -134,7 +134,7 @@ class HeldFile:
     def changed(self) -> ModelError:
         return ModelError(f"{self.label} has changed since it was loaded; load it again")
 
-    def _check(self, copy: "HeldFile") -> None:
+    def _check(self, copy: "MappedFile") -> None:
         """Refuses contents other than the first that were seen. `copy` may be the file itself."""
         if self.is_touched() or not self._is_stamp_proof:
             found = copy.hash(0, copy.size)
@@ -154,7 +154,7 @@ class HeldFile:
             cache.put(key, digest.encode())
         return digest
 
-    def plain(self) -> tuple[bytes | str, str, str | None]:
+    def pickled(self) -> tuple[bytes | str, str, str | None]:
         """For a pickle. A large file goes as its path, unless it has been deleted or replaced."""
         with suppress(OSError), self._lock:
             if self.stamp and self._path and os.path.samestat(self._path.stat(), self._status):
@@ -163,58 +163,14 @@ class HeldFile:
         return self._data or self.array().tobytes(), self.label, None
 
     @staticmethod
-    def from_plain(origin: bytes | PathLike, label: str, digest: str | None = None) -> "HeldFile":
+    def unpickled(origin: bytes | PathLike, label: str, digest: str | None = None) -> "MappedFile":
         if isinstance(origin, bytes):
-            return HeldFile(origin, label)
-        file = HeldFile(Path(origin), label)
+            return MappedFile(origin, label)
+        file = MappedFile(Path(origin), label)
         file._digest = file.hash(0, file.size)
         if file._digest != digest:
             raise ModelError(f"{label} has changed since the model was pickled")
         return file
-
-
-class Folder:
-    """The external data files beside a model, each opened once. `model` is its file's name."""
-
-    def __init__(self, path: Path | None, model: str = "") -> None:
-        self._path, self._model = path and _absolute(path), model
-        self.files: dict[str, HeldFile] = {}
-
-    def open(self, location: str) -> HeldFile:
-        if location not in self.files:
-            if self._path is None:
-                raise ModelError(f"its data is in {location!r}, so load the model by its path")
-            check_location(location)
-            if not os.path.isfile(path := self._path / location):
-                raise ModelError(f"its data file {location!r} is missing from {self._path}")
-            self.files[location] = HeldFile(follow_links(path, self._path, self._model), str(path))
-        return self.files[location]
-
-
-def check_location(location: str) -> None:
-    if not location or Path(location).anchor or ".." in Path(location).parts:
-        raise ModelError(f"its data file {location!r} is outside the model's folder")
-
-
-def follow_links(path: Path, folder: Path, model: str = "") -> Path:
-    """The file that `path` leads to, if a model in `folder` may read it.
-
-    It may read that folder, what lies beside its own file if that is a link too, and the blobs of
-    the Hub's cache if it is in one: CACHE/models--NAME/snapshots/COMMIT has links to
-    CACHE/models--NAME/blobs, which may have links to CACHE/blobs.
-    """
-    real, home, own = (Path(os.path.realpath(each)) for each in (path, folder, folder / model))
-    roots = [home]
-    for above in home.parents:
-        if above.name == "snapshots" and above.parent.name.startswith("models--"):
-            roots += [above.parent / "blobs", above.parent.parent / "blobs"]
-    if any(map(real.is_relative_to, roots)) or (own.is_file() and real.parent == own.parent):
-        return real
-    raise ModelError(f"{path} is a link that leads out of the model's folder; copy the file in")
-
-
-def _absolute(path: Path) -> Path:
-    return Path(os.path.expanduser(path)).absolute()
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

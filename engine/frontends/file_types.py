@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from devices.cache import DiskCache
-from engine.files.mapped import Folder, HeldFile
+from engine.files.folder import Folder
+from engine.files.mapped import MappedFile
 from engine.frontends.checkpoints.source import CheckpointSource
 from engine.frontends.sources import OnnxSource, Source
 
@@ -13,7 +14,7 @@ CONFIG = "config.json"
 SAVED_SUFFIX = ".engine"
 
 
-def source_in(file: HeldFile, folder: Folder, cache: DiskCache) -> Source:
+def source_in(file: MappedFile, folder: Folder, cache: DiskCache) -> Source:
     """An ONNX model, or a checkpoint."""
     if Path(file.label).name != CONFIG:
         return OnnxSource(file, folder, cache)

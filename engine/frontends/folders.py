@@ -9,8 +9,8 @@ from pathlib import Path
 from engine import families
 from engine.errors import ModelError
 from engine.files.documents import Document
-from engine.files.hub import SCHEME, Repository
-from engine.files.mapped import check_location, follow_links
+from engine.files.folder import check_location, follow_links
+from engine.files.hub import Repository, locate
 from engine.frontends.checkpoints.safetensors import INDEX, WHOLE
 from engine.frontends.file_types import CONFIG, SAVED_SUFFIX
 
@@ -30,14 +30,10 @@ class ModelFiles:
     def __init__(self, origin: str | os.PathLike[str]) -> None:
         if not isinstance(origin, str | os.PathLike):
             raise ModelError(f"a language model is a path or hf://owner/repo, not {origin!r:.60}")
-        self._repository = None
-        if isinstance(origin, str) and origin.startswith(SCHEME):
-            self._repository, path = Repository.parse(origin)
-            self._listed = self._repository.names()
-        else:
-            path = Path(os.path.abspath(os.path.expanduser(origin))).as_posix()
-        folder, named = posixpath.split(path) if self._is_file(path) else (path, "")
-        has_config = any(self._is_file(f"{folder}/{name}") for name in (CONFIG, GENAI))
+        self._files, path = locate(origin)
+        path = posixpath.normpath(path) if path else path
+        folder, named = posixpath.split(path) if self._files.is_file(path) else (path, "")
+        has_config = any(self._files.is_file(f"{folder}/{name}") for name in (CONFIG, GENAI))
         if posixpath.basename(folder) == _EXPORTS and not has_config:
             folder, named = posixpath.dirname(folder), named and f"{_EXPORTS}/{named}"
         self._folder, self.label = folder, os.fspath(origin)
@@ -47,9 +43,9 @@ class ModelFiles:
 
     def read(self, name: str) -> bytes | None:
         path = posixpath.join(self._folder, name)
-        if not self._is_file(path):
+        if not self._files.is_file(path):
             return None
-        file = self._repository.download(path) if self._repository else Path(path)
+        file = self._files.fetch(path)
         try:
             # Any file can be read as a template, whose text then reaches the prompt.
             is_json = name.endswith(".json")
@@ -94,29 +90,22 @@ class ModelFiles:
         return choices[0]
 
     def _nothing_found(self) -> str:
-        if self._repository is None and not os.path.isdir(self._folder):
+        if not isinstance(self._files, Repository) and not os.path.isdir(self._folder):
             return f"there is no folder {self.label}; a repository is written hf://owner/repo"
         text = f"{self.label} has no ONNX model, and no {CONFIG} with safetensors"
-        if self._repository is None:
+        if not isinstance(self._files, Repository):
             return text
-        nested = [posixpath.dirname(name) for name in self._listed if name.endswith(f"/{GENAI}")]
+        nested = [
+            posixpath.dirname(name) for name in self._files.paths if name.endswith(f"/{GENAI}")
+        ]
         return text + f"; add one of its folders: {', '.join(nested[:_MOST_LISTED])}" * bool(nested)
 
     def _names(self, below: str) -> list[str]:
-        folder = posixpath.join(self._folder, below)
-        if self._repository is None:
-            found = os.listdir(folder) if os.path.isdir(folder) else []
-        else:
-            listed = map(posixpath.split, self._listed)
-            found = [name for at, name in listed if at == folder.rstrip("/")]
+        found = self._files.list(posixpath.join(self._folder, below))
         return [posixpath.join(below, name) for name in found]
 
-    def _is_file(self, path: str) -> bool:
-        return path in self._listed if self._repository else os.path.isfile(path)
-
     def _address(self, name: str) -> str:
-        path = posixpath.join(self._folder, name)
-        return self._repository.address(path) if self._repository else path
+        return self._files.address(posixpath.join(self._folder, name))
 
 
 def _preference(name: str) -> tuple[int, int, str]:

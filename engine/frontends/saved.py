@@ -14,7 +14,7 @@ from devices.kernel.dtypes import Array
 from devices.system.mappings import untouched
 from engine.errors import InputError, ModelError
 from engine.files.documents import Document
-from engine.files.mapped import HeldFile
+from engine.files.mapped import MappedFile
 from engine.frontends.sources import ModuleSource, Source
 from engine.graph.guards import Samples
 from engine.graph.inputs import convert, unknown_name
@@ -37,7 +37,7 @@ class SavedSource(Source):
     """A saved file. Its graph and its original weights are read only if it must be traced."""
 
     def __init__(
-        self, file: HeldFile, constants: Constants | HeldFile | None, scratch: Path
+        self, file: MappedFile, constants: Constants | MappedFile | None, scratch: Path
     ) -> None:
         """`scratch` is the folder for private copies of the files, while they are traced."""
         self._container, self._scratch = Container(file), scratch
@@ -59,7 +59,7 @@ class SavedSource(Source):
             self._supplied = {name: np.array(array) for name, array in given.items()}
             sums: Iterable[str] = map(checksum, self._supplied.values())
         else:
-            side = constants if isinstance(constants, HeldFile) else HeldFile(Path(constants))
+            side = constants if isinstance(constants, MappedFile) else MappedFile(Path(constants))
             self._supplied = Container(side)
             if "constants" not in self._supplied.table:
                 raise ModelError(f"{side.label} is not a file of constants")
@@ -67,7 +67,7 @@ class SavedSource(Source):
             sums = [self._supplied.digest]
         self.identity = checksum(" ".join([self._container.digest, *sums]).encode())
 
-    def files(self) -> tuple[HeldFile, HeldFile | dict[str, Array]]:
+    def files(self) -> tuple[MappedFile, MappedFile | dict[str, Array]]:
         """The saved file, and its late-bound constants."""
         supplied = self._supplied
         constants = supplied.unchanged() if isinstance(supplied, Container) else supplied

@@ -15,9 +15,10 @@ import memory
 from devices.cache import DiskCache, source_digest
 from devices.kernel.dtypes import Array
 from devices.system.garbage import collecting_seldom
-from devices.system.thread_pool import Crew
+from devices.system.thread_pool import ThreadPool
 from engine.errors import ModelError
-from engine.files.mapped import Folder, HeldFile
+from engine.files.folder import Folder
+from engine.files.mapped import MappedFile
 from engine.graph.guards import Samples
 from engine.graph.nodes import Module
 from engine.graph.ports import Description, Signature, port_of
@@ -58,7 +59,7 @@ class Source(ABC):
 class OnnxSource(Source):
     """An ONNX model. If the cache has met it before, it is not parsed until it is traced."""
 
-    def __init__(self, file: HeldFile, folder: Folder, cache: DiskCache) -> None:
+    def __init__(self, file: MappedFile, folder: Folder, cache: DiskCache) -> None:
         self._file, self._folder = file, folder
         self._graph: OnnxGraph | None = None
         digests = (held.digest(cache) for held in (file, *folder.files.values()))
@@ -81,7 +82,7 @@ class OnnxSource(Source):
     def close(self) -> None:
         self._graph = None
 
-    def files(self) -> tuple[HeldFile, Mapping[str, HeldFile]]:
+    def files(self) -> tuple[MappedFile, Mapping[str, MappedFile]]:
         """The model, and its external data by location."""
         return self._file, self._folder.files
 
@@ -96,8 +97,8 @@ class OnnxSource(Source):
             with suppress(ModelError):  # The parser will say which tensor it is.
                 files.append(self._folder.open(location))
         if files:
-            with Crew() as crew:
-                parsed = crew.start(self._parsed)
+            with ThreadPool() as pool:
+                parsed = pool.start(self._parsed)
                 for file in files:
                     file.digest(cache)
                 parsed.result()

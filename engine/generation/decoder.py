@@ -12,11 +12,10 @@ from engine.frontends.folders import ModelFiles
 from engine.generation.options import Options
 from engine.generation.sampling import Sampler, sampling_inputs
 from engine.graph import sampling
-from engine.graph.carrying import Carrying
+from engine.graph.carrying import Carrying, pair
 from engine.runtime.compilation.executable import Executable
-from engine.runtime.compilation.shape_profile import PREFILL_CHUNK, Purpose
+from engine.runtime.compilation.shape_profile import PREFILL_CHUNK, GeneratorProfile
 from engine.runtime.model import Model
-from engine.runtime.streams.initial_state import pair
 from engine.runtime.streams.stream import Stream
 
 #: What an input is for, by its usual name. genai_config.json may give it another.
@@ -36,7 +35,9 @@ def _names_in(files: ModelFiles) -> tuple[dict[str, str] | None, str]:
     return patterns or None, outputs.need("logits", str, "logits")
 
 
-def purpose_of(executable: Executable, files: ModelFiles, context: int | None) -> Purpose | None:
+def purpose_of(
+    executable: Executable, files: ModelFiles, context: int | None
+) -> GeneratorProfile | None:
     """The steps that a Decoder will take. None if it will refuse the model."""
     carry, logits = _names_in(files)
     main = next((f for f in executable.description.functions if f.name == "main"), None)
@@ -47,7 +48,7 @@ def purpose_of(executable: Executable, files: ModelFiles, context: int | None) -
     except ConfigError:
         return None
     chosen = None if executable.config.device == HOST else logits
-    return Purpose(Carrying(pairs, ((logits, 1),), chosen, is_atomic=False), context)
+    return GeneratorProfile(Carrying(pairs, ((logits, 1),), chosen, is_atomic=False), context)
 
 
 class Decoder:

@@ -47,7 +47,7 @@ class Generator:
         executable = open_executable(files.model, config, constants, None, progress, settings)
         if progress is not None:
             progress(0, 0)  # Downloading is over.
-        executable.compiler.fit.purpose = purpose_of(executable, files, self.context_length)
+        executable.compiler.budget.purpose = purpose_of(executable, files, self.context_length)
         self.model = Model(executable)
         self._decoder = Decoder(self.model, files)
 

@@ -12,8 +12,13 @@ cache length has a fourth size, the number of last positions that the stream has
 further back is not made, and raises `NOT_BACKED_UP`; the stream backs up more, and tries again.
 """
 
+import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from engine.errors import ConfigError
+from engine.graph.inputs import unknown_name
+from engine.graph.ports import Signature
 from engine.graph.site import Site
 
 STEP = "main (step)"
@@ -22,6 +27,9 @@ CACHE_LENGTH = "capacity of "
 #: The site of the guard that fails if the buffers have no room for a step.
 NO_ROOM = Site("capacity", "stream")
 NOT_BACKED_UP = "it would overwrite positions of the cache that are not backed up"
+_LEAST_CAPACITY = 32
+#: How exporters name a decoder's cache, as output and input.
+_USUAL = {"present.*": "past_key_values.*", "present_*": "past_*"}
 
 
 class Carrying(NamedTuple):
@@ -33,3 +41,54 @@ class Carrying(NamedTuple):
     chosen: str | None = None
     #: Whether a failed step must leave the state as it was. A generator drops such a stream.
     is_atomic: bool = True
+
+
+def capacity_for(length: int) -> int:
+    return max(_LEAST_CAPACITY, 1 << (length - 1).bit_length())
+
+
+def pair(signature: Signature, carry: Mapping[str, str] | None) -> dict[str, str]:
+    """The input of each carried output, with every `*` filled in."""
+    inputs = {port.name: port for port in signature.inputs}
+    if carry is None:
+        found = {o: i for usual in _USUAL.items() for o, i in _matches(signature, *usual)}
+        pairs = {output: name for output, name in found.items() if name in inputs}
+        if not pairs:
+            raise ConfigError(
+                "no output present.* goes with an input past_key_values.*; "
+                "say what is carried, with carry={output: input}"
+            )
+    elif isinstance(carry, Mapping) and all(isinstance(s, str) for p in carry.items() for s in p):
+        pairs = {}
+        for output, name in carry.items():
+            if output.count("*") != name.count("*"):
+                raise ConfigError(f"carry: {output!r} and {name!r} differ in their count of *")
+            if not (matches := _matches(signature, output, name)):
+                raise ConfigError(f"carry: {unknown_name('output', output, signature.outputs)}")
+            pairs |= matches
+    else:
+        raise ConfigError(f"carry: expected a dict from output to input names, not {carry!r}")
+    if not pairs:
+        raise ConfigError("carry: it names nothing to carry")
+    outputs, seen = {port.name: port for port in signature.outputs}, set()
+    for output, name in pairs.items():
+        if name not in inputs:
+            raise ConfigError(f"carry: {unknown_name('input', name, signature.inputs)}")
+        if name in seen:
+            raise ConfigError(f"carry: two outputs go to the input {name!r}")
+        seen.add(name)
+        given, taken = outputs[output], inputs[name]
+        if not taken.type.startswith("tensor(") or taken.dtype is None:
+            raise ConfigError(f"carry: {name!r} is {taken}, and only tensors can be carried")
+        if given.dtype is not None and given.type != taken.type:
+            raise ConfigError(f"carry: {output!r} is {given}, and {name!r} takes {taken}")
+    return pairs
+
+
+def _matches(signature: Signature, output: str, name: str) -> list[tuple[str, str]]:
+    pattern = re.compile("(.*)".join(map(re.escape, output.split("*"))), re.DOTALL)
+    return [
+        (match[0], "".join(a + b for a, b in zip(name.split("*"), (*match.groups(), ""))))
+        for port in signature.outputs
+        if (match := pattern.fullmatch(port.name))
+    ]

@@ -21,12 +21,12 @@ def compile_module(
     *,
     arch: str | None = None,
     split: bool = False,
-    lent: Collection[str] = (),
+    donated: Collection[str] = (),
     partition: Partition | None = None,
 ) -> Code:
     """With `arch`, the devices need not be present. With `split`, each kernel runs by itself.
 
-    The first function may write in place to the parameters that are `lent`, and give them back.
+    The first function may write in place to the parameters that are `donated`, and give them back.
     """
     placed, placement = place(module, config, partition)
     targets = targets_for(placement.devices, config.precision, arch)
@@ -35,7 +35,7 @@ def compile_module(
         placement,
         targets,
         split or not config.plan_memory,
-        lent,
+        donated,
     )
 
 

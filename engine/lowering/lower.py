@@ -32,14 +32,14 @@ def lower(
     placement: Placement,
     targets: Sequence[Target],
     split: bool,
-    lent: Collection[str] = (),
+    donated: Collection[str] = (),
 ) -> Code:
     """With `split`, each kernel is a segment of its own, and the VM runs every loop."""
     pools = Pools(placement.devices, placement.host)
     calls = Calls(module, placement)
     functions = tuple(
         _Lowering(function, pools, targets, split, calls, placement.sent).run(
-            placement.params[function.name], lent if function is module.functions[0] else ()
+            placement.params[function.name], donated if function is module.functions[0] else ()
         )
         for function in module.functions
     )
@@ -66,17 +66,17 @@ class _Lowering:
         self.allocations: dict[Value, int] = {}
         self.result_values = set(function.body.results)
         #: The values that lie in a stream's buffers, and the equalities that hold of their sizes.
-        self.lent: set[Value] = set()
+        self.donated: set[Value] = set()
         self.equalities = Equalities()
 
-    def run(self, devices: Sequence[int], lent: Collection[str]) -> FunctionCode:
+    def run(self, devices: Sequence[int], donated: Collection[str]) -> FunctionCode:
         function, body, out = self.function, self.function.body, self.out
-        self.lent.update(param for param in body.params if param.name in lent)
+        self.donated.update(param for param in body.params if param.name in donated)
         for param, device in zip(body.params, devices, strict=True):
             out.define([param], device if isinstance(param.type, TensorType) else None)
         # A stream vouches that buffers of one type are alike, and on their devices.
-        firsts = {param.type: param for param in reversed(body.params) if param in self.lent}
-        checked = [p for p in body.params if p not in self.lent or firsts[p.type] is p]
+        firsts = {param.type: param for param in reversed(body.params) if param in self.donated}
+        checked = [p for p in body.params if p not in self.donated or firsts[p.type] is p]
         out.check(checked, [Site(param.name) for param in checked])
         self.tail(body)
         allocations = [self.allocations.get(value) for value in body.results]
@@ -134,7 +134,9 @@ class _Lowering:
                     end += 1
                 conditions = tuple(map(_condition, block.nodes[position:end]))
                 for check in (
-                    block.nodes[position:end] if self.lent and block is self.function.body else ()
+                    block.nodes[position:end]
+                    if self.donated and block is self.function.body
+                    else ()
                 ):
                     self.equalities = with_equality(self.equalities, check)
                 self.out.emit(ins.Guard((), (), self.out.sizes, conditions))
@@ -175,7 +177,7 @@ class _Lowering:
             nodes,
             escaping.__contains__,
             self.targets[device],
-            lambda value: reuse_inputs or value in self.lent,
+            lambda value: reuse_inputs or value in self.donated,
             self.sent,
         )
         readers = {value: node.site for node in reversed(nodes) for value in node.uses()}
@@ -188,13 +190,13 @@ class _Lowering:
             self.reshape(value, source, device if source.known else out.home(source), site)
         inputs = tuple(map(fetch, lowered.inputs))
         outputs = tuple(
-            fetch(start) if start is not None and start in self.lent else out.fresh()[0]
+            fetch(start) if start is not None and start in self.donated else out.fresh()[0]
             for start, _ in lowered.outputs
         )
         allocated = {}
         for register, (start, values) in zip(outputs, lowered.outputs):
-            if start in self.lent:
-                self.lent.update(values)
+            if start in self.donated:
+                self.donated.update(values)
             elif start is not None:
                 out.emit(ins.Own((register,), (fetch(start),), device))
             elif self.split and values[0] not in self.result_values:
@@ -208,7 +210,7 @@ class _Lowering:
             out.emit(ins.AllocTensors(tuple(allocated), (), out.sizes, types, device, site))
         if lowered.segment is not None:
             operands = (*lowered.inputs, *(start for start, _ in lowered.outputs))
-            segment = replace(lowered.segment, lent=not self.lent.isdisjoint(operands))
+            segment = replace(lowered.segment, donated=not self.donated.isdisjoint(operands))
             constants = tuple(self.pools.constant(value, device) for value in lowered.constants)
             constants += tuple(self.pools.constant(v, self.pools.host) for v in lowered.fetched)
             out.emit(ins.RunSegment((), inputs + outputs, out.sizes, len(self.pools.segments)))
@@ -232,8 +234,8 @@ class _Lowering:
         out.emit(
             ins.Reshape(out.define([value], device), args, out.sizes, value.tensor.shape, site)
         )
-        if source in self.lent:
-            self.lent.add(value)
+        if source in self.donated:
+            self.donated.add(value)
         if source in self.allocations:
             self.allocations[value] = self.allocations[source]
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from engine.errors import UnsupportedError
-from engine.files.mapped import HeldFile
+from engine.files.mapped import MappedFile
 from engine.runtime.compilation.executable import Executable
 from engine.runtime.compilation.loader import Opened, Origin, open_files
 
@@ -29,10 +29,10 @@ class Edits:
 
         file, folder = open_files(origin)
         model = parse_model(file.array().data, file.label)
-        folder.files |= {location: HeldFile(data) for location, data in self.files.items()}
+        folder.files |= {location: MappedFile(data) for location, data in self.files.items()}
         fix_sizes(model, self.sizes, self.roles)
         replace_weights(model, {name: np.asarray(x) for name, x in self.weights.items()}, folder)
-        return Opened(HeldFile(model.SerializeToString(), file.label), folder)
+        return Opened(MappedFile(model.SerializeToString(), file.label), folder)
 
 
 def write_optimised(executable: Executable, path: Path, tidy: bool) -> None:

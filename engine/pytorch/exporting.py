@@ -16,7 +16,8 @@ import torch
 
 from devices.cache import DiskCache
 from engine.errors import ConfigError, UnsupportedError
-from engine.files.mapped import Folder, HeldFile
+from engine.files.folder import Folder
+from engine.files.mapped import MappedFile
 from engine.frontends.onnx.editing import set_aside
 from engine.frontends.sources import release
 from engine.pytorch.tensors import as_array
@@ -48,7 +49,7 @@ class Graph(NamedTuple):
         for port, name in zip(model.graph.output, outputs, strict=True):
             model.graph.node.append(onnx.helper.make_node("Identity", [port.name], [name]))
             port.name = name
-        return Opened(HeldFile(model.SerializeToString(), "the exported module"), folder)
+        return Opened(MappedFile(model.SerializeToString(), "the exported module"), folder)
 
     @staticmethod
     def cached(cache: DiskCache, digest: str) -> "Graph | None":

@@ -8,15 +8,14 @@ from devices.tensor import Tensor
 from engine import _restore
 from engine.config import Config
 from engine.errors import ConfigError, InputError
-from engine.graph.carrying import Carrying
+from engine.graph.carrying import Carrying, pair
 from engine.graph.guards import Respecialise
 from engine.graph.inputs import is_plain, merged, prepare, ready, unknown_name
 from engine.graph.ports import Port, Signature
 from engine.runtime.compilation.executable import Executable
-from engine.runtime.compilation.variants import Family, Variant, family_of
+from engine.runtime.compilation.variants import CallKind, Variant, kind_of
 from engine.runtime.execution.binding import Binding, Invoke, Runner
 from engine.runtime.execution.deadline import with_deadline
-from engine.runtime.streams.initial_state import pair
 from engine.runtime.streams.step import Stepper
 from engine.runtime.streams.stream import Stream
 from engine.vm.hooks import Hooks
@@ -35,7 +34,7 @@ class Model:
             function.name: function for function in executable.description.functions
         }
         self._binding = Binding(executable)
-        self._usual = Family(interpreted=self.config.executor == "interpreter")
+        self._usual = CallKind(interpreted=self.config.executor == "interpreter")
         self._steppers: dict[Carrying, Stepper] = {}
         #: The variant of "main" that served the last plain call, and the names of its inputs.
         self._hot: Invoke | None = None
@@ -115,7 +114,7 @@ class Model:
         """
         signature = self.signature(function)
         prepared = prepare(signature, feed)
-        family = family_of(signature, prepared, self._usual._replace(split=hooks is not None))
+        kind = kind_of(signature, prepared, self._usual._replace(split=hooks is not None))
         if to_host is None:
             to_host = not any(isinstance(value, Tensor) for value in prepared.values())
         if timeout is not None:
@@ -129,7 +128,7 @@ class Model:
             results = runner.invoke(
                 function, arguments, outputs=outputs, poll=poll, hooks=hooks, to_host=to_host
             )
-            if self._is_plain and function == "main" and not (family.split or family.overridden):
+            if self._is_plain and function == "main" and not (kind.split or kind.overridden):
                 self._hot = runner.invoke
             return results
 
@@ -138,7 +137,7 @@ class Model:
 
         build = self.executable.compiler.build_late
         try:
-            return self.executable.variants.run(family, attempt, build, samples)
+            return self.executable.compiler.variants.run(kind, attempt, build, samples)
         except OutOfMemoryError as error:
             self._binding.advise(error)
             raise
@@ -202,6 +201,6 @@ class Model:
         """Gets the usual variant ready, so that a bad model or setting fails at load."""
         if not self._usual.interpreted:
             self._binding.context(self.device)
-        variant = self.executable.usual(self._usual)
-        is_for_streams = self.executable.compiler.fit.purpose is not None
+        variant = self.executable.compiler.first(self._usual)
+        is_for_streams = self.executable.compiler.budget.purpose is not None
         return self._binding.runner(variant) if variant and not is_for_streams else None

@@ -12,7 +12,7 @@ from devices.kernel.dtypes import Array
 from devices.system.thread_pool import in_parallel
 from engine.errors import ModelError
 from engine.files.arrays import ALIGNMENT, bytes_of
-from engine.files.mapped import HeldFile
+from engine.files.mapped import MappedFile
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -51,14 +51,14 @@ def write_container(
     file.write(_HEADER.pack(MAGIC, VERSION, offset, len(text), hashlib.sha256(text).digest()))
 
 
-def is_container(file: HeldFile) -> bool:
+def is_container(file: MappedFile) -> bool:
     return file.read(0, len(MAGIC)) == MAGIC
 
 
 class Container:
     """An open container. A section is checked the first time that it is asked for."""
 
-    def __init__(self, file: HeldFile) -> None:
+    def __init__(self, file: MappedFile) -> None:
         self.file = file
         self._checked: set[str] = set()
         if not is_container(file):
@@ -119,7 +119,7 @@ class Container:
         """The same in a private copy of its file, if it is not kept in memory."""
         return self._reopened(self.file.copy(scratch))
 
-    def unchanged(self) -> HeldFile:
+    def unchanged(self) -> MappedFile:
         """Its file, unless that is now another container."""
         return self._reopened(self.file).file
 
@@ -128,7 +128,7 @@ class Container:
             return self.file.changed()
         return ModelError(f"{self.file.label} is damaged: {cause}")
 
-    def _reopened(self, file: HeldFile) -> "Container":
+    def _reopened(self, file: MappedFile) -> "Container":
         with suppress(ModelError):
             if (again := Container(file)).digest == self.digest:
                 return again

@@ -15,12 +15,12 @@ from devices.device import Poll
 from devices.kernel.dtypes import Array
 from engine.errors import ModelError, UnsupportedError
 from engine.files.arrays import detached
-from engine.files.mapped import HeldFile
+from engine.files.mapped import MappedFile
 from engine.storage.codec import INLINE_BYTES, decode, encode
 from engine.storage.container import Container, checksum, checksums, write_container
 from engine.vm.code import Code
 
-#: Variants of one family that are kept; the one used longest ago goes first.
+#: Variants of one kind that are kept; the one used longest ago goes first.
 MOST_VARIANTS = 16
 #: Fewer new bytes of constants than this stay in a variant's own entry, and are not mapped.
 _PACK_BYTES = 1 << 18
@@ -29,7 +29,7 @@ _PACK_BYTES = 1 << 18
 class ProgramCache:
     """The variants of one model under one set of options.
 
-    A family's entry lists its variants. A variant's entry has its code, in which a large array is
+    A kind's entry lists its variants. A variant's entry has its code, in which a large array is
     "PACK/CHECKSUM": a section of a pack of weights, which later variants may refer to as well.
     """
 
@@ -41,14 +41,14 @@ class ProgramCache:
         #: For a cache that cannot be written: each constant's bytes, by checksum.
         self._unstored: WeakValueDictionary[str, Array] = WeakValueDictionary()
 
-    def listed(self, family: str) -> list[str] | None:
-        """The names of a family's variants, newest first; None if it was never compiled."""
-        entry = self._cache.get(f"variants {self._key} {family}")
+    def listed(self, kind: str) -> list[str] | None:
+        """The names of a kind's variants, newest first; None if it was never compiled."""
+        entry = self._cache.get(f"variants {self._key} {kind}")
         return None if entry is None else list(json.loads(entry))
 
-    def enlist(self, family: str, *names: str) -> None:
-        listed = list(dict.fromkeys([*names, *(self.listed(family) or ())]))[:MOST_VARIANTS]
-        self._cache.put(f"variants {self._key} {family}", json.dumps(listed).encode())
+    def enlist(self, kind: str, *names: str) -> None:
+        listed = list(dict.fromkeys([*names, *(self.listed(kind) or ())]))[:MOST_VARIANTS]
+        self._cache.put(f"variants {self._key} {kind}", json.dumps(listed).encode())
 
     def load(self, name: str) -> Code | None:
         """None if any part of the variant is gone or damaged."""
@@ -60,7 +60,7 @@ class ProgramCache:
         code: Code = decode(document, self._fetch)
         return code
 
-    def store(self, family: str, code: Code, poll: Poll = lambda: None) -> Code:
+    def store(self, kind: str, code: Code, poll: Poll = lambda: None) -> Code:
         """Returns equal code, whose constants are mapped and are shared with other variants."""
         arrays = [constant.array for constant in code.constants]
         large = {id(a): a for a in arrays if not a.dtype.hasobject and a.nbytes > INLINE_BYTES}
@@ -69,7 +69,7 @@ class ProgramCache:
         self._write_pack(sizes, {sums[key]: a for key, a in large.items()}.__getitem__, poll)
         if sum(size for digest, size in sizes.items() if digest not in self._homes) < _PACK_BYTES:
             with suppress(UnsupportedError):  # A host function's attribute may be anything.
-                self._write_code(family, code, sums)
+                self._write_code(kind, code, sums)
         return with_constants(
             code, lambda a: self._shared(a, sums[id(a)]) if id(a) in sums else detached(a)
         )
@@ -117,7 +117,7 @@ class ProgramCache:
                 write_container(file, sections(), named_by_checksum=True)
             self._open(pack, new, is_fresh)
 
-    def _write_code(self, family: str, code: Code, sums: Mapping[int, str]) -> None:
+    def _write_code(self, kind: str, code: Code, sums: Mapping[int, str]) -> None:
         needed: dict[str, list[str]] = {}
 
         def place(array: Array) -> str | None:
@@ -130,14 +130,14 @@ class ProgramCache:
         document = encode(code, place)
         entry = json.dumps(needed).encode() + b"\n" + document
         self._cache.put(f"variant {(name := checksum(entry))}", entry)
-        self.enlist(family, name)
+        self.enlist(kind, name)
 
     def _open(self, pack: str, sums: list[str], is_fresh: bool = False) -> bool:
         try:
             if pack not in self._packs:
                 if (path := self._cache.path(f"weights {pack}")) is None:
                     return False
-                self._packs[pack] = Container(HeldFile(path, is_immutable=True))
+                self._packs[pack] = Container(MappedFile(path, is_immutable=True))
             if is_fresh:
                 self._packs[pack].trust()
             self._packs[pack].check(sums)

@@ -40,7 +40,7 @@ class Compiled:
 
     key: str
     options: Mapping[str, Any]
-    variants: Sequence[tuple[str, Code]]  # each with its family
+    variants: Sequence[tuple[str, Code]]  # each with its kind of call
     machine_code: Mapping[str, bytes]  # entries of the kernel cache
 
 
@@ -80,7 +80,7 @@ def save(
         "written by": engine.__version__,
         "key": compiled.key,
         "options": compiled.options,
-        "families": [family for family, _ in variants],
+        "families": [kind for kind, _ in variants],
     }
     sections.data["manifest"] = json.dumps(manifest).encode()
     with replacing(path) as file:

@@ -10,11 +10,12 @@ import numpy as np
 
 from devices.kernel.dtypes import BOOL, F32, STRING, Array, DType, is_float
 from engine.errors import ConfigError, InputError
+from engine.graph.carrying import pair
 from engine.graph.inputs import unknown_name
 from engine.graph.ports import Port, Signature
 from engine.runtime.compilation.executable import Executable
 from engine.runtime.execution.binding import types_of
-from engine.runtime.streams.initial_state import describe, pair
+from engine.runtime.streams.initial_state import describe
 
 Shape = tuple[int, ...]
 

@@ -90,9 +90,9 @@ def report_of(code: Code) -> dict[str, Any]:
 
 def memory_of(executable: Executable, code: Code) -> dict[str, Any]:
     """Each device's bytes by kind, and the nodes whose weights are not on the main device."""
-    fit = executable.compiler.fit
+    budget = executable.compiler.budget
     moved: dict[tuple[str, str], dict[str, Any]] = {}
-    for placed in code.segments if fit.partition else ():
+    for placed in code.segments if budget.partition else ():
         fetched = {(fetch.reader, fetch.temp): fetch.constant for fetch in placed.segment.fetches}
         for step, launch in enumerate(placed.segment.steps):
             for ref in launch.buffers if isinstance(launch, Launch) else ():
@@ -105,12 +105,12 @@ def memory_of(executable: Executable, code: Code) -> dict[str, Any]:
                     found["bytes"][constant.identity] = constant.array.nbytes
                     found["nodes"] |= dict.fromkeys(separated(launch.nodes))
     return {
-        "planned_for": fit.sizes_text(),
+        "planned_for": budget.sizes_text(),
         "memory": [
             {"device": name}
             | {kind: getattr(need, kind) for kind in KINDS}
-            | {"peak": need.peak, "budget": fit.budget(name)}
-            for name, need in fit.needs(code).items()
+            | {"peak": need.peak, "budget": budget.limit(name)}
+            for name, need in budget.needs(code).items()
         ],
         "overflowed": [
             {

@@ -14,8 +14,8 @@ Runner = Callable[[Mapping[str, Any]], list[Any]]
 def onnx_file(model: str) -> str:
     """The local path of a model that the engine has already read."""
     # A trial of ONNX Runtime must not have the engine in its memory or its start.
-    from engine.files.hub import SCHEME, HubFolder
-    from engine.files.mapped import HeldFile
+    from engine.files.hub import locate
+    from engine.files.mapped import MappedFile
     from engine.frontends.file_types import CONFIG
     from engine.runtime.compilation.loader import model_file
     from engine.storage.container import is_container
@@ -25,8 +25,9 @@ def onnx_file(model: str) -> str:
         raise ConfigError(
             f"ONNX Runtime cannot run {model}, which is a checkpoint: give an ONNX export instead"
         )
-    path = HubFolder(model).model if model.startswith(SCHEME) else Path(model).expanduser()
-    if is_container(HeldFile(path)):
+    file_system, within = locate(model)
+    path = file_system.fetch(within)
+    if is_container(MappedFile(path)):
         raise ConfigError(f"ONNX Runtime cannot read {model}: give the ONNX file instead")
     return str(path)
 

@@ -53,7 +53,7 @@ class CudaProgram:
         self, sizes: tuple[int, ...], operands: Sequence[AnyTensor], poll: Poll | None
     ) -> None:
         tensors: Sequence[Any] = operands
-        if self._segment.lent:
+        if self._segment.donated:
             self._step(sizes, tensors)
             return
         prepared = self._prepare(sizes)
@@ -105,8 +105,8 @@ class CudaProgram:
             schedule = Schedule(course.direct, stride, list(course.addresses))
         except Unsteady:
             return False
-        calls, lent = schedule.calls(self._launcher.load), course.addresses
-        graph = self._capture(course.key, calls, schedule.layout, schedule.operand_bytes, lent)
+        calls, donated = schedule.calls(self._launcher.load), course.addresses
+        graph = self._capture(course.key, calls, schedule.layout, schedule.operand_bytes, donated)
         course.attempts -= graph is None or schedule.rows(sizes) is None
         if graph is not None:
             course.schedule = schedule
@@ -140,18 +140,22 @@ class CudaProgram:
         calls: Sequence[Call],
         layout: Layout,
         operand_bytes: Sequence[int],
-        lent: Mapping[int, int] | None = None,
+        donated: Mapping[int, int] | None = None,
     ) -> Graph | None:
-        """None if it is not worth it, or fails. The operands in `lent` are used where they lie."""
-        session, queue, lent = self._session, self._queue, lent or {}
-        found = graph_block(self._segment, len(calls), layout.workspace, operand_bytes, lent)
+        """None if it is not worth it, or fails. The `donated` operands are used where they lie."""
+        session, queue, donated = self._session, self._queue, donated or {}
+        found = graph_block(self._segment, len(calls), layout.workspace, operand_bytes, donated)
         if found is None or not session.allocator.caches or found[1] > session.graph_budget:
             return None
         offsets, nbytes = found
         try:
             block = Block(queue, session.allocator, nbytes)
             own = {n: block.address + offset for n, offset in offsets.items()}
-            bases = [*(lent.get(n) or own[n] for n in range(len(operand_bytes))), block.address, 0]
+            bases = [
+                *(donated.get(n) or own[n] for n in range(len(operand_bytes))),
+                block.address,
+                0,
+            ]
 
             def work(stream: int) -> None:
                 self._clear(block.address + layout.flag, stream)

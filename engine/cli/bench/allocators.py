@@ -20,9 +20,9 @@ from engine.cli.options import Inputs, Settings, listed
 from engine.cli.terminal import note, progress, show, show_json, show_table, size_text, time_text
 from engine.config import resolve
 from engine.errors import ConfigError
+from engine.graph.carrying import pair
 from engine.runtime.compilation.executable import Executable
 from engine.runtime.model import Model
-from engine.runtime.streams.initial_state import pair
 from engine.tools.dummy_inputs import make_up, required_sizes
 from memory import (
     WORKLOADS,

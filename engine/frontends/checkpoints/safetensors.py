@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from devices.kernel.dtypes import Array, dtype_named
 from engine.errors import ModelError, UnsupportedError
 from engine.files.documents import Document
-from engine.files.mapped import Folder, HeldFile
+from engine.files.folder import Folder
+from engine.files.mapped import MappedFile
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -18,7 +19,7 @@ _MOST_AXES = 8
 _MOST_HEADER_BYTES = 100_000_000
 
 
-def open_shards(folder: Folder, config: Document) -> list[HeldFile]:
+def open_shards(folder: Folder, config: Document) -> list[MappedFile]:
     if (named := config.get("transformers_weights", str)) is not None:
         if not named.endswith((".safetensors", ".safetensors.index.json")):
             raise UnsupportedError(f"transformers_weights: {named!r} is not safetensors")
@@ -40,7 +41,7 @@ def open_shards(folder: Folder, config: Document) -> list[HeldFile]:
 class Safetensors(Mapping[str, Array]):
     """The tensors of some shards. Only those that are asked for have to make sense."""
 
-    def __init__(self, shards: list[HeldFile]) -> None:
+    def __init__(self, shards: list[MappedFile]) -> None:
         self._entries: dict[str, tuple[Document, Array]] = {}
         for shard in shards:
             length = int.from_bytes(shard.read(0, _LENGTH_BYTES), "little")

@@ -7,7 +7,8 @@ from devices.cache import DiskCache
 from devices.system.garbage import collecting_seldom
 from engine.families import REGISTERED
 from engine.files.documents import Document
-from engine.files.mapped import Folder, HeldFile
+from engine.files.folder import Folder
+from engine.files.mapped import MappedFile
 from engine.frontends.checkpoints.safetensors import Safetensors, open_shards
 from engine.frontends.sources import Source, release
 from engine.graph.guards import Samples
@@ -17,7 +18,7 @@ from engine.storage.saved import Portable
 
 
 class CheckpointSource(Source):
-    def __init__(self, file: HeldFile, folder: Folder, cache: DiskCache) -> None:
+    def __init__(self, file: MappedFile, folder: Folder, cache: DiskCache) -> None:
         self._file, self._folder = file, folder
         self._graph: Source | None = None
         self._config = Document.parse(file.read(0, file.size), file.label)
@@ -43,7 +44,7 @@ class CheckpointSource(Source):
     def close(self) -> None:
         self._graph = None
 
-    def files(self) -> tuple[HeldFile, Mapping[str, HeldFile]]:
+    def files(self) -> tuple[MappedFile, Mapping[str, MappedFile]]:
         """The config, and the other files by their names."""
         return self._file, self._folder.files
 

@@ -9,7 +9,8 @@ from onnx import helper, numpy_helper
 from devices.kernel.dtypes import STRING, Array
 from engine.errors import ModelError
 from engine.files.arrays import ALIGNMENT, bytes_of
-from engine.files.mapped import Folder, HeldFile
+from engine.files.folder import Folder
+from engine.files.mapped import MappedFile
 from engine.frontends.onnx.protos import dtype_of
 from engine.graph.inputs import unknown_name
 from engine.graph.ports import Port
@@ -57,7 +58,7 @@ def set_aside(arrays: Iterable[tuple[str, Array]], folder: Folder) -> list[onnx.
             if tensors[-1].external_data:
                 file.write(bytes_of(array).data)
         file.flush()
-        folder.files[_GIVEN] = HeldFile(file, "the model's weights")
+        folder.files[_GIVEN] = MappedFile(file, "the model's weights")
     return tensors
 
 

@@ -17,7 +17,7 @@ import engine.frontends.onnx.ops  # noqa: F401
 from devices.kernel.dtypes import Array
 from devices.kernel.symbolic import Dim, same
 from engine.errors import EngineError, ModelError, UnsupportedError
-from engine.files.mapped import Folder
+from engine.files.folder import Folder
 from engine.frontends.common.halves import widen_halves
 from engine.frontends.onnx.declared_types import declared_type
 from engine.frontends.onnx.protos import (

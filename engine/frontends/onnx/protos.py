@@ -11,7 +11,8 @@ from onnx import helper, numpy_helper
 
 from devices.kernel.dtypes import STRING, Array, DType
 from engine.errors import ModelError, WrongFileError
-from engine.files.mapped import Folder, HeldFile
+from engine.files.folder import Folder
+from engine.files.mapped import MappedFile
 from engine.frontends.onnx.wire import cut_weights, subgraph_depth
 from engine.graph.ports import Port
 
@@ -56,7 +57,7 @@ def parse_model(data: bytes | memoryview, label: str) -> onnx.ModelProto:
     return model
 
 
-def read_model(file: HeldFile, folder: Folder) -> tuple[onnx.ModelProto, dict[str, Array]]:
+def read_model(file: MappedFile, folder: Folder) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """As `detach_weights` gives it. Large weights are left in the file, and not copied."""
     whole = file.array()
     lean, cut = cut_weights(whole.data)

@@ -14,7 +14,7 @@ from devices.registry import get_backend, get_device
 from devices.system.garbage import collecting_seldom, trim_heap
 from devices.system.locks import COMPILE_LOCK
 from devices.system.mappings import drop_pages
-from devices.system.thread_pool import Crew
+from devices.system.thread_pool import ThreadPool
 from engine.config import HOST, Config
 from engine.errors import RunError
 from engine.files.arrays import detached
@@ -24,8 +24,8 @@ from engine.frontends.sources import Source, release, repinned
 from engine.graph.guards import NeedsInputs, Samples
 from engine.graph.nodes import Module
 from engine.graph.partition import Partition
-from engine.runtime.compilation.memory_budget import Fit
-from engine.runtime.compilation.variants import Family, Variant
+from engine.runtime.compilation.memory_budget import MemoryBudget
+from engine.runtime.compilation.variants import CallKind, Variant, Variants
 from engine.storage.caches import CarriedCache
 from engine.storage.programs import ProgramCache, with_constants
 from engine.vm.code import Code
@@ -51,7 +51,8 @@ class Compiler:
         self.source, self.config, self.arch, self.moves = source, config, arch, dict(moves)
         self.options: dict[str, Any] = {name: getattr(config, name) for name in OPTIONS}
         self._progress = progress
-        self.fit = Fit(source.description, config, arch, partial(_target, config, arch))
+        self.budget = MemoryBudget(source.description, config, arch, partial(_target, config, arch))
+        self.variants = Variants(self._listed)
         carried = source.machine_code() if isinstance(source, SavedSource) else {}
         self.cache = CarriedCache(config.cache_dir, config.cache_limit, carried)
         if config.precision != "fp32" and self.target(config.device).precision != config.precision:
@@ -74,10 +75,10 @@ class Compiler:
         """The code generator for a device; `arch` applies to those of the main device's kind."""
         return _target(self.config, self.arch, device)
 
-    def name_of(self, family: Family) -> str:
+    def name_of(self, kind: CallKind) -> str:
         """What its variants are stored under."""
-        partition = self.fit.partition
-        return f"{family} {partition.digest}" if partition else str(family)
+        partition = self.budget.partition
+        return f"{kind} {partition.digest}" if partition else str(kind)
 
     @contextmanager
     def reading(self) -> Iterator[Source]:
@@ -88,49 +89,64 @@ class Compiler:
             finally:
                 self.source.close()
 
-    def stored(self, family: Family) -> list[Variant]:
+    def first(self, kind: CallKind, is_late: bool = False) -> Variant | None:
+        """A kind's first variant, or None if there can be none before a call."""
+        with self.reading():
+            if variant := self.variants.oldest(kind) or self._build_blind(kind, is_late):
+                self.variants.pin(kind, variant)
+            return variant
+
+    def share_with(self, other: "Compiler") -> None:
+        """Keeps one store of variants with another of the same source, if they compile alike."""
+        if self.key == other.key:
+            self.programs = other.programs
+            if self.budget.settings == other.budget.settings:
+                self.variants = other.variants
+                self.budget = other.budget if self.budget.settings else self.budget
+
+    def _listed(self, kind: CallKind) -> list[Variant]:
         """Those in the program cache or in the saved file, newest first."""
         try:
-            self._settle(family, Samples())
+            self._settle(kind, Samples())
         except NeedsInputs:
             return []
-        return [self.fit.built.pop(family)] if family in self.fit.built else self._stored(family)
+        return [self.budget.built.pop(kind)] if kind in self.budget.built else self._stored(kind)
 
-    def build_blind(self, family: Family, is_late: bool = False) -> Variant | None:
+    def _build_blind(self, kind: CallKind, is_late: bool) -> Variant | None:
         """A variant for no call in particular, or None if tracing needs a call's inputs."""
-        if self._needs_inputs(family):
+        if self._needs_inputs(kind):
             return None
         try:
-            return (self.build_late if is_late else self.build)(family, Samples())
+            return (self.build_late if is_late else self.build)(kind, Samples())
         except NeedsInputs:
-            if self._is_cached(family):
-                self.programs.enlist(self.name_of(family))
+            if self._is_cached(kind):
+                self.programs.enlist(self.name_of(kind))
             return None
 
-    def build_late(self, family: Family, samples: Samples) -> Variant:
+    def build_late(self, kind: CallKind, samples: Samples) -> Variant:
         """`build`, for a model that is already loaded."""
-        if not (self.config.compile_after_load or family.interpreted):
+        if not (self.config.compile_after_load or kind.interpreted):
             raise RunError(
                 f"compile_after_load is off, and a new variant is needed: "
-                f"{samples.cause or family.describe()}. Run such inputs once with it on, as "
+                f"{samples.cause or kind.describe()}. Run such inputs once with it on, as "
                 "`engine compile --inputs` does"
             )
-        return self.build(family, samples)
+        return self.build(kind, samples)
 
-    def build(self, family: Family, samples: Samples) -> Variant:
+    def build(self, kind: CallKind, samples: Samples) -> Variant:
         with self.reading():
-            self._settle(family, samples)
-            if family in self.fit.built:
-                return self.fit.built.pop(family)
+            self._settle(kind, samples)
+            if kind in self.budget.built:
+                return self.budget.built.pop(kind)
             program: Code | Module
-            if family.interpreted:
-                program, _ = self._trace(family, samples)
+            if kind.interpreted:
+                program, _ = self._trace(kind, samples)
                 for value in program.constants():
                     value.data = None if value.data is None else detached(value.data)
             else:
-                code = self._lower(family, *self._trace(family, samples), self.fit.partition)
-                program = code = self._finished(family, code)
-                self._report(family, samples)
+                code = self._lower(kind, *self._trace(kind, samples), self.budget.partition)
+                program = code = self._finished(kind, code)
+                self._report(kind, samples)
                 if _is_large(code):
                     trim_heap()
         return Variant(lambda: program)
@@ -139,89 +155,94 @@ class Compiler:
         for index, device in enumerate(code.devices):
             self.target(device).compile(code.kernels(index), cache, self._progress)
 
-    def _report(self, family: Family, samples: Samples) -> None:
+    def _report(self, kind: CallKind, samples: Samples) -> None:
         name = self.source.description.name
-        _log.info("compiled a variant of %r: %s", name, samples.cause or family.describe())
+        _log.info("compiled a variant of %r: %s", name, samples.cause or kind.describe())
 
-    def _stored(self, family: Family) -> list[Variant]:
+    def _stored(self, kind: CallKind) -> list[Variant]:
         reads: list[Callable[[], Code | None]] = []
-        if self._is_cached(family):
-            names = self.programs.listed(self.name_of(family)) or ()
+        if self._is_cached(kind):
+            names = self.programs.listed(self.name_of(kind)) or ()
             reads += [partial(self.programs.load, name) for name in names]
         if isinstance(self.source, SavedSource):
-            sections = self.source.listed(self.key, self.name_of(family))
+            sections = self.source.listed(self.key, self.name_of(kind))
             reads += [partial(self.source.load, section, self.programs) for section in sections]
         return list(map(Variant, reads))
 
-    def _needs_inputs(self, family: Family) -> bool:
-        return self._is_cached(family) and self.programs.listed(self.name_of(family)) == []
+    def _needs_inputs(self, kind: CallKind) -> bool:
+        return self._is_cached(kind) and self.programs.listed(self.name_of(kind)) == []
 
-    def _settle(self, family: Family, samples: Samples) -> None:
+    def _settle(self, kind: CallKind, samples: Samples) -> None:
         """Decides, once for all variants, what goes to which device."""
-        if self.fit.is_settled:
+        if self.budget.is_settled:
             return
         with COMPILE_LOCK:
-            fit, subject = self.fit, self.fit.subject(family, samples)
+            budget, subject = self.budget, self.budget.subject(kind, samples)
             codes = (variant.program for variant in reversed(self._stored(subject)))
             whole = next((code for code in codes if isinstance(code, Code)), None)
-            if fit.is_settled or (whole is not None and fit.accept(whole)):
+            if budget.is_settled or (whole is not None and budget.accept(whole)):
                 return
             disk = DiskCache(self.cache.directory, self.cache.limit)
-            key = f"partition {self.source.identity} {self.key} {subject} {fit.key()}"
+            key = f"partition {self.source.identity} {self.key} {subject} {budget.key()}"
             is_cached = self._is_cached(subject)
-            if is_cached and fit.recall(disk.get(key)):
+            if is_cached and budget.recall(disk.get(key)):
                 return
             if samples.inputs is None and self._needs_inputs(subject):
                 raise NeedsInputs("the model is divided at its first call")
             with self.reading():
-                module, lent = self._trace(subject, samples)
-                code = fit.search(module, partial(self._lower, subject, module, lent), whole)
+                module, donated = self._trace(subject, samples)
+                code = budget.search(module, partial(self._lower, subject, module, donated), whole)
                 del module
                 if code is not whole:
                     code = self._finished(subject, code)
                     self._report(subject, samples)
-                    fit.built[subject] = Variant(lambda: code)
-            if is_cached and fit.partition is not None:
-                disk.put(key, fit.record())
+                    budget.built[subject] = Variant(lambda: code)
+            if is_cached and budget.partition is not None:
+                disk.put(key, budget.record())
 
-    def _trace(self, family: Family, samples: Samples) -> tuple[Module, frozenset[str]]:
+    def _trace(self, kind: CallKind, samples: Samples) -> tuple[Module, frozenset[str]]:
         """The module, and the parameters that it may write to."""
-        module = repinned(self.source.trace(samples, family.overridden), self.moves)
-        module = module.giving(family.wanted) if family.wanted else module
-        if family.carrying is None:
+        module = repinned(self.source.trace(samples, kind.overridden), self.moves)
+        module = module.giving(kind.wanted) if kind.wanted else module
+        if kind.carrying is None:
             return module, frozenset()
         from engine.passes.inplace_cache import for_stream
 
-        return for_stream(module, family.carrying)
+        return for_stream(module, kind.carrying)
 
     def _lower(
-        self, family: Family, module: Module, lent: frozenset[str], partition: Partition | None
+        self, kind: CallKind, module: Module, donated: frozenset[str], partition: Partition | None
     ) -> Code:
         from engine.lowering.compiler import compile_module
 
         return compile_module(
-            module, self.config, arch=self.arch, split=family.split, lent=lent, partition=partition
+            module,
+            self.config,
+            arch=self.arch,
+            split=kind.split,
+            donated=donated,
+            partition=partition,
         )
 
-    def _finished(self, family: Family, code: Code) -> Code:
+    def _finished(self, kind: CallKind, code: Code) -> Code:
         """Stores the code and its weights while its kernels are compiled."""
         self.source.close()
         if _is_large(code):
             gc.collect()  # The graph has cycles, which hold the original weights.
             drop_pages(constant.array for constant in code.constants)
-        with Crew() as crew:
-            if self._is_cached(family):
-                keep = partial(self.programs.store, self.name_of(family), code, crew.poll)
+        with ThreadPool() as pool:
+            if self._is_cached(kind):
+                keep = partial(self.programs.store, self.name_of(kind), code, pool.poll)
             else:
                 keep = partial(with_constants, code, detached)
-            kept = crew.start(keep)
+            kept = pool.start(keep)
             self.compile_kernels(code, self.cache)
             return kept.result()
 
-    def _is_cached(self, family: Family) -> bool:
+    def _is_cached(self, kind: CallKind) -> bool:
         # Nothing can tell whether a user's operator still means what it did.
         is_stable = USER_DOMAINS.isdisjoint(self.source.description.domains)
-        return is_stable and self.source.identity is not None and not family.interpreted
+        return is_stable and self.source.identity is not None and not kind.interpreted
 
 
 def _is_large(code: Code) -> bool:

@@ -14,7 +14,7 @@ from engine.files.mapped import PathLike
 from engine.frontends.sources import Source
 from engine.runtime.compilation import pickling, saving
 from engine.runtime.compilation.compiler import Compiler
-from engine.runtime.compilation.variants import Family, Variant, Variants
+from engine.runtime.compilation.variants import CallKind
 from engine.vm.code import Code
 
 if TYPE_CHECKING:
@@ -43,12 +43,11 @@ class Executable:
         self.source, self.config, self.arch = source, config, arch
         self.description = source.description
         self.compiler = Compiler(source, config, arch, progress, moves or {})
-        self.variants = Variants(self.compiler.stored)
 
     @property
     def code(self) -> Code | None:
         """The bytecode for the usual call, or None if it depends on the inputs of a call."""
-        variant = self.usual(Family())
+        variant = self.compiler.first(CallKind())
         return variant.program if variant and isinstance(variant.program, Code) else None
 
     @property
@@ -72,25 +71,11 @@ class Executable:
         `constants`. If `constants` is a path here, they are written there. A `portable` file has
         nothing compiled, so it holds the weights once, and compiles where it is first loaded.
         """
-        saving.save(self.compiler, None if portable else self.variants, path, late_bound, constants)
+        saving.save(self.compiler, path, late_bound, constants, portable)
 
     def target(self, device: str) -> Target:
         """The code generator for a device."""
         return self.compiler.target(device)
-
-    def usual(self, family: Family, is_late: bool = False) -> Variant | None:
-        """A family's first variant, or None if there can be none before a call."""
-        with self.compiler.reading():
-            return self.variants.first(family, lambda: self.compiler.build_blind(family, is_late))
-
-    def share_with(self, other: Executable) -> None:
-        """Keeps one store of variants with another of the same source, if they compile alike."""
-        ours, theirs = self.compiler, other.compiler
-        if ours.key == theirs.key:
-            ours.programs = theirs.programs
-            if ours.fit.settings == theirs.fit.settings:
-                self.variants = other.variants
-                ours.fit = theirs.fit if ours.fit.settings else ours.fit
 
     def __reduce__(self) -> tuple[Any, ...]:
         data = pickling.of_source(self.source), pickling.of_config(self.config)

@@ -1,10 +1,10 @@
 """Turns what a caller names as a model into a source, and that into an executable."""
 
 import os
+import posixpath
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from devices.cache import DiskCache
@@ -12,8 +12,9 @@ from devices.device import Progress
 from devices.registry import get_device
 from engine.config import Config, resolve
 from engine.errors import ConfigError, ModelError
-from engine.files.hub import SCHEME, HubFolder, Repository
-from engine.files.mapped import Folder, HeldFile, PathLike
+from engine.files.folder import Folder
+from engine.files.hub import SCHEME, locate
+from engine.files.mapped import MappedFile, PathLike
 from engine.frontends.file_types import SAVED_SUFFIX, source_in
 from engine.frontends.saved import Constants, SavedSource
 from engine.frontends.sources import ModuleSource, Source
@@ -26,7 +27,7 @@ from engine.storage.container import Container, is_container
 class Opened(NamedTuple):
     """A model's file, and the folder that has its external data."""
 
-    file: HeldFile
+    file: MappedFile
     folder: Folder
 
 
@@ -80,7 +81,7 @@ def open_executable(
         chosen = replace(chosen, **kept)
     executable = Executable(source, chosen, arch, progress)
     if isinstance(model, Executable):
-        executable.share_with(model)
+        executable.compiler.share_with(model.compiler)
     return executable
 
 
@@ -108,22 +109,23 @@ def _open_source(
 
 
 def _names_saved_file(model: object) -> bool:
-    if not isinstance(model, str | os.PathLike) or (name := os.fsdecode(model)).startswith(SCHEME):
-        return False
-    return name.lower().endswith(SAVED_SUFFIX) and not os.path.isdir(os.path.expanduser(name))
+    """Whether it is a local file's path, with the suffix."""
+    name = os.fsdecode(model) if isinstance(model, str | os.PathLike) else SCHEME
+    is_local = not name.startswith(SCHEME) and not os.path.isdir(os.path.expanduser(name))
+    return is_local and name.lower().endswith(SAVED_SUFFIX)
 
 
 def open_files(model: object) -> Opened:
     if isinstance(model, Opened):
         return model
     if isinstance(model, bytes | bytearray | memoryview):
-        return Opened(HeldFile(bytes(model)), Folder(None))
+        return Opened(MappedFile(bytes(model)), Folder(None))
     if isinstance(model, str | os.PathLike):
-        if (name := model_file(model)).startswith(SCHEME):
-            return Opened(HeldFile((folder := HubFolder(name)).model, name), folder)
-        return Opened(HeldFile(Path(name)), Folder(Path(name).parent, Path(name).name))
+        file_system, path = locate(name := model_file(model))
+        folder = Folder(*posixpath.split(path), file_system)
+        return Opened(MappedFile(file_system.fetch(path), name), folder)
     if hasattr(model, "SerializeToString"):
-        return Opened(HeldFile(model.SerializeToString()), Folder(None))
+        return Opened(MappedFile(model.SerializeToString()), Folder(None))
     if is_pytorch(model):
         raise ModelError("a PyTorch module goes to engine.load, whose model has the `executable`")
     kinds = "a path, bytes, a ModelProto, a Builder's module() or an Executable"
@@ -132,13 +134,9 @@ def open_files(model: object) -> Opened:
 
 def model_file(name: PathLike) -> str:
     """The path or the address itself, unless that is a folder's: then that of its model."""
-    name = os.fsdecode(name)
-    if name.startswith(SCHEME):
-        is_folder = "." not in Repository.parse(name)[1].rpartition("/")[2]
-    else:
-        is_folder = os.path.isdir(os.path.expanduser(name))
-    if not is_folder:
-        return name
+    file_system, path = locate(name)
+    if not file_system.is_folder(path):
+        return os.fsdecode(name)
     from engine.frontends.folders import ModelFiles  # A start from a file has no need of it.
 
     return ModelFiles(name).model

@@ -13,8 +13,13 @@ from engine.graph.guards import Samples
 from engine.graph.nodes import Module
 from engine.graph.partition import Partition
 from engine.graph.ports import Description, Signature
-from engine.runtime.compilation.shape_profile import Calls, Purpose, check_names, planned_calls
-from engine.runtime.compilation.variants import Family, Variant
+from engine.runtime.compilation.shape_profile import (
+    Calls,
+    GeneratorProfile,
+    check_names,
+    planned_calls,
+)
+from engine.runtime.compilation.variants import CallKind, Variant
 from engine.vm.analysis.memory_estimate import Need, needs_of, weight_bytes
 from engine.vm.code import Code
 from memory import OutOfMemoryError, PolicyAllocator
@@ -28,7 +33,7 @@ _UNBOUNDED = 1 << 62
 _MOST_LISTED = 3
 
 
-class Fit:
+class MemoryBudget:
     """It is settled before the first variant is built, and then holds for all of them."""
 
     def __init__(
@@ -51,19 +56,19 @@ class Fit:
         #: All that a partition depends on, apart from the hardware; None if there can be none.
         self.settings = (config.overflow, config.max_shapes, limits) if overflows else None
         self.is_settled = not overflows
-        self.purpose: Purpose | None = None
+        self.purpose: GeneratorProfile | None = None
         self.partition: Partition | None = None
         #: By device, once a plan is known to fit.
         self.planned: dict[str, Need] = {}
         #: The variant that the search has compiled, until it is asked for.
-        self.built: dict[Family, Variant] = {}
+        self.built: dict[CallKind, Variant] = {}
         self._budgets: dict[str, int | None] = {}
 
     @property
     def calls(self) -> Calls:
         return planned_calls(self._signature, self._given, self.purpose)
 
-    def budget(self, name: str) -> int | None:
+    def limit(self, name: str) -> int | None:
         """The most that a device's allocator may hold, as it was when first asked."""
         if name not in self._budgets:
             if (free := self._free(name)) is not None:
@@ -77,15 +82,15 @@ class Fit:
         targets = list(map(self._target, code.devices))
         return dict(zip(code.devices, needs_of(code, targets, *self.calls)))
 
-    def subject(self, family: Family, samples: Samples) -> Family:
-        """The family to plan for. A call gives the shapes of inputs that declare none."""
+    def subject(self, kind: CallKind, samples: Samples) -> CallKind:
+        """The kind to plan for. A call gives the shapes of inputs that declare none."""
         if samples.inputs is None:
-            return Family(carrying=self.purpose.carrying if self.purpose else None)
+            return CallKind(carrying=self.purpose.carrying if self.purpose else None)
         for port in self._signature.inputs:
             shape = getattr(samples.inputs.get(port.name), "shape", None)
             if port.shape is None and shape is not None:
                 self._given.setdefault(port.name, shape)
-        return family._replace(split=False, wanted=())
+        return kind._replace(split=False, wanted=())
 
     def accept(self, whole: Code) -> bool:
         """Settles on code that is not divided, if it fits."""
@@ -143,7 +148,7 @@ class Fit:
         """What a record is kept under. Other GPUs are not asked, as that would open them."""
         shapes = [(sorted(call.shapes.items()), call.capacity) for call in self.calls]
         cores = self._config.threads, usable_cores()
-        return repr((self.settings, self.budget(self._config.device), shapes, cores))
+        return repr((self.settings, self.limit(self._config.device), shapes, cores))
 
     def record(self) -> bytes:
         assert self.partition is not None
@@ -178,7 +183,7 @@ class Fit:
 
     def tell(self, name: str, context: Context) -> None:
         """Keeps a context to the plan. One that is undivided may use the margin for a large run."""
-        if name in self.planned and (budget := self.budget(name)) is not None:
+        if name in self.planned and (budget := self.limit(name)) is not None:
             context.expect(self.planned[name].peak, budget, self.planned[name].captured)
             if self.partition is not None and isinstance(context.allocator, PolicyAllocator):
                 context.allocator.limit = budget
@@ -215,14 +220,14 @@ class Fit:
         return list(dict.fromkeys([self._config.device, *names]))
 
     def _hardware(self) -> str:
-        return repr([(name, self.budget(name), self._target(name).key) for name in self._order])
+        return repr([(name, self.limit(name), self._target(name).key) for name in self._order])
 
     def _free(self, name: str) -> int | None:
         is_absent = self._arch is not None and (name != HOST or self._config.device == HOST)
         return None if is_absent else get_device(name).free_bytes()
 
     def _room(self, name: str) -> int:
-        return _UNBOUNDED if (budget := self.budget(name)) is None else budget
+        return _UNBOUNDED if (budget := self.limit(name)) is None else budget
 
     def _fits(self, needs: Mapping[str, Need]) -> bool:
         return all(need.peak <= self._room(name) for name, need in needs.items())

@@ -7,7 +7,8 @@ from typing import Any
 from devices.cache import DiskCache
 from engine import _restore
 from engine.config import Config
-from engine.files.mapped import Folder, HeldFile
+from engine.files.folder import Folder
+from engine.files.mapped import MappedFile
 from engine.frontends.checkpoints.source import CheckpointSource
 from engine.frontends.file_types import source_in
 from engine.frontends.saved import SavedSource
@@ -25,11 +26,15 @@ def of_source(source: Source) -> Any:
     """A source of any other kind is left to pickle itself."""
     if isinstance(source, OnnxSource | CheckpointSource):
         file, beside = source.files()
-        return "model", file.plain(), {location: data.plain() for location, data in beside.items()}
+        return (
+            "model",
+            file.pickled(),
+            {location: data.pickled() for location, data in beside.items()},
+        )
     if isinstance(source, SavedSource):
         file, constants = source.files()
-        supplied = constants.plain() if isinstance(constants, HeldFile) else constants
-        return "saved", file.plain(), supplied
+        supplied = constants.pickled() if isinstance(constants, MappedFile) else constants
+        return "saved", file.pickled(), supplied
     return ("module", source.encoded()) if isinstance(source, ModuleSource) else source
 
 
@@ -39,16 +44,16 @@ def source_from(data: Any, config: Config) -> Source:
     kind, first, *rest = data
     if kind == "module":
         return ModuleSource.decoded(first)
-    file, (second,) = HeldFile.from_plain(*first), rest
+    file, (second,) = MappedFile.unpickled(*first), rest
     if kind == "saved":
         is_arrays = isinstance(second, dict)
-        constants = second if is_arrays else HeldFile.from_plain(*second)
+        constants = second if is_arrays else MappedFile.unpickled(*second)
         return SavedSource(file, constants, config.cache_dir)
-    beside = {location: HeldFile.from_plain(*held) for location, held in second.items()}
+    beside = {location: MappedFile.unpickled(*held) for location, held in second.items()}
     return _model_source(file, beside, config)
 
 
-def _model_source(file: HeldFile, beside: dict[str, HeldFile], config: Config) -> Source:
+def _model_source(file: MappedFile, beside: dict[str, MappedFile], config: Config) -> Source:
     return source_in(file, _Pickled(beside), DiskCache(config.cache_dir, config.cache_limit))
 
 
@@ -82,11 +87,11 @@ class ConvV1:
 class _Pickled(Folder):
     """A folder that has only the files that were open in it."""
 
-    def __init__(self, files: dict[str, HeldFile]) -> None:
+    def __init__(self, files: dict[str, MappedFile]) -> None:
         super().__init__(None)
         self._kept = files
 
-    def open(self, location: str) -> HeldFile:
+    def open(self, location: str) -> MappedFile:
         if location in self._kept:
             self.files[location] = self._kept[location]
         return super().open(location)

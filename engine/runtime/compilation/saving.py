@@ -6,7 +6,7 @@ from pathlib import Path
 from engine.errors import ConfigError
 from engine.files.mapped import PathLike
 from engine.runtime.compilation.compiler import Compiler
-from engine.runtime.compilation.variants import Family, Variants
+from engine.runtime.compilation.variants import CallKind
 from engine.storage import saved
 from engine.storage.caches import RecordingCache
 from engine.vm.code import Code
@@ -14,10 +14,10 @@ from engine.vm.code import Code
 
 def save(
     compiler: Compiler,
-    variants: Variants | None,
     path: PathLike,
     late_bound: int | None,
     constants: PathLike | None,
+    portable: bool,
 ) -> None:
     if late_bound is not None and (type(late_bound) is not int or late_bound < 0):
         raise ConfigError(f"late_bound: expected a number of bytes, not {late_bound!r}")
@@ -26,7 +26,7 @@ def save(
     if constants is not None and os.path.realpath(constants) == os.path.realpath(path):
         raise ConfigError("the constants need a file of their own")
     with compiler.reading() as source:
-        codes = [] if variants is None else _codes(compiler, variants)
+        codes = [] if portable else _codes(compiler)
         recorder = RecordingCache(compiler.cache)
         for _, code in codes:
             compiler.compile_kernels(code, recorder)
@@ -39,12 +39,14 @@ def save(
         )
 
 
-def _codes(compiler: Compiler, variants: Variants) -> list[tuple[str, Code]]:
-    usual = variants.first(Family(), lambda: compiler.build_blind(Family()))
-    # A reader takes the last of a family for its oldest.
-    kept = [(f, v) for f, known in list(variants.known.items()) for v in known if v != usual]
+def _codes(compiler: Compiler) -> list[tuple[str, Code]]:
+    usual = compiler.first(CallKind())
+    # A reader takes the last of a kind for its oldest.
+    kept = [
+        (f, v) for f, known in list(compiler.variants.known.items()) for v in known if v != usual
+    ]
     return [
-        (compiler.name_of(family), variant.program)
-        for family, variant in (*kept, (Family(), usual))
-        if variant and not family.split and isinstance(variant.program, Code)
+        (compiler.name_of(kind), variant.program)
+        for kind, variant in (*kept, (CallKind(), usual))
+        if variant and not kind.split and isinstance(variant.program, Code)
     ]

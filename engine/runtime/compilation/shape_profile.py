@@ -5,12 +5,10 @@ from typing import NamedTuple
 
 from engine.errors import ConfigError
 from engine.graph import sampling
-from engine.graph.carrying import Carrying
+from engine.graph.carrying import Carrying, capacity_for, pair
 from engine.graph.inputs import unknown_name
 from engine.graph.partition import Call
 from engine.graph.ports import Port, Signature
-from engine.runtime.streams.initial_state import pair
-from engine.runtime.streams.state_tensors import capacity_for
 
 #: The most tokens in one step, so that the memory for a prompt does not grow with its length.
 PREFILL_CHUNK = 256
@@ -22,7 +20,7 @@ _VOCABULARY = 1 << 18
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-class Purpose(NamedTuple):
+class GeneratorProfile(NamedTuple):
     """A generator's: the steps that it takes, and the most tokens that its model can see."""
 
     carrying: Carrying
@@ -53,7 +51,7 @@ def check_names(signature: Signature, given: Shapes) -> None:
             raise ConfigError(f"max_shapes: {name!r} is one size, so give one number")
 
 
-def planned_calls(signature: Signature, given: Shapes, purpose: Purpose | None) -> Calls:
+def planned_calls(signature: Signature, given: Shapes, purpose: GeneratorProfile | None) -> Calls:
     """A size that is not `given` follows one that is, if that has the same name or role."""
     try:
         pairs = dict(purpose.carrying.pairs) if purpose else pair(signature, None)

@@ -20,7 +20,7 @@ R = TypeVar("R")
 _MOST_ATTEMPTS = 6
 
 
-class Family(NamedTuple):
+class CallKind(NamedTuple):
     """The calls that one variant could serve, if its guards held."""
 
     overridden: tuple[str, ...] = ()
@@ -63,40 +63,40 @@ class Variant:
 
 
 class Variants:
-    """`stored` lists those of a family that need no compiling, newest first."""
+    """`stored` lists those of a kind that need no compiling, newest first."""
 
-    def __init__(self, stored: Callable[[Family], Sequence[Variant]]) -> None:
+    def __init__(self, stored: Callable[[CallKind], Sequence[Variant]]) -> None:
         self._stored = stored
-        #: Each family's, the most recently used first. Readers need no lock: a tuple never changes.
-        self.known: dict[Family, tuple[Variant, ...]] = {}
-        self._first: dict[Family, Variant] = {}
+        #: Each kind's, the most recently used first. Readers need no lock: a tuple never changes.
+        self.known: dict[CallKind, tuple[Variant, ...]] = {}
+        self._first: dict[CallKind, Variant] = {}
 
-    def of(self, family: Family) -> tuple[Variant, ...]:
-        if (known := self.known.get(family)) is not None:
+    def of(self, kind: CallKind) -> tuple[Variant, ...]:
+        if (known := self.known.get(kind)) is not None:
             return known
         with COMPILE_LOCK:
-            if len(self.known) >= MOST_VARIANTS and family not in self.known:
+            if len(self.known) >= MOST_VARIANTS and kind not in self.known:
                 for old in [key for key in list(self.known) if key not in self._first][:1]:
                     del self.known[old]
-            return self.known.setdefault(family, tuple(self._stored(family)))
+            return self.known.setdefault(kind, tuple(self._stored(kind)))
 
-    def first(self, family: Family, build: Callable[[], Variant | None]) -> Variant | None:
-        """The oldest of a family, which from now on is always kept."""
-        if family not in self._first:
-            with COMPILE_LOCK:
-                found = (v for v in reversed(self.of(family)) if v.program is not None)
-                if (variant := next(found, None) or build()) is None:
-                    return None
-                if variant not in self.of(family):
-                    self._promote(family, variant)
-                self._first.setdefault(family, variant)
-        return self._first[family]
+    def oldest(self, kind: CallKind) -> Variant | None:
+        """The first that was built of a kind, if it can still be read."""
+        if kind in self._first:
+            return self._first[kind]
+        return next((v for v in reversed(self.of(kind)) if v.program is not None), None)
+
+    def pin(self, kind: CallKind, variant: Variant) -> None:
+        """Makes it the oldest, which is never dropped."""
+        if kind not in self._first and variant not in self.of(kind):
+            self._promote(kind, variant)
+        self._first.setdefault(kind, variant)
 
     def run(
         self,
-        family: Family,
+        kind: CallKind,
         attempt: Callable[[Variant], R],
-        build: Callable[[Family, Samples], Variant],
+        build: Callable[[CallKind, Samples], Variant],
         inputs: Callable[[], Mapping[str, Any]],
     ) -> R:
         """Returns `attempt` of the first variant whose guards hold, building one if none does.
@@ -104,7 +104,7 @@ class Variants:
         `inputs` gives the call's inputs in host memory.
         """
         failures = []
-        tried = self.of(family)
+        tried = self.of(kind)
         for variant in tried:
             try:
                 result = attempt(variant)
@@ -112,7 +112,7 @@ class Variants:
                 failures.append(failure.with_traceback(None))
             else:
                 if failures:
-                    self._promote(family, variant)
+                    self._promote(kind, variant)
                 return result
         samples = Samples(inputs())
         number = 0
@@ -122,27 +122,27 @@ class Variants:
                 sizes={s: size for failure in failures for s, size in failure.sizes.items()},
                 refuted=frozenset(f.condition for f in failures if f.condition is not None),
                 general=number == _MOST_ATTEMPTS,
-                cause=failures[-1].describe() if failures else family.describe(),
+                cause=failures[-1].describe() if failures else kind.describe(),
             )
             try:
                 with COMPILE_LOCK:
                     # While this call waited, another may have compiled just what it needs.
-                    untried = [other for other in self.of(family) if other not in tried]
+                    untried = [other for other in self.of(kind) if other not in tried]
                     number += not untried
-                    variant = untried[0] if untried else build(family, samples)
-                    self._promote(family, variant)
+                    variant = untried[0] if untried else build(kind, samples)
+                    self._promote(kind, variant)
                 tried = (*tried, variant)
                 return attempt(variant)
             except Respecialise as failure:
                 failures.append(failure.with_traceback(None))
         raise UnsupportedError(f"{failures[-1].site}: a rank or an axis changes during the run")
 
-    def _promote(self, family: Family, variant: Variant) -> None:
-        others = [other for other in self.of(family) if other is not variant]
-        self.known[family] = (variant, *others[: MOST_VARIANTS - 1])
+    def _promote(self, kind: CallKind, variant: Variant) -> None:
+        others = [other for other in self.of(kind) if other is not variant]
+        self.known[kind] = (variant, *others[: MOST_VARIANTS - 1])
 
 
-def family_of(signature: Signature, prepared: Mapping[str, Any], usual: Family) -> Family:
+def kind_of(signature: Signature, prepared: Mapping[str, Any], usual: CallKind) -> CallKind:
     """That of a call, which is `usual` if it overrides nothing and every rank is declared."""
     overridden = [port for port in signature.overridable if port.name in prepared]
     ranks = tuple(

@@ -67,7 +67,7 @@ class Binding:
 
     def advise(self, error: OutOfMemoryError) -> None:
         """Has the error name the settings that would make room."""
-        error.advice = error.advice or self._executable.compiler.fit.advice()
+        error.advice = error.advice or self._executable.compiler.budget.advice()
 
     def to_host(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -95,12 +95,12 @@ class Binding:
     def _load(self, code: Code) -> Runner:
         if not all(map(is_registered, code.host_functions())):
             _register_host_functions()
-        fit = self._executable.compiler.fit
+        budget = self._executable.compiler.budget
         if not self._runners:
-            fit.check(code)
+            budget.check(code)
         contexts = [self.context(name) for name in code.devices]
         for name, context in zip(code.devices, contexts):
-            fit.tell(name, context)
+            budget.tell(name, context)
         constants = [self._constant(code, constant) for constant in code.constants]
         machine = Machine(code, contexts, self._executable.config.max_call_depth, constants)
         drop_pages(constant.array for constant in code.constants if constant.device != code.host)

@@ -1,19 +1,14 @@
-"""Which outputs a stream feeds back to which inputs, and the shapes that they start with."""
+"""The shapes that a stream's carried tensors start with, and which of their axes grow."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from devices.kernel.dtypes import DType
 from devices.kernel.symbolic import Dim, symbols_of
-from engine.errors import ConfigError, InputError
-from engine.graph.inputs import unknown_name
+from engine.errors import InputError
 from engine.graph.ports import Port, Signature
 from engine.graph.types import TensorType, Type
-
-#: How exporters name a decoder's cache, as output and input.
-_USUAL = {"present.*": "past_key_values.*", "present_*": "past_*"}
 
 
 @dataclass(frozen=True)
@@ -36,53 +31,6 @@ class Carried:
             remedy = "give its first value with stream.reset(state)"
             raise InputError(f"the shape of the carried {self.input!r} is not declared; {remedy}")
         return tuple(s if isinstance(s, int) else feed[s[0]].shape[s[1]] for s in self.start)
-
-
-def pair(signature: Signature, carry: Mapping[str, str] | None) -> dict[str, str]:
-    """The input of each carried output, with every `*` filled in."""
-    inputs = {port.name: port for port in signature.inputs}
-    if carry is None:
-        found = {o: i for usual in _USUAL.items() for o, i in _matches(signature, *usual)}
-        pairs = {output: name for output, name in found.items() if name in inputs}
-        if not pairs:
-            raise ConfigError(
-                "no output present.* goes with an input past_key_values.*; "
-                "say what is carried, with carry={output: input}"
-            )
-    elif isinstance(carry, Mapping) and all(isinstance(s, str) for p in carry.items() for s in p):
-        pairs = {}
-        for output, name in carry.items():
-            if output.count("*") != name.count("*"):
-                raise ConfigError(f"carry: {output!r} and {name!r} differ in their count of *")
-            if not (matches := _matches(signature, output, name)):
-                raise ConfigError(f"carry: {unknown_name('output', output, signature.outputs)}")
-            pairs |= matches
-    else:
-        raise ConfigError(f"carry: expected a dict from output to input names, not {carry!r}")
-    if not pairs:
-        raise ConfigError("carry: it names nothing to carry")
-    outputs, seen = {port.name: port for port in signature.outputs}, set()
-    for output, name in pairs.items():
-        if name not in inputs:
-            raise ConfigError(f"carry: {unknown_name('input', name, signature.inputs)}")
-        if name in seen:
-            raise ConfigError(f"carry: two outputs go to the input {name!r}")
-        seen.add(name)
-        given, taken = outputs[output], inputs[name]
-        if not taken.type.startswith("tensor(") or taken.dtype is None:
-            raise ConfigError(f"carry: {name!r} is {taken}, and only tensors can be carried")
-        if given.dtype is not None and given.type != taken.type:
-            raise ConfigError(f"carry: {output!r} is {given}, and {name!r} takes {taken}")
-    return pairs
-
-
-def _matches(signature: Signature, output: str, name: str) -> list[tuple[str, str]]:
-    pattern = re.compile("(.*)".join(map(re.escape, output.split("*"))), re.DOTALL)
-    return [
-        (match[0], "".join(a + b for a, b in zip(name.split("*"), (*match.groups(), ""))))
-        for port in signature.outputs
-        if (match := pattern.fullmatch(port.name))
-    ]
 
 
 def describe(

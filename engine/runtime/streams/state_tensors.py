@@ -10,15 +10,14 @@ from devices.device import Context, counters
 from devices.kernel.dtypes import STRING, Array, DType, on_host_only
 from devices.tensor import AnyTensor, Tensor
 from engine.config import HOST
+from engine.graph.carrying import capacity_for
 from memory import OutOfMemoryError
-
-_LEAST_CAPACITY = 32
 
 Box = tuple[range, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Held:
+class StateTensor:
     """One carried tensor. With an `axis` it is a buffer, of which `length` positions are in use.
 
     A buffer belongs to one stream, and is written to. Any other tensor never changes.
@@ -50,11 +49,7 @@ def within(box: Box, axis: int, start: int, stop: int) -> Box:
     return (*box[:axis], range(start, stop), *box[axis + 1 :])
 
 
-def capacity_for(length: int) -> int:
-    return max(_LEAST_CAPACITY, 1 << (length - 1).bit_length())
-
-
-class Mover:
+class StateCopier:
     """Makes and copies held tensors. `context` gives that of a device, by its name."""
 
     def __init__(
@@ -64,44 +59,44 @@ class Mover:
 
     def blank(
         self, device: str, dtype: DType, shape: tuple[int, ...], axis: int | None, capacity: int = 0
-    ) -> Held:
+    ) -> StateTensor:
         """Contents that are not defined: with an `axis`, a buffer of at least `capacity`."""
         context = self._context(HOST if on_host_only(dtype) else device)
         try:
             if axis is None:
-                return Held(context.empty(dtype, shape))
+                return StateTensor(context.empty(dtype, shape))
             room = resized(shape, axis, capacity or capacity_for(shape[axis]))
-            return Held(context.sparse(dtype, room), axis, shape[axis])
+            return StateTensor(context.sparse(dtype, room), axis, shape[axis])
         except OutOfMemoryError as error:
             self._advise(error)
             raise
 
     def duplicate(
-        self, held: Held, axis: int | None, capacity: int = 0, device: str | None = None
-    ) -> Held:
+        self, held: StateTensor, axis: int | None, capacity: int = 0, device: str | None = None
+    ) -> StateTensor:
         made = self.blank(device or held.device, held.tensor.dtype, held.shape, axis, capacity)
         self.copy(made, held.box, held, held.box)
         return made
 
-    def to_host(self, held: Held) -> Array:
+    def to_host(self, held: StateTensor) -> Array:
         """A copy of the part that is in use."""
         array = held.tensor
         if isinstance(array, Tensor):
             array = self._context(array.device).to_host(array)
         return np.array(array[_slices(held.box)], array.dtype, order="C")
 
-    def zero(self, held: Held, box: Box) -> None:
+    def zero(self, held: StateTensor, box: Box) -> None:
         dtype, shape = held.tensor.dtype, tuple(map(len, box))
         if isinstance(held.tensor, np.ndarray):
             held.tensor[_slices(box)] = "" if dtype == STRING else 0
         else:
             self._copy(held, box, np.zeros(shape, dtype), tuple(map(range, shape)))
 
-    def copy(self, target: Held, to: Box, source: Held, box: Box) -> None:
+    def copy(self, target: StateTensor, to: Box, source: StateTensor, box: Box) -> None:
         counters["state_bytes_copied"] += math.prod(map(len, box)) * source.tensor.dtype.itemsize
         self._copy(target, to, source.tensor, box)
 
-    def _copy(self, target: Held, to: Box, source: AnyTensor, box: Box) -> None:
+    def _copy(self, target: StateTensor, to: Box, source: AnyTensor, box: Box) -> None:
         if not all(box):
             return
         if isinstance(target.tensor, np.ndarray):
@@ -116,14 +111,14 @@ class Mover:
             context.copy_into(new, old)
 
 
-def leading(held: Held, count: int) -> Held:
+def leading(held: StateTensor, count: int) -> StateTensor:
     """The same memory, cut short along the first axis."""
     x = held.tensor
     shape = resized(x.shape, 0, count)
     part = (
         type(x)(x.device, x.base, x.address, x.dtype, shape) if isinstance(x, Tensor) else x[:count]
     )
-    return Held(part, held.axis, held.length)
+    return StateTensor(part, held.axis, held.length)
 
 
 def _slices(box: Box) -> tuple[slice, ...]:

@@ -14,20 +14,20 @@ from devices.kernel.symbolic import Dim, Shape, substitute
 from devices.tensor import Tensor
 from engine.errors import ConfigError, InputError, RunError
 from engine.graph import sampling
-from engine.graph.carrying import NO_ROOM, NOT_BACKED_UP, STEP, Carrying
+from engine.graph.carrying import NO_ROOM, NOT_BACKED_UP, STEP, Carrying, capacity_for
 from engine.graph.guards import Respecialise
 from engine.graph.inputs import is_plain, prepare, ready, unknown_name
 from engine.graph.ports import Signature
 from engine.graph.site import Site
 from engine.graph.types import TensorType, Type
 from engine.runtime.compilation.executable import Executable
-from engine.runtime.compilation.variants import Family, Variant, family_of
+from engine.runtime.compilation.variants import CallKind, Variant, kind_of
 from engine.runtime.execution.binding import Binding, Runner, types_of
 from engine.runtime.streams.initial_state import describe
-from engine.runtime.streams.state_tensors import Box, Held, Mover, capacity_for, within
+from engine.runtime.streams.state_tensors import Box, StateCopier, StateTensor, within
 
 
-class _Form:
+class _StepLayout:
     """How one variant takes the state: for each buffer, its cache length's index and its axis."""
 
     def __init__(self, runner: Runner, names: Sequence[str]) -> None:
@@ -54,17 +54,19 @@ class State:
     After a step they stay as its results, in `ready`, since the next takes them just so.
     """
 
-    _held: list[Held | None]
-    form: _Form | None = None
+    _held: list[StateTensor | None]
+    form: _StepLayout | None = None
     ready: list[Any] = field(default_factory=list)
 
-    def held(self) -> list[Held | None]:
+    def held(self) -> list[StateTensor | None]:
         """A new list."""
         if self.form is None:
             return list(self._held)
         cache_lengths = self.ready[len(self.form.buffers) :]
         return [
-            Held(x) if buffer is None else Held(x, buffer[1], cache_lengths[buffer[0]].shape[2])
+            StateTensor(x)
+            if buffer is None
+            else StateTensor(x, buffer[1], cache_lengths[buffer[0]].shape[2])
             for x, buffer in zip(self.ready, self.form.buffers)
         ]
 
@@ -76,7 +78,7 @@ class Stepper:
         self,
         executable: Executable,
         binding: Binding,
-        usual: Family,
+        usual: CallKind,
         signature: Signature,
         carrying: Carrying,
     ) -> None:
@@ -92,20 +94,20 @@ class Stepper:
         for name, _ in carrying.last:
             if all(port.name != name for port in self.signature.outputs):
                 raise ConfigError(f"last: {unknown_name('output', name, self.signature.outputs)}")
-        plain = executable.usual(usual)
+        plain = executable.compiler.first(usual)
         found = types_of(plain.program) if plain and plain.program else None
         types = (found[0]["main"], dict(found[1]["main"])) if found else ({}, {})
         self.carried = describe(signature, pairs, *types)
-        self.mover, self.advise = Mover(binding.context, binding.advise), binding.advise
+        self.copier, self.advise = StateCopier(binding.context, binding.advise), binding.advise
         #: The device that each carried tensor starts on.
         self.homes = [executable.config.device] * len(self.carried)
         self._executable, self._binding = executable, binding
         self._names = [carried.input for carried in self.carried]
-        self._family = usual._replace(carrying=carrying)
+        self._kind = usual._replace(carrying=carrying)
         self._is_plain = all(map(is_plain, self.signature.inputs))
         self._has_ranks = all(port.shape is not None for port in signature.inputs)
-        self._forms: WeakKeyDictionary[Variant, _Form] = WeakKeyDictionary()
-        if self._has_ranks and (variant := executable.usual(self._family, is_late=True)):
+        self._forms: WeakKeyDictionary[Variant, _StepLayout] = WeakKeyDictionary()
+        if self._has_ranks and (variant := executable.compiler.first(self._kind, is_late=True)):
             self._form(variant)
 
     def step(self, cell: list[State], feed: Mapping[str, Any], poll: Poll | None) -> list[Any]:
@@ -133,33 +135,37 @@ class Stepper:
         def samples() -> dict[str, Any]:
             state = zip(self._names, current[0].held())
             inputs = {name: self._binding.to_host(value) for name, value in prepared.items()}
-            return inputs | {name: self.mover.to_host(held) for name, held in state if held}
+            return inputs | {name: self.copier.to_host(held) for name, held in state if held}
 
-        family = self._family
+        kind = self._kind
         if not self._has_ranks or len(prepared) != len(self.signature.inputs):
             given = prepared | dict(zip(self._names, current[0].held()))
-            family = family_of(self.whole, given, family)
+            kind = kind_of(self.whole, given, kind)
         build = self._executable.compiler.build_late
-        results = self._executable.variants.run(family, attempt, build, samples)
+        results = self._executable.compiler.variants.run(kind, attempt, build, samples)
         cell[0] = current[0]
         return results
 
-    def _form(self, variant: Variant) -> _Form:
+    def _form(self, variant: Variant) -> _StepLayout:
         if (form := self._forms.get(variant)) is None:
-            form = self._forms[variant] = _Form(self._binding.runner(variant), self._names)
+            form = self._forms[variant] = _StepLayout(self._binding.runner(variant), self._names)
             self.homes = form.homes[: len(self.carried)]
         return form
 
-    def _completed(self, state: list[Held | None], feed: Mapping[str, Any]) -> list[Held | None]:
+    def _completed(
+        self, state: list[StateTensor | None], feed: Mapping[str, Any]
+    ) -> list[StateTensor | None]:
         for n, carried in enumerate(self.carried):
             if state[n] is None:
                 shape = carried.first_shape(feed)
-                held = self.mover.blank(self.homes[n], carried.dtype, shape, None)
-                self.mover.zero(held, held.box)
+                held = self.copier.blank(self.homes[n], carried.dtype, shape, None)
+                self.copier.zero(held, held.box)
                 state[n] = held
         return state
 
-    def _run(self, form: _Form, cell: list[State], fed: list[Any], poll: Poll | None) -> list[Any]:
+    def _run(
+        self, form: _StepLayout, cell: list[State], fed: list[Any], poll: Poll | None
+    ) -> list[Any]:
         if cell[0].form is not form:
             self._fit(form, cell, [0] * len(form.lengths))
         to_host, kept = not any(isinstance(value, Tensor) for value in fed), len(cell[0].ready)
@@ -172,7 +178,7 @@ class Stepper:
                 break
             except BaseException as error:
                 for held, box, backup in backups:
-                    self.mover.copy(held, box, backup, backup.box)
+                    self.copier.copy(held, box, backup, backup.box)
                 if isinstance(error, Respecialise) and error.site == NO_ROOM:
                     needed = [substitute(length, error.sizes) for length in form.lengths]
                     sizes, count = [n if isinstance(n, int) else 0 for n in needed], 0
@@ -195,18 +201,20 @@ class Stepper:
         cell[0] = state
         return returned
 
-    def _back_up(self, state: State) -> list[tuple[Held, Box, Held]]:
+    def _back_up(self, state: State) -> list[tuple[StateTensor, Box, StateTensor]]:
         """Each buffer, the last positions that the step may overwrite, and a copy of those."""
         count, backups = state.ready[-1].shape[3], []
         for held in state.held() if count else ():
             if held and held.axis is not None:
                 box = within(held.box, held.axis, max(held.length - count, 0), held.length)
-                copy = self.mover.blank(held.device, held.tensor.dtype, tuple(map(len, box)), None)
-                self.mover.copy(copy, copy.box, held, box)
+                copy = self.copier.blank(held.device, held.tensor.dtype, tuple(map(len, box)), None)
+                self.copier.copy(copy, copy.box, held, box)
                 backups.append((held, box, copy))
         return backups
 
-    def _fit(self, form: _Form, cell: list[State], needed: Sequence[int], backup: int = 0) -> None:
+    def _fit(
+        self, form: _StepLayout, cell: list[State], needed: Sequence[int], backup: int = 0
+    ) -> None:
         """Makes an equal state that `form` can take, with room for the `needed` lengths."""
         cell[0] = state = State(cell[0].held())
         held = [each for each in state._held if each is not None]
@@ -217,17 +225,17 @@ class Stepper:
         # One at a time, so that old and new are never all in memory at once.
         for n, (buffer, home) in enumerate(zip(form.buffers, form.homes)):
             if buffer is None and held[n].axis is not None:
-                state._held[n] = held[n] = self.mover.duplicate(held[n], None)
+                state._held[n] = held[n] = self.copier.duplicate(held[n], None)
             elif buffer is not None:
                 axis, room, old = buffer[1], capacities[buffer[0]], held[n]
                 if (old.axis, old.tensor.shape[axis], old.device) != (axis, room, home):
-                    state._held[n] = held[n] = self.mover.duplicate(old, axis, room, home)
+                    state._held[n] = held[n] = self.copier.duplicate(old, axis, room, home)
         last = (backup,) * form.has_backup
         cache_lengths = [np.empty((0, *sizes, *last), U8) for sizes in zip(capacities, lengths)]
         cell[0] = State([], form, [*(each.tensor for each in held), *cache_lengths])
 
 
-def _common_sizes(form: _Form, state: Sequence[Held]) -> tuple[list[int], list[int]]:
+def _common_sizes(form: _StepLayout, state: Sequence[StateTensor]) -> tuple[list[int], list[int]]:
     """Each cache length, and its least capacity so far, if the buffers suit the variant."""
     known: dict[Dim, int] = {}
     lengths, capacities = [0] * len(form.lengths), [0] * len(form.lengths)

@@ -11,10 +11,11 @@ from typing import Any
 from devices.device import Poll
 from devices.kernel.dtypes import Array
 from engine.errors import InputError
+from engine.graph.carrying import capacity_for
 from engine.graph.inputs import merged, prepare
 from engine.runtime.execution.deadline import with_deadline
 from engine.runtime.streams.initial_state import Carried
-from engine.runtime.streams.state_tensors import Held, capacity_for, leading, resized, within
+from engine.runtime.streams.state_tensors import StateTensor, leading, resized, within
 from engine.runtime.streams.step import State, Stepper
 from memory import OutOfMemoryError
 
@@ -27,7 +28,7 @@ class Stream:
     """
 
     def __init__(self, stepper: Stepper) -> None:
-        self._stepper, self._mover, self._carried = stepper, stepper.mover, stepper.carried
+        self._stepper, self._copier, self._carried = stepper, stepper.copier, stepper.carried
         #: The ports that a step takes and gives: the model's, less those that are carried.
         self.inputs, self.outputs = stepper.signature.inputs, stepper.signature.outputs
         self._names = [port.name for port in self.inputs]
@@ -61,7 +62,7 @@ class Stream:
     @property
     def state(self) -> dict[str, Array]:
         """A copy of the carried tensors in host memory, by input name; empty before any step."""
-        return {c.input: self._mover.to_host(held) for c, held in self._held() if held}
+        return {c.input: self._copier.to_host(held) for c, held in self._held() if held}
 
     @property
     def length(self) -> int:
@@ -81,10 +82,10 @@ class Stream:
             replace(whole, inputs=ports, overridable=()), {} if state is None else state
         )
 
-        def own(carried: Carried, home: str) -> Held:
-            source = Held(given[carried.input])
-            held = self._mover.blank(home, carried.dtype, source.shape, carried.growing)
-            self._mover.copy(held, source.box, source, source.box)
+        def own(carried: Carried, home: str) -> StateTensor:
+            source = StateTensor(given[carried.input])
+            held = self._copier.blank(home, carried.dtype, source.shape, carried.growing)
+            self._copier.copy(held, source.box, source, source.box)
             return held
 
         homes = zip(self._carried, self._stepper.homes)
@@ -95,7 +96,7 @@ class Stream:
         other = Stream(self._stepper)
         other._cell[0] = State(
             [
-                self._mover.duplicate(held, held.axis) if held and held.axis is not None else held
+                self._copier.duplicate(held, held.axis) if held and held.axis is not None else held
                 for _, held in self._held()
             ]
         )
@@ -107,10 +108,10 @@ class Stream:
             if carried.growing is None:
                 raise InputError(f"cannot rewind: {carried.input!r} does not keep its history")
         length = _position(length, self.length + 1, "rewind to the length")
-        state: list[Held | None] = []
+        state: list[StateTensor | None] = []
         for carried, held in self._held():
             if held and held.axis != carried.growing:
-                held = self._mover.duplicate(held, carried.growing)
+                held = self._copier.duplicate(held, carried.growing)
             state.append(held and replace(held, length=min(length, held.length)))
         self._cell[0] = State(state)
 
@@ -121,7 +122,7 @@ class Stream:
             state = self._cell[0].held()
             held = state[n]
             if held and held.axis is not None and held.tensor.shape[held.axis] < length:
-                state[n] = self._mover.duplicate(held, held.axis, capacity_for(length))
+                state[n] = self._copier.duplicate(held, held.axis, capacity_for(length))
                 self._cell[0] = State(state)
 
     def select(self, samples: Sequence[int]) -> None:
@@ -133,7 +134,7 @@ class Stream:
         count = min((held.shape[axis] for _, axis, held in state if held), default=0)
         order = [_position(sample, count, "select the sample") for sample in samples]
         in_place = len(order) <= count and all(s >= len(order) or order[s] == s for s in order)
-        targets: list[Held | None] = []
+        targets: list[StateTensor | None] = []
         for _, axis, held in state:
             if held and in_place and axis == 0 and held.axis:
                 targets.append(leading(held, len(order)))
@@ -145,7 +146,7 @@ class Stream:
             for new, old in enumerate(order):
                 if held and target and (new != old or not (in_place and axis == 0 and held.axis)):
                     to, box = (within(held.box, axis, n, n + 1) for n in (new, old))
-                    self._mover.copy(target, to, held, box)
+                    self._copier.copy(target, to, held, box)
         self._cell[0] = State(targets)
 
     def put(self, sample: int, other: Stream) -> None:
@@ -169,15 +170,15 @@ class Stream:
             if (growing := carried.growing) is not None:
                 end, size = target.shape[growing], new.shape[growing]
                 if old:
-                    self._mover.zero(target, within(target.box, growing, old.shape[growing], end))
-                self._mover.zero(target, within(slot, growing, size, end))
+                    self._copier.zero(target, within(target.box, growing, old.shape[growing], end))
+                self._copier.zero(target, within(slot, growing, size, end))
                 slot = within(slot, growing, 0, size)
-            self._mover.copy(target, slot, new, new.box)
+            self._copier.copy(target, slot, new, new.box)
         self._cell[0] = State([target for *_, target in moves])
 
     def _widened(
-        self, carried: Carried, axis: int, old: Held | None, new: Held, sample: int
-    ) -> Held:
+        self, carried: Carried, axis: int, old: StateTensor | None, new: StateTensor, sample: int
+    ) -> StateTensor:
         """A tensor of this stream's own with the contents of `old`, and room for `new`."""
         growing = carried.growing
         if old is None:
@@ -198,16 +199,16 @@ class Stream:
         ):
             return replace(old, length=shape[old.axis])
         made = self._like(old, shape, old.axis if growing is None else growing)
-        self._mover.copy(made, old.box, old, old.box)
+        self._copier.copy(made, old.box, old, old.box)
         return made
 
-    def _like(self, held: Held, shape: tuple[int, ...], axis: int | None) -> Held:
-        return self._mover.blank(held.device, held.tensor.dtype, shape, axis)
+    def _like(self, held: StateTensor, shape: tuple[int, ...], axis: int | None) -> StateTensor:
+        return self._copier.blank(held.device, held.tensor.dtype, shape, axis)
 
-    def _held(self) -> list[tuple[Carried, Held | None]]:
+    def _held(self) -> list[tuple[Carried, StateTensor | None]]:
         return list(zip(self._carried, self._cell[0].held()))
 
-    def _batched(self) -> list[tuple[Carried, int, Held | None]]:
+    def _batched(self) -> list[tuple[Carried, int, StateTensor | None]]:
         """Each tensor with its axis of samples."""
         for carried in self._carried:
             if carried.batch is None:

@@ -201,9 +201,11 @@ class _Walk:
     def _run(self, number: int, instruction: ins.RunSegment, state: Registers) -> None:
         placed = self._code.segments[number]
         operands = (_union(state, [register]) for register in instruction.args)
-        lent = [n for n, found in enumerate(operands) if placed.segment.lent and found & self._kept]
+        donated = [
+            n for n, found in enumerate(operands) if placed.segment.donated and found & self._kept
+        ]
         values = tuple(map(self._sizes.of, placed.segment.symbols))
-        footprint = self._targets[placed.device].footprint(placed.segment, values, lent)
+        footprint = self._targets[placed.device].footprint(placed.segment, values, donated)
         self._footprints[number] = footprint
         self._note(state, placed.device, footprint)
 

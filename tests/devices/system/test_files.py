@@ -12,7 +12,8 @@ from devices.system import mappings
 from devices.system.files import open_to_read, read_at
 from devices.system.locks import lock_file, locked_file
 from engine.errors import ModelError
-from engine.files.mapped import HeldFile, check_location
+from engine.files.folder import check_location
+from engine.files.mapped import MappedFile
 from engine.files.writing import replacing
 from tests.systems import WINDOWS
 
@@ -33,7 +34,7 @@ def test_threads_read_one_descriptor_at_their_own_offsets(path):
 
 
 def test_a_mapped_file_is_replaced_and_its_reader_keeps_the_old_one(path):
-    mapped = (held := HeldFile(path)).array()
+    mapped = (held := MappedFile(path)).array()
     with replacing(path) as file:
         file.write(b"new")
     assert path.read_bytes() == b"new" and mapped.tobytes() == held.read(0, held.size) == DATA
@@ -89,7 +90,7 @@ def test_discarding_spares_the_pages_that_a_block_shares(monkeypatch, page):
 
 
 def test_dropped_pages_are_read_again(path):
-    mapped = HeldFile(path).array()
+    mapped = MappedFile(path).array()
     assert mapped.tobytes() == DATA
     mappings.drop_pages([mapped[5:]])
     assert mapped.tobytes() == DATA

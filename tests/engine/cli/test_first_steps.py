@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from engine.files.hub import Repository
+from engine.files.hub import locate
 from engine.graph.ports import grouped
 
 
@@ -90,6 +90,6 @@ def test_a_portable_file_is_the_size_of_its_model(cli):
     ],
 )
 def test_hub_addresses(address, parts):
-    repository, path = Repository.parse(address)
+    repository, path = locate(address)
     assert (repository.name, repository.revision, path) == parts
-    assert Repository.parse(repository.address(path)) == (repository, path)
+    assert locate(repository.address(path)) == (repository, path)

@@ -116,13 +116,13 @@ def test_a_new_load_sees_every_write_through_a_mapping(folder):
 
 def test_an_untouched_file_is_hashed_once_where_timestamps_can_be_trusted(monkeypatch):
     path, _ = write("inline", 1)
-    hashed, plain_hash = [], mapped.HeldFile.hash
-    monkeypatch.setattr(mapped.HeldFile, "hash", lambda *a: hashed.append(1) or plain_hash(*a))
+    hashed, plain_hash = [], mapped.MappedFile.hash
+    monkeypatch.setattr(mapped.MappedFile, "hash", lambda *a: hashed.append(1) or plain_hash(*a))
     for is_trusted, count in (False, 4), (True, 1):
         monkeypatch.setattr(mapped, "timestamps_every_write", lambda _, known=is_trusted: known)
         hashed.clear()
         for _ in range(2):
-            (file := mapped.HeldFile(path)).digest(DiskCache(Path("c")))
+            (file := mapped.MappedFile(path)).digest(DiskCache(Path("c")))
             assert file.array().tobytes() == path.read_bytes()
         assert len(hashed) == count
 

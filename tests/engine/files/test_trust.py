@@ -53,7 +53,7 @@ def test_a_folder_cannot_choose_machine_code(saved, load, name):
 
 
 def test_the_hub_gives_no_machine_code(saved, monkeypatch):
-    monkeypatch.setattr(Repository, "download", lambda self, path: saved)
+    monkeypatch.setattr(Repository, "fetch", lambda self, path: saved)
     with pytest.raises(engine.ModelError, match="machine code"):
         engine.load("hf://owner/repo/m.engine")
     model = engine.load("hf://owner/repo/m.engine", trust_machine_code=True)

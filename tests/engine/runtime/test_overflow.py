@@ -196,7 +196,7 @@ def test_a_divided_decoder_makes_few_copies_and_its_cache_stays(small_decoder, s
         before = counters["state_bytes_copied"]
         assert reply(divided) == reply(generator(device="cpu"))
         assert_as_planned(divided.model, slack=16 << 10)
-        known = divided.model.executable.variants.known
+        known = divided.model.executable.compiler.variants.known
         (step,) = (variants[0].program for family, variants in known.items() if family.carrying)
         assert 0 < len(step.transfers) <= 4
         with divided._decoder.context() as context:

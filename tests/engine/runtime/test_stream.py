@@ -44,7 +44,9 @@ def step_both(stream, loop, feed):
 
 
 def step_code(model):
-    (variants,) = [known for f, known in model.executable.variants.known.items() if f.carrying]
+    (variants,) = [
+        known for f, known in model.executable.compiler.variants.known.items() if f.carrying
+    ]
     return variants[0].program
 
 

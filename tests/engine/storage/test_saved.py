@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import engine
-from engine.files.mapped import HeldFile
+from engine.files.mapped import MappedFile
 from engine.files.writing import replacing
 from engine.storage import saved
 from engine.storage.container import Container, write_container
@@ -49,7 +49,7 @@ def path(tmp_path):
 
 def rewrite(path, change):
     """Changes a file's sections, and gives it right checksums again."""
-    container = Container(HeldFile(path.read_bytes()))
+    container = Container(MappedFile(path.read_bytes()))
     sections = {name: container.read(name) for name in container.table}
     change(sections)
     with path.open("wb") as file:

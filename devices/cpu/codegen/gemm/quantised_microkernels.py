@@ -214,7 +214,7 @@ class _Tile:
 
 
 class _MatrixTile(_Tile):
-    """Its words have 64 bits, and it keeps a group's sums in squares: see `microkernels.exchanged`."""
+    """Its words have 64 bits, and a group's sums are in squares: see `microkernels.exchanged`."""
 
     def _sums(self, a: list[Pointer], b: Pointer) -> dict[Cell, Value]:
         fn, lanes, vectors = self.fn, self.lanes, self.kind.vectors

@@ -17,7 +17,7 @@ import engine
 from engine.frontends.onnx.importer import OnnxGraph
 from engine.graph.guards import NeedsInputs, Samples
 from engine.interpreter.dataflow import Frame, run_block
-from engine.runtime.compilation.variants import Family, Variant, Variants
+from engine.runtime.compilation.variants import CallKind, Variant, Variants
 
 EXECUTORS = ("interpreter", "vm")
 #: For `check`, where a case differs from a compiled one only in what it traces.
@@ -86,15 +86,15 @@ class Interpreted:
         graph = OnnxGraph(model_of(text, opset, weights), None)
         self.modules = []
 
-        def build(family, samples):
+        def build(kind, samples):
             self.modules.append(module := graph.trace(samples))
             return Variant(lambda: module)
 
         try:
-            first = [build(Family(), Samples())]
+            first = [build(CallKind(), Samples())]
         except NeedsInputs:
             first = []
-        self.variants, self._build = Variants(lambda family: first), build
+        self.variants, self._build = Variants(lambda kind: first), build
 
     def __call__(self, feed):
         def attempt(variant):
@@ -102,7 +102,7 @@ class Interpreted:
             body = module["main"].body
             return run_block(body, [feed[param.name] for param in body.params], Frame(module))
 
-        return self.variants.run(Family(), attempt, self._build, lambda: feed)
+        return self.variants.run(CallKind(), attempt, self._build, lambda: feed)
 
     def count(self, *kinds):
         """How many nodes of the newest variant are of these kinds of primitive."""

@@ -7,7 +7,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from devices.system.mappings import file_under
 from engine.errors import ModelError
-from engine.files.mapped import Folder, HeldFile
+from engine.files.folder import Folder
+from engine.files.mapped import MappedFile
 from engine.frontends.onnx.protos import read_model
 from engine.frontends.onnx.wire import data_locations
 
@@ -19,7 +20,7 @@ def model_with(*tensors):
 
 
 def read(data):
-    return read_model(HeldFile(data), Folder(None))
+    return read_model(MappedFile(data), Folder(None))
 
 
 def test_large_weights_stay_in_the_file_and_all_are_as_onnx_reads_them(tmp_path):
@@ -33,7 +34,7 @@ def test_large_weights_stay_in_the_file_and_all_are_as_onnx_reads_them(tmp_path)
         numpy_helper.from_array(NUMBERS[::2].astype(np.int64), "last"),
     ]
     onnx.save(model_with(*tensors), tmp_path / "model.onnx")
-    model, weights = read_model(HeldFile(tmp_path / "model.onnx"), Folder(tmp_path))
+    model, weights = read_model(MappedFile(tmp_path / "model.onnx"), Folder(tmp_path))
     assert model == model_with()
     assert list(weights) == [tensor.name for tensor in tensors]
     assert [name for name, array in weights.items() if file_under(array)] == ["large", "last"]

@@ -9,7 +9,7 @@ import pytest
 
 from devices.system import thread_pool as crews
 from devices.system.garbage import collecting_seldom
-from devices.system.thread_pool import Crew, copy_in_parallel, in_parallel
+from devices.system.thread_pool import ThreadPool, copy_in_parallel, in_parallel
 
 
 @pytest.fixture(autouse=True)
@@ -31,16 +31,16 @@ def test_an_error_reaches_the_caller():
 def test_ctrl_c_drops_the_waiting_jobs_and_stops_the_long_ones():
     begun, meeting = [], threading.Barrier(4, timeout=600)
 
-    def endless(crew, number):
+    def endless(pool, number):
         begun.append(number)
         meeting.wait()
         while True:
-            crew.poll()
+            pool.poll()
 
     def interrupted():
-        with Crew() as crew:
+        with ThreadPool() as pool:
             for number in range(10):
-                crew.start(partial(endless, crew, number))
+                pool.start(partial(endless, pool, number))
             meeting.wait()
             raise KeyboardInterrupt
 
