@@ -21,8 +21,8 @@ from tests.devices import test_ordered, test_products
 from tests.devices.cpu import test_blocking, test_maths, test_tails
 from tests.devices.harness import CHOSEN
 from tests.engine.frontends.onnx.harness import model_of, normal
-from tests.engine.passes.weights import samples, test_formats, test_integers
-from tests.engine.passes.weights.test_integers import extreme
+from tests.engine.passes.weights import samples, test_formats, test_int8_gemm
+from tests.engine.passes.weights.test_int8_gemm import extreme
 
 sample = pytest.mark.sample
 each_processor = pytest.mark.parametrize("architecture", qemu.PROCESSORS)
@@ -139,16 +139,16 @@ def test_bfloat16_arithmetic(machine, recwarn):
 @each_processor
 @pytest.mark.usefixtures("machine")
 class TestOnEachProcessor:
-    test_extreme_values = staticmethod(test_integers.test_extreme_values)
-    test_convolutions = staticmethod(test_integers.test_convolutions)
-    test_quantised_graph = staticmethod(test_integers.test_a_quantised_graph_stays_in_bytes)
+    test_extreme_values = staticmethod(test_int8_gemm.test_extreme_values)
+    test_convolutions = staticmethod(test_int8_gemm.test_convolutions)
+    test_quantised_graph = staticmethod(test_int8_gemm.test_a_quantised_graph_stays_in_bytes)
     test_rows_in_bytes = staticmethod(test_formats.test_rows_in_bytes)
 
 
 @pytest.mark.usefixtures("machine")
 class TestOnPlainNeon:
     test_int16 = staticmethod(test_blocking.test_integer_products_are_exact_at_the_extremes)
-    test_int16_tails = staticmethod(test_integers.test_every_tail)
+    test_int16_tails = staticmethod(test_int8_gemm.test_every_tail)
     test_matmul = staticmethod(test_blocking.test_matmul)
     test_winograd = staticmethod(test_blocking.test_winograd_at_any_size_of_image)
     test_attention = staticmethod(test_products.test_attention)
