@@ -43,6 +43,19 @@ def checked_index(index: Expr, size: Dim) -> Expr:
     return ir.when(inside, index, ir.fault(I64, "an index is out of range"))
 
 
+def checked_lengths(
+    lengths: Value, most: Dim, error: str = "a sequence length is out of range"
+) -> Value:
+    """As int64. One that is not from 0 to `most` is an error."""
+    fault = ir.fault(I64, error)
+    return ir.elementwise(lambda n: ir.when((n >= 0) & (n <= most), n, fault), lengths.cast(I64))
+
+
+def greatest(counts: Value) -> Dim:
+    """The largest count as a size, for which the host waits."""
+    return ir.larger(ir.dims(ir.maximum(ir.reduce("max", counts, range(counts.rank)), 0))[0], 0)
+
+
 def scattered(x: Value, leading: int, rows: Value, updates: Value, reduction: str) -> Value:
     """`rows` are flat positions in the `leading` axes of `x`."""
     width = ir.product(x.shape[leading:])

@@ -35,3 +35,18 @@ def _eliminate(k: Value, carried: list[Value]) -> Trip:
 
     signed = ir.where(ir.equal(chosen, k), pivots, -pivots)
     return Trip([ir.tabulate(a.shape, reduced), product * signed])
+
+
+def squared_distances(a: Value, b: Value) -> Value:
+    """Between each row of `a` and each of `b`. A product would be quicker, but cancels badly."""
+    ir.require_shape(a, [None, None], "the first matrix")
+    ir.require_shape(b, [None, a.shape[1]], "the second matrix")
+
+    def at(i: Shape) -> Expr:
+        def square(r: Shape) -> Expr:
+            gap = a[i[0], r[0]] - b[i[1], r[0]]
+            return gap * gap
+
+        return ir.fold("add", [a.shape[1]], square)
+
+    return ir.tabulate([a.shape[0], b.shape[0]], at)

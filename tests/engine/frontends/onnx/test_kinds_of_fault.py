@@ -12,6 +12,7 @@ from tests.engine.frontends.onnx.harness import (
     assert_same,
     check,
     f32,
+    graph,
     i64,
     load,
     model_of,
@@ -316,3 +317,13 @@ def test_a_transposed_convolution_keeps_an_infinity_in_its_window(taps, geometry
     want = oracle(text, weights=weights)(feed)
     assert_same(run(text, feed, weights=weights), want)
     assert_same(engine.load(model_of(text, weights=weights), device=device).run(feed), want)
+
+
+def test_an_attribute_that_is_not_implemented_is_refused_by_name():
+    x, lengths = np.ones((1, 1, 8), np.float32), [np.int32([0]), np.int32(1)]
+    heads = "num_heads=1, kv_num_heads=1, novel=1"
+    with pytest.raises(engine.UnsupportedError, match="attribute novel"):
+        run(*graph("GroupQueryAttention", heads, [x, x, x, None, None, *lengths]))
+    text = 'g (string[1] x) => (string[?] y) { y = StringNormalizer <locale = "tr_TR"> (x) }'
+    with pytest.raises(engine.UnsupportedError, match="locale 'tr_TR'"):
+        run(text, {"x": np.array(["I"], object)})

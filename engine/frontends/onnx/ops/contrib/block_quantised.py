@@ -11,10 +11,10 @@ from devices.kernel.formats import Codes, Format, Part
 from engine import ir, nn
 from engine.frontends.onnx.ops.contrib.fused import (
     DOMAIN,
-    activated,
     biased,
     skip_simplified_layer_normalization,
 )
+from engine.frontends.onnx.ops.standard.math.activations import activated
 from engine.frontends.onnx.ops.standard.nn.quantisation import dequantised
 from engine.frontends.onnx.ops.standard.tensor.casts import converted
 from engine.frontends.onnx.registry import operator

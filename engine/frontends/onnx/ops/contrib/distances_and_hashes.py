@@ -6,32 +6,20 @@ import numpy as np
 
 from devices.kernel.dtypes import I32, STRING, U32, Array
 from engine import ir
+from engine.frontends.common.linalg import squared_distances
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN
 from engine.frontends.onnx.registry import operator
-from engine.ir import Expr, Shape, TensorType, Value
+from engine.ir import TensorType, Value
 
 _WORD = 0xFFFFFFFF
 
 
 @operator("CDist", domain=DOMAIN)
 def distances(a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
-    """From the differences. A product would be quicker, but cancels for near neighbours."""
     if metric not in ("euclidean", "sqeuclidean"):
         raise ir.unsupported(f"the metric {metric!r} is not implemented")
-    if (a.rank, b.rank) != (2, 2):
-        raise ir.invalid(f"it needs two matrices, and has {a.type} and {b.type}")
-    width = ir.require_same(a.shape[1], b.shape[1], "the counts of features")
-    left, right = ir.widened(a), ir.widened(b)
-
-    def at(i: Shape) -> Expr:
-        def square(r: Shape) -> Expr:
-            difference = left[i[0], r[0]] - right[i[1], r[0]]
-            return difference * difference
-
-        total = ir.fold("add", [width], square)
-        return (ir.sqrt(total) if metric == "euclidean" else total).cast(a.dtype)
-
-    return ir.tabulate([a.shape[0], b.shape[0]], at)
+    squares = squared_distances(ir.widened(a), ir.widened(b))
+    return (ir.sqrt(squares) if metric == "euclidean" else squares).cast(a.dtype)
 
 
 @operator("MurmurHash3", domain=DOMAIN, on_host=True)

@@ -1,15 +1,14 @@
 """Mixtures of experts. Only the chosen experts are computed, each in the format that it has."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from devices.kernel.dtypes import F32, I32, U8
 from devices.kernel.formats import Codes, Format, Part
 from devices.kernel.product import Arithmetic
-from engine import ir
+from engine import ir, nn
 from engine.frontends.onnx.ops.contrib.block_quantised import as_float8, fields, four_bit_floats
 from engine.frontends.onnx.ops.contrib.expert_routing import Routing
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN, clamped_swiglu
@@ -17,15 +16,9 @@ from engine.frontends.onnx.ops.standard.math import activations
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
 
-_gelu = partial(activations.gelu, approximate="tanh")
-_ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
-    "identity": lambda x: x,
-    "relu": activations.relu,
-    "relu2": lambda x: activations.relu(x) * x,
-    "silu": activations.swish,
-    "gelu": _gelu,
-    "geglu": _gelu,
-}
+#: Each one's name in config.json.
+_ACTIVATIONS = {"identity": "linear", "relu": "relu", "relu2": "relu2", "silu": "silu"}
+_ACTIVATIONS |= dict.fromkeys(("gelu", "geglu"), "gelu_pytorch_tanh")
 #: The sparse mixer weighs an expert against those whose logits are within this share of its own.
 _MIXER_MARGIN = 0.02
 #: The blocks of the formats that fix them.
@@ -122,10 +115,9 @@ class _Mixture:
             gate, up = (first(routing, tiles, slice(n, n + width)) for n in (0, width))
         else:
             gate, up = (first(routing, tiles, slice(n, None, 2)) for n in (0, 1))
-        if up is None:
-            return _ACTIVATIONS[kind](gate)
-        if kind != "swiglu":
-            return _ACTIVATIONS[kind](gate) * up
+        if up is None or kind != "swiglu":
+            gate = nn.activation_named(_ACTIVATIONS[kind])(gate)
+            return gate if up is None else gate * up
         alpha, beta, limit = self.activation_alpha, self.activation_beta, self.swiglu_limit
         if self.swiglu_limit_after_activation:
             gate = ir.minimum(activations.swish(gate, alpha=alpha), limit)
@@ -291,6 +283,6 @@ def quantised_mixture_of_experts(
         for n, codes in enumerate(given[0:9:3])
         if codes is not None
     ]
-    if shares is None:  # ONNX Runtime's CPU kernel does so whatever the attribute says.
-        attributes["normalize_routing_weights"] = 1
+    if shares is None:  # A node that does not say is read as ONNX Runtime's CPU kernel reads it.
+        attributes.setdefault("normalize_routing_weights", 1)
     return _Mixture(**attributes).run(x, logits, layers, shares)

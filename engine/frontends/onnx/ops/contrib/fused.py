@@ -8,35 +8,13 @@ from typing import Any
 from devices.kernel.dtypes import I32
 from engine import ir, nn
 from engine.frontends.onnx.ops.standard.math import activations
+from engine.frontends.onnx.ops.standard.math.activations import activated
 from engine.frontends.onnx.ops.standard.math.matmul import gemm
 from engine.frontends.onnx.ops.standard.nn.convolution import conv
 from engine.frontends.onnx.registry import operator
 from engine.ir import Value
 
 DOMAIN = "com.microsoft"
-
-#: What a fused product may end with, and the names of its parameters.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Value], Sequence[str]]] = {
-    "": (lambda x: x, ()),
-    "Relu": (activations.relu, ()),
-    "Tanh": (ir.tanh, ()),
-    "Sigmoid": (activations.sigmoid, ()),
-    "Softplus": (activations.softplus, ()),
-    "Softsign": (activations.softsign, ()),
-    "HardSwish": (activations.hard_swish, ()),
-    "Elu": (activations.elu, ["alpha"]),
-    "LeakyRelu": (activations.leaky_relu, ["alpha"]),
-    "ThresholdedRelu": (activations.thresholded_relu, ["alpha"]),
-    "HardSigmoid": (activations.hard_sigmoid, ["alpha", "beta"]),
-    "Selu": (activations.selu, ["alpha", "gamma"]),
-    "ScaledTanh": (activations.scaled_tanh, ["alpha", "beta"]),
-    "ParametricSoftplus": (activations.parametric_softplus, ["alpha", "beta"]),
-    "Softmax": (lambda x, axis=-1: ir.softmax(x, axis), ()),
-    "none": (lambda x: x, ()),
-    "sigmoid": (activations.sigmoid, ()),
-    "silu": (activations.swish, ()),
-    "swish": (activations.swish, ()),
-}
 
 
 def _row_vector(vector: Value, x: Value, what: str) -> Value:
@@ -65,9 +43,10 @@ def skip_layer_normalization(
     bias: Value | None = None,
     *,
     epsilon: float = 1e-12,
+    centred: bool = True,  # no attribute
 ) -> list[Value]:
     total = _with_skip(x, skip, bias)
-    y, mean, inverse = _normalised(total, gamma, beta, epsilon)
+    y, mean, inverse = _normalised(total, gamma, beta, epsilon, centred)
     return [y.cast(x.dtype), mean, inverse, total.cast(x.dtype)]
 
 
@@ -75,9 +54,7 @@ def skip_layer_normalization(
 def skip_simplified_layer_normalization(
     x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> list[Value]:
-    total = _with_skip(x, skip, bias)
-    y, mean, inverse = _normalised(total, gamma, None, epsilon, centred=False)
-    return [y.cast(x.dtype), mean, inverse, total.cast(x.dtype)]
+    return skip_layer_normalization(x, skip, gamma, None, bias, epsilon=epsilon, centred=False)
 
 
 @operator("EmbedLayerNormalization", domain=DOMAIN)
@@ -117,18 +94,12 @@ def biased(x: Value, bias: Value | None) -> Value:
 
 @operator("Gelu", domain=DOMAIN)
 @operator("BiasGelu", domain=DOMAIN)
-def gelu(x: Value, bias: Value | None = None) -> Value:
-    return activations.gelu(biased(x, bias)).cast(x.dtype)
+def gelu(x: Value, bias: Value | None = None, *, approximate: str = "none") -> Value:
+    return activations.gelu(biased(x, bias), approximate=approximate).cast(x.dtype)
 
 
-@operator("FastGelu", domain=DOMAIN)
-def fast_gelu(x: Value, bias: Value | None = None) -> Value:
-    return activations.gelu(biased(x, bias), approximate="tanh").cast(x.dtype)
-
-
-@operator("QuickGelu", domain=DOMAIN)
-def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
-    return activations.swish(x, alpha=alpha)
+operator("FastGelu", domain=DOMAIN)(partial(gelu, approximate="tanh"))
+operator("QuickGelu", domain=DOMAIN)(partial(activations.swish, alpha=1.702))
 
 
 @operator("BiasSplitGelu", domain=DOMAIN)
@@ -193,13 +164,13 @@ def gated_rms_norm(
 ) -> Value:
     ir.require_shape(gate, x.shape, "the gate")
     heads = [*x.shape[:-1], x.shape[-1] // ir.larger(scale.size, 1), scale.size]
-    y, _, _ = _normalised(ir.reshape(ir.widened(x), heads), scale, None, epsilon, centred=False)
+    y = nn.rms_norm(ir.reshape(ir.widened(x), heads), ir.reshape(scale, [scale.size]), epsilon)
     return (ir.reshape(y, x.shape) * activated(ir.widened(gate), activation)).cast(x.dtype)
 
 
 @operator("GemmFastGelu", domain=DOMAIN)
 def gemm_fast_gelu(x: Value, weights: Value, bias: Value | None = None) -> Value:
-    return fast_gelu(ir.matmul(x, weights), bias)
+    return gelu(ir.matmul(x, weights), bias, approximate="tanh")
 
 
 @operator("FusedMatMul", domain=DOMAIN)
@@ -220,15 +191,6 @@ def fused_matmul(
 
     y = ir.matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))
     return (y if alpha == 1 else y * alpha).cast(a.dtype)
-
-
-def activated(x: Value, name: str, *listed: float, **named: float) -> Value:
-    if name == "Clip":
-        return ir.clip(x, *listed)
-    if name not in _ACTIVATIONS:
-        raise ir.unsupported(f"the activation {name!r} is not implemented")
-    function, keywords = _ACTIVATIONS[name]
-    return function(x, **dict(zip(keywords, listed)), **named)
 
 
 @operator("FusedConv", domain=DOMAIN)

@@ -9,6 +9,7 @@ from engine import ir
 from engine.frontends.onnx.ops.contrib.attention.multi_head import attend_to_self
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN, embed_layer_normalization
 from engine.frontends.onnx.ops.standard.math import activations
+from engine.frontends.onnx.ops.standard.math.reductions import flattened_along
 from engine.frontends.onnx.ops.standard.nn import pooling
 from engine.frontends.onnx.ops.standard.nn.quantisation import (
     dequantize_linear,
@@ -18,7 +19,6 @@ from engine.frontends.onnx.ops.standard.nn.quantisation import (
     quantize_linear,
 )
 from engine.frontends.onnx.ops.standard.nn.recurrent import lstm
-from engine.frontends.onnx.ops.standard.tensor.shaping import flatten
 from engine.frontends.onnx.registry import operator
 from engine.ir import Value
 
@@ -26,62 +26,38 @@ operator("QuantizeLinear", domain=DOMAIN)(quantize_linear)
 operator("DequantizeLinear", domain=DOMAIN)(dequantize_linear)
 
 
-def _requantised(y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
+def _requantised(y: Value, like: Value, scale: Value, zero: Value | None = None) -> Value:
     return quantize_linear(y, scale, ir.constant(0, like.dtype) if zero is None else zero)
 
 
-def _register_unary(name: str, function: Callable[..., Value]) -> None:
-    @operator(f"QLinear{name}", domain=DOMAIN)
-    def in_floats(
-        x: Value,
-        x_scale: Value,
-        x_zero: Value | None,
-        y_scale: Value,
-        y_zero: Value | None = None,
-        *,
-        channels_last: int = 0,
-        **attributes: Any,
-    ) -> Value:
-        real = dequantize_linear(x, x_scale, x_zero)
-        y = function(ir.move_axis(real, -1, 1) if channels_last else real, **attributes)
-        return _requantised(ir.move_axis(y, 1, -1) if channels_last else y, y_scale, y_zero, x)
+def _register(name: str, function: Callable[..., Value], count: int = 1) -> None:
+    """Each of `count` inputs has its scale and its zero point, and then come the result's."""
 
-
-def _register_binary(name: str, function: Callable[[Value, Value], Value]) -> None:
     @operator(f"QLinear{name}", domain=DOMAIN)
-    def in_floats(
-        a: Value,
-        a_scale: Value,
-        a_zero: Value | None,
-        b: Value,
-        b_scale: Value,
-        b_zero: Value | None,
-        y_scale: Value,
-        y_zero: Value | None = None,
-    ) -> Value:
-        y = function(dequantize_linear(a, a_scale, a_zero), dequantize_linear(b, b_scale, b_zero))
-        return _requantised(y, y_scale, y_zero, a)
+    def in_floats(*operands: Value, channels_last: int = 0, **attributes: Any) -> Value:
+        reals, (y_scale, *y_zero) = _dequantised(operands[: 3 * count]), operands[3 * count :]
+        y = function(*(ir.move_axis(x, -1, 1) if channels_last else x for x in reals), **attributes)
+        y = ir.move_axis(y, 1, -1) if channels_last else y
+        return _requantised(y, operands[0], y_scale, *y_zero)
 
 
 def _softmax(x: Value, *, opset: int, axis: int = -1) -> Value:
     """Here `opset` is an attribute: the version of Softmax that the node replaced."""
-    if opset >= 13:
-        return ir.softmax(x, axis)
-    return ir.reshape(ir.softmax(flatten(x, axis=axis), 1), x.shape)
+    return ir.softmax(x, axis) if opset >= 13 else flattened_along(ir.softmax, x, axis=axis)
 
 
 def _mean(x: Value, *, axes: Sequence[int], keepdims: int) -> Value:
     return ir.mean(x, axes or range(x.rank), bool(keepdims))
 
 
-_register_unary("ReduceMean", _mean)
-_register_unary("Sigmoid", activations.sigmoid)
-_register_unary("LeakyRelu", activations.leaky_relu)
-_register_unary("Softmax", _softmax)
-_register_unary("AveragePool", pooling.average_pool)
-_register_unary("GlobalAveragePool", pooling.global_average_pool)
-_register_binary("Add", add)
-_register_binary("Mul", mul)
+_register("ReduceMean", _mean)
+_register("Sigmoid", activations.sigmoid)
+_register("LeakyRelu", activations.leaky_relu)
+_register("Softmax", _softmax)
+_register("AveragePool", pooling.average_pool)
+_register("GlobalAveragePool", pooling.global_average_pool)
+_register("Add", add, 2)
+_register("Mul", mul, 2)
 
 
 def _dequantised(triples: tuple[Value, ...]) -> list[Value]:
@@ -126,7 +102,7 @@ def qgemm(
     left, right = (ir.transpose(x, [1, 0]) if flip else x for x, flip in ((a, transA), (b, transB)))
     total = matmul_integer(left, right, a_zero, b_zero)
     y = (total if bias is None else total + bias).cast(F32) * (a_scale * b_scale * alpha)
-    return y if y_scale is None else _requantised(y, y_scale, y_zero, a)
+    return y if y_scale is None else _requantised(y, a, y_scale, y_zero)
 
 
 @operator("MatMulIntegerToFloat", domain=DOMAIN)

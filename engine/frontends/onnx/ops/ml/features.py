@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from devices.kernel.dtypes import F32, I64, STRING, Array, DType, is_float
-from engine import ir
+from engine import ir, nn
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, Value
 
@@ -69,14 +69,11 @@ def imputer(
 @operator("Normalizer", domain=DOMAIN)
 def normalizer(x: Value, *, norm: str = "MAX") -> Value:
     x = x.cast(F32)
-    if norm == "MAX":
-        divisor = ir.reduce("max", x, [-1], keepdims=True)
-    elif norm == "L1":
-        divisor = ir.reduce("add", abs(x), [-1], keepdims=True)
-    elif norm == "L2":
-        divisor = ir.sqrt(ir.reduce("add", x * x, [-1], keepdims=True))
-    else:
+    if norm in ("L1", "L2"):
+        return nn.lp_normalised(x, -1, int(norm[1]))
+    if norm != "MAX":
         raise ir.invalid(f"norm must be MAX, L1 or L2, not {norm!r}")
+    divisor = ir.reduce("max", x, [-1], keepdims=True)
     return ir.where(ir.equal(divisor, 0), x, x / divisor)
 
 

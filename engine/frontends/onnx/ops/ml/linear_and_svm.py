@@ -8,6 +8,7 @@ import numpy as np
 
 from devices.kernel.dtypes import F32, I64, STRING, Array
 from engine import ir
+from engine.frontends.common.linalg import squared_distances
 from engine.frontends.onnx.ops.ml.features import DOMAIN, as_rows
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, Value
@@ -121,15 +122,7 @@ def _kernel(x: Value, vectors: Array, kind: str, parameters: Sequence[float]) ->
     rows, columns = as_rows(x).cast(F32), ir.constant(vectors.T)
     ir.require_same(rows.shape[1], vectors.shape[1], "the sizes of a row and a support vector")
     if kind == "RBF":
-        # Expanding the square into a matrix product would cancel badly far from the origin.
-        def at(i: Shape) -> Expr:
-            def squared(r: Shape) -> Expr:
-                gap = rows[i[0], r[0]] - columns[r[0], i[1]]
-                return gap * gap
-
-            return ir.exp(ir.fold("add", [rows.shape[1]], squared) * -gamma)
-
-        return ir.tabulate([rows.shape[0], len(vectors)], at)
+        return ir.exp(squared_distances(rows, ir.transpose(columns, [1, 0])) * -gamma)
     products = ir.matmul(rows, columns)
     match kind:
         case "LINEAR":

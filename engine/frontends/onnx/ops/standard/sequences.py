@@ -23,6 +23,13 @@ if TYPE_CHECKING:
     from engine.frontends.onnx.importer import Subgraph
 
 
+operator("SequenceInsert", since=11)(sequences.inserted)
+operator("SequenceErase", since=11)(sequences.erased)
+operator("SequenceAt", since=11)(sequences.item_at)
+operator("SequenceLength", since=11)(sequences.length)
+operator("OptionalGetElement", since=15)(sequences.present)
+
+
 @operator("SequenceEmpty", since=11)
 def sequence_empty(*, dtype: int | None = None) -> Value:
     return sequences.sequence_of([], F32 if dtype is None else dtype_of(dtype))
@@ -31,26 +38,6 @@ def sequence_empty(*, dtype: int | None = None) -> Value:
 @operator("SequenceConstruct", since=11)
 def sequence_construct(*tensors: Value) -> Value:
     return sequences.sequence_of(tensors)
-
-
-@operator("SequenceInsert", since=11)
-def sequence_insert(sequence: Value, tensor: Value, position: Value | None = None) -> Value:
-    return sequences.inserted(sequence, tensor, position)
-
-
-@operator("SequenceErase", since=11)
-def sequence_erase(sequence: Value, position: Value | None = None) -> Value:
-    return sequences.erased(sequence, position)
-
-
-@operator("SequenceAt", since=11)
-def sequence_at(sequence: Value, position: Value) -> Value:
-    return sequences.item_at(sequence, position)
-
-
-@operator("SequenceLength", since=11)
-def sequence_length(sequence: Value) -> Value:
-    return sequences.length(sequence)
 
 
 @operator("ConcatFromSequence", since=11)
@@ -146,8 +133,3 @@ def optional(value: Value | None = None, *, type: TypeProto | None = None) -> Va
 @operator("OptionalHasElement", since=15)
 def optional_has_element(value: Value | None = None) -> Value:
     return ir.constant(False) if value is None else sequences.has_value(value)
-
-
-@operator("OptionalGetElement", since=15)
-def optional_get_element(value: Value) -> Value:
-    return sequences.present(value)

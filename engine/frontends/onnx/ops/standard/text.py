@@ -112,7 +112,9 @@ def string_normalizer(
     locale: str = "",
     stopwords: tuple[str, ...] = (),
 ) -> Sequence[Value]:
-    """Case follows Unicode's default rules, whatever the locale."""
+    """Case follows Unicode's default rules, which a few languages do not."""
+    if re.match(r"(tr|az|lt)(?![a-z])", locale.lower()):
+        raise ir.unsupported(f"the locale {locale!r} is not implemented")
     _require_strings(x)
     if case_change_action not in ("NONE", "LOWER", "UPPER"):
         raise ir.invalid(f"{case_change_action!r} is not NONE, LOWER or UPPER")

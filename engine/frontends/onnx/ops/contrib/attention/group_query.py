@@ -6,6 +6,7 @@ from typing import Any
 
 from devices.kernel.dtypes import I64
 from engine import ir, nn
+from engine.frontends.common.indexing import checked_lengths
 from engine.frontends.onnx.ops.contrib.attention.kv_cache import storage_of
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN
 from engine.frontends.onnx.registry import operator
@@ -24,6 +25,12 @@ def in_heads(
     for n, (weight, epsilon) in enumerate(norms):
         qkv[n] = qkv[n] if weight is None else nn.rms_norm(qkv[n], weight, epsilon)
     return qkv
+
+
+def refuse_unknown(attributes: dict[str, object]) -> None:
+    """The inputs show the cache's layout and its kinds of quantisation."""
+    for name in sorted(attributes.keys() - {"k_quant_type", "v_quant_type", "kv_cache_layout"}):
+        raise ir.unsupported(f"the attribute {name} is not implemented")
 
 
 def angles_at(positions: Value, cos: Value | None, sin: Value | None) -> tuple[Value, Value]:
@@ -119,14 +126,6 @@ def _checked(start: Expr, fits: Expr, is_held: Expr) -> Expr:
     return ir.when(fits, ir.when(is_held, start, short - 1), outside - 1)
 
 
-def _valid_counts(counts: Value, batch: Dim, tokens: Dim) -> Value:
-    def valid(count: Expr) -> Expr:
-        outside = ir.fault(I64, "query_seqlens is outside the count of new tokens")
-        return ir.when((count >= 0) & (count <= tokens), count, outside)
-
-    return ir.elementwise(valid, ir.reshape(counts, [batch]).cast(I64))
-
-
 def _given_positions(positions: Value, batch: Dim, tokens: Dim, is_first: Dim) -> Value:
     """Of a first prompt's, only the first counts: every sample's positions run on from it."""
     flat = ir.reshape(positions, [positions.size]).cast(I64)
@@ -186,9 +185,10 @@ def group_query_attention(
     q_norm_epsilon: float = 0.0,
     k_norm_epsilon: float = 0.0,
     allowed: Callable[[Shape, Expr], Expr] | None = None,
-    **_: object,  # the kinds of quantisation, which the scales' shapes show
+    **attributes: object,
 ) -> list[Value]:
     """`allowed` is no attribute. It masks each score further, given the position of its query."""
+    refuse_unknown(attributes)
     epsilons = q_norm_epsilon or qk_norm_epsilon, k_norm_epsilon or qk_norm_epsilon
     norms = list(zip((q_norm_weight, k_norm_weight), epsilons))
     q, k, v = in_heads((q, k, v), num_heads, kv_num_heads, norms)
@@ -199,7 +199,10 @@ def group_query_attention(
         ir.require_shape(new, [batch, kv_num_heads, tokens * adds, new.shape[3]], "a key or value")
     (total,) = ir.dims(total_length)
     lengths = ir.reshape(last_positions, [batch]).cast(I64) + 1
-    counts = tokens if query_lengths is None else _valid_counts(query_lengths, batch, tokens)
+    counts: Value | Dim = tokens
+    if query_lengths is not None:
+        error = "query_seqlens is outside the count of new tokens"
+        counts = checked_lengths(ir.reshape(query_lengths, [batch]), tokens, error)
     pasts = [past for past in (past_key, past_value) if past is not None]
     if len(pasts) == 1:
         raise ir.invalid("past_key and past_value must be given together")
@@ -262,15 +265,9 @@ def sparse_attention(
     columns: Value,
     total_length: Value,
     lengths: Value,
-    cos: Value | None = None,
-    sin: Value | None = None,
-    *,
+    *tables: Value | None,
     sparse_block_size: int,
-    num_heads: int,
-    kv_num_heads: int,
-    scale: float = 0.0,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
     """The heads take the layouts in turn. Each lists the blocks of keys for a block of queries."""
     if (row_starts.rank, columns.rank) != (2, 2) or sparse_block_size < 1:
@@ -294,8 +291,5 @@ def sparse_attention(
         row = ir.in_range(ir.clip(position / sparse_block_size, 0, blocks - 1), blocks)
         return table[i[1] % layouts, row, i[3] // sparse_block_size]
 
-    return group_query_attention(
-        q, k, v, past_key, past_value, lengths - 1, total_length, cos, sin,
-        num_heads=num_heads, kv_num_heads=kv_num_heads, scale=scale, allowed=allowed,
-        do_rotary=do_rotary, rotary_interleaved=rotary_interleaved,
-    )  # fmt: skip
+    pasts, sizes = (past_key, past_value), (lengths - 1, total_length)
+    return group_query_attention(q, k, v, *pasts, *sizes, *tables, allowed=allowed, **attributes)

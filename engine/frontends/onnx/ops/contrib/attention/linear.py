@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from devices.kernel.dtypes import F32, I64
 from engine import ir
 from engine.frontends.onnx.ops.contrib.attention.ragged import Ragged
-from engine.frontends.onnx.ops.contrib.fused import DOMAIN, activated, biased
+from engine.frontends.onnx.ops.contrib.fused import DOMAIN, biased
 from engine.frontends.onnx.ops.standard.math import activations
+from engine.frontends.onnx.ops.standard.math.activations import activated
 from engine.frontends.onnx.ops.standard.nn.convolution import causal_conv_with_state
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value

@@ -86,15 +86,17 @@ def _cached(
     return present, ir.tabulate([samples, heads, total, size], at)
 
 
-def _at_positions(x: Value, first: Dim, size: Dim) -> Value:
-    """The rotary embedding of GPT-NeoX, for the first `size` elements of each head."""
+def _rotated(x: Value, heads: int, first: Dim, size: Dim) -> Value:
+    """The rotary embedding of GPT-NeoX, for the first `size` elements of each head, or all."""
+    x = nn.split_heads(x, heads)
+    size = size or x.shape[3]
 
     def angle(i: Shape) -> Expr:
         share = ir.lift(2 * i[1], F32) / ir.lift(size, F32)
         return ir.lift(first + i[0], F32) / ir.power(ir.const(_ROTARY_BASE, F32), share)
 
     angles = ir.tabulate([x.shape[2], size // 2], angle)
-    return nn.rope(x, ir.cos(angles), ir.sin(angles), 0)
+    return nn.join_heads(nn.rope(x, ir.cos(angles), ir.sin(angles)))
 
 
 def projections(x: Value, weights: Value, bias: Value | None, sizes: Sequence[Dim]) -> list[Value]:
@@ -112,32 +114,27 @@ def attend_to_self(
     past_length: Value | None = None,
     beams: Value | None = None,
     *,
-    num_heads: int,
-    unidirectional: int = 0,
-    scale: float = 0.0,
-    mask_filter_value: float = _PENALTY,
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
     outputs: int = 1,
+    **attributes: Any,
 ) -> list[Value]:
     """`parts` are the queries, keys and values, and `past` has the last two stacked."""
-    q, k, v = (nn.split_heads(part, num_heads) for part in parts)
-    pasts: Sequence[Value | None] = [None, None]
+    (q, k, v), length = parts, past_length if past_present_share_buffer else None
+    past_key = past_value = None
     if past is not None:
-        ir.require_same(past.shape[0], 2, "the first size of past and 2")
-        pasts = [_part(past, 0, n) for n in range(2)]
-        if past_present_share_buffer and past_length is None:
+        ir.require_shape(past, [2, *[None] * 4], "past")
+        past_key, past_value = _part(past, 0, 0), _part(past, 0, 1)
+        if past_present_share_buffer and length is None:
             raise ir.invalid("past_present_share_buffer needs past_sequence_length")
-    length = past_length if past_present_share_buffer else None
-    present_v, v = _cached(pasts[1], v, length, beams)
-    held = v.shape[2] - q.shape[2]
     if do_rotary:
-        q, k = (_at_positions(x, held, rotary_embedding_dim or q.shape[3]) for x in (q, k))
-    present_k, k = _cached(pasts[0], k, length, beams)
-    masked = masks(mask, bias, held if unidirectional else None, mask_filter_value)
-    y = nn.join_heads(nn.attention(q, k, v, [masked], scale=scale or None).output)
-    return [y, ir.stack([present_k, present_v])] if outputs > 1 else [y]
+        held = 0 if past is None else past.shape[3] if length is None else ir.dims(length)[0]
+        q, k = (_rotated(x, attributes["num_heads"], held, rotary_embedding_dim) for x in (q, k))
+    y, *present, _ = multi_head_attention(
+        q, k, v, None, mask, bias, past_key, past_value, length, beams, **attributes
+    )
+    return [y, ir.stack(present)] if outputs > 1 else [y]
 
 
 @operator("Attention", domain=DOMAIN)
@@ -155,22 +152,9 @@ def attention(
 
 
 @operator("DecoderMaskedSelfAttention", domain=DOMAIN)
-def decoder_masked_self_attention(
-    x: Value,
-    weights: Value,
-    bias: Value,
-    mask: Value | None,
-    past: Value,
-    attention_bias: Value | None,
-    past_length: Value,
-    beam_width: Value | None = None,  # the shape of `beams` has it too
-    beams: Value | None = None,
-    **attributes: Any,
-) -> list[Value]:
-    parts = projections(x, weights, bias, ())
-    return attend_to_self(
-        parts, mask, past, attention_bias, past_length, beams, outputs=2, **attributes
-    )
+def decoder_masked_self_attention(*inputs: Any, **attributes: Any) -> list[Value]:
+    """Attention's inputs are followed by the beams' width, which the shape of the last has too."""
+    return attention(*inputs[:7], *inputs[8:], outputs=2, **attributes)
 
 
 def _unpacked(packed: Value, count: int) -> list[Value]:

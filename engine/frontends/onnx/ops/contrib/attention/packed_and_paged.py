@@ -5,14 +5,15 @@ from typing import Any
 
 from devices.kernel.dtypes import I32, I64
 from engine import ir, nn
-from engine.frontends.onnx.ops.contrib.attention.group_query import angles_at, in_heads
-from engine.frontends.onnx.ops.contrib.attention.kv_cache import storage_of
-from engine.frontends.onnx.ops.contrib.attention.multi_head import (
-    attend_to_self,
-    multi_head_attention,
-    projections,
+from engine.frontends.common.indexing import greatest
+from engine.frontends.onnx.ops.contrib.attention.group_query import (
+    angles_at,
+    in_heads,
+    refuse_unknown,
 )
-from engine.frontends.onnx.ops.contrib.attention.ragged import Ragged, greatest
+from engine.frontends.onnx.ops.contrib.attention.kv_cache import storage_of
+from engine.frontends.onnx.ops.contrib.attention.multi_head import multi_head_attention, projections
+from engine.frontends.onnx.ops.contrib.attention.ragged import Ragged
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, Value
@@ -47,18 +48,12 @@ def packed_attention(
     x: Value,
     weights: Value,
     bias: Value,
-    order: Value,
-    offsets: Value,
-    attention_bias: Value | None = None,
-    *,
+    *operands: Any,
     qkv_hidden_sizes: Sequence[int] = (),
     **attributes: Any,
 ) -> Value:
-    ragged = Ragged(offsets, x.shape[0])
-    parts = projections(x, weights, bias, qkv_hidden_sizes)
-    parts = [ragged.padded(part, order.shape[1]) for part in parts]
-    (y,) = attend_to_self(parts, ragged.lengths, None, attention_bias, **attributes)
-    return ragged.packed(y)
+    q, k, v = projections(x, weights, bias, qkv_hidden_sizes)
+    return packed_multi_head_attention(q, k, v, None, *operands, **attributes)
 
 
 @operator("PackedMultiHeadAttention", domain=DOMAIN)
@@ -152,9 +147,10 @@ def paged_attention(
     v_head_size: int = 0,
     k_cache_dtype: str = "",
     v_cache_dtype: str = "",
-    **_: object,  # the layout and the kinds of quantisation, which the inputs show
+    **attributes: object,
 ) -> list[Value]:
     """With no cache of values, they are the first `v_head_size` elements of the keys."""
+    refuse_unknown(attributes)
     if "float4e2m1" in (k_cache_dtype, v_cache_dtype):
         raise ir.unsupported("a cache of float4e2m1 is not implemented")
     ragged = Ragged(offsets, q.shape[0])

@@ -1,7 +1,7 @@
 """The rotary embeddings and the biases by distance of com.microsoft."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,77 +13,68 @@ from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, Value
 
 
-def _tables(cos: Value, sin: Value, rotated: int) -> tuple[Value, Value]:
-    if not rotated:
-        return cos, sin
-    pairs = rotated // 2
-    ir.require(cos.shape[-1] >= pairs, "the caches are narrower than ", pairs)
-    ir.require(sin.shape[-1] >= pairs, "the caches are narrower than ", pairs)
-    return ir.narrow(cos, -1, 0, pairs), ir.narrow(sin, -1, 0, pairs)
-
-
-def _heads(x: Value, count: int, cos: Value) -> Value:
-    return x if x.rank == 4 else nn.split_heads(x, count or x.shape[-1] // (2 * cos.shape[-1]))
-
-
-@operator("RotaryEmbedding", domain=DOMAIN)
-def rotary_embedding(
+def _rotated(
     x: Value,
-    positions: Value,
-    cos: Value,
-    sin: Value,
+    tables: Sequence[Value],
+    select: Callable[[Value, Shape], Value],
     *,
     interleaved: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     is_packed_batching: int = 0,  # it only allows more tokens than the caches have rows
-    scale: float = 1.0,  # it only matters to whoever fills the caches
 ) -> Value:
-    cos, sin = _tables(cos, sin, rotary_embedding_dim)
-    heads = _heads(x, num_heads, cos)
-    if positions.rank < 2:
-        positions = ir.reshape(positions, [1, 1]).cast(I64) + ir.arange(heads.shape[2])
-    y = nn.rope(heads, ir.rows_at(cos, positions), ir.rows_at(sin, positions), interleaved)
+    """`select` takes the rows of the cosines or the sines, for heads of a shape."""
+    if pairs := rotary_embedding_dim // 2:
+        for table in tables:
+            ir.require(table.shape[-1] >= pairs, "the caches are narrower than ", pairs)
+        tables = [ir.narrow(table, -1, 0, pairs) for table in tables]
+    count = num_heads or x.shape[-1] // (2 * tables[0].shape[-1])
+    heads = x if x.rank == 4 else nn.split_heads(x, count)
+    cos, sin = (select(table, heads.shape) for table in tables)
+    y = nn.rope(heads, cos, sin, interleaved)
     return y if x.rank == 4 else nn.join_heads(y)
+
+
+@operator("RotaryEmbedding", domain=DOMAIN)
+def rotary_embedding(
+    x: Value, positions: Value, *tables: Value, scale: float = 1.0, **attributes: int
+) -> Value:
+    """`scale` only matters to whoever fills the caches."""
+
+    def select(table: Value, heads: Shape) -> Value:
+        if positions.rank >= 2:
+            return ir.rows_at(table, positions)
+        return ir.rows_at(table, ir.reshape(positions, [1, 1]).cast(I64) + ir.arange(heads[2]))
+
+    return _rotated(x, tables, select, **attributes)
 
 
 @operator("MRotaryEmbedding", domain=DOMAIN)
 def multimodal_rotary_embedding(
     x: Value,
     positions: Value,
-    cos: Value,
-    sin: Value,
-    *,
+    *tables: Value,
     mrope_section: Sequence[int],
     mrope_layout: int = 0,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    is_packed_batching: int = 0,
     scale: float = 1.0,
+    **attributes: int,
 ) -> Value:
     """Each pair turns by a token's time, row or column, which lie in runs or take turns."""
     if len(mrope_section) != 3 or min(mrope_section) < 0 or mrope_layout not in (0, 1):
         raise ir.invalid("mrope_section must be 3 counts, and mrope_layout 0 or 1")
-    cos, sin = _tables(cos, sin, rotary_embedding_dim)
-    heads, pairs = _heads(x, num_heads, cos), sum(mrope_section)
-    ir.require_shape(positions, [3, heads.shape[0], heads.shape[2]], "position_ids")
-    for table in (cos, sin):
-        ir.require_shape(
-            table, [table.shape[0], pairs], "a cache of as many pairs as mrope_section"
-        )
     kinds = np.repeat(range(3), mrope_section)
     if mrope_layout:
-        turn, kinds = np.divmod(range(pairs), 3)
+        turn, kinds = np.divmod(range(len(kinds)), 3)
         kinds *= turn < np.take(mrope_section, kinds)
-    own = ir.move_axis(ir.take(positions, ir.constant(kinds, I64), 0), 0, 2)
 
-    def angles(table: Value) -> Value:
+    def select(table: Value, heads: Shape) -> Value:
+        ir.require_shape(positions, [3, heads[0], heads[2]], "position_ids")
+        ir.require_shape(table, [None, len(kinds)], "a cache of as many pairs as mrope_section")
+        own = ir.move_axis(ir.take(positions, ir.constant(kinds, I64), 0), 0, 2)
         chosen = ir.widened(ir.tabulate(own.shape, lambda i: table[own[i], i[2]]))
         return chosen if scale == 1 else chosen * scale
 
-    y = nn.rope(heads, angles(cos), angles(sin), interleaved)
-    return y if x.rank == 4 else nn.join_heads(y)
+    return _rotated(x, tables, select, **attributes)
 
 
 @operator("GemmaRotaryEmbedding", domain=DOMAIN)

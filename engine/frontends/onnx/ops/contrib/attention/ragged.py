@@ -4,6 +4,7 @@ from functools import cached_property
 
 from devices.kernel.dtypes import I64
 from engine import ir
+from engine.frontends.common.indexing import greatest
 from engine.ir import Dim, Expr, Shape, Value
 
 
@@ -11,8 +12,7 @@ class Ragged:
     """Sequence n has the tokens from `offsets[n]` to `offsets[n + 1]`, of `count` in all."""
 
     def __init__(self, offsets: Value, count: Dim) -> None:
-        if offsets.rank != 1:
-            raise ir.invalid(f"the cumulative lengths must be a vector, and are {offsets.type}")
+        ir.require_shape(offsets, [None], "the cumulative lengths")
         ir.require(offsets.size >= 1, "the cumulative lengths are empty")
         self.batch, self._count, offsets = offsets.size - 1, count, offsets.cast(I64)
         self._offsets = offsets
@@ -51,8 +51,3 @@ class Ragged:
     @cached_property
     def _longest(self) -> Dim:
         return greatest(self.lengths)
-
-
-def greatest(lengths: Value) -> Dim:
-    """As a size, for which the host waits."""
-    return ir.larger(ir.dims(ir.maximum(ir.reduce("max", lengths, [0]), 0))[0], 0)

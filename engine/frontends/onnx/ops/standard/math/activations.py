@@ -1,5 +1,8 @@
 """Activation functions. Narrow floats are computed in float32 and rounded once."""
 
+from collections.abc import Callable
+from typing import Any
+
 from engine import ir, nn
 from engine.frontends.onnx.ops.standard.math.arithmetic import in_floats
 from engine.frontends.onnx.registry import operator
@@ -113,3 +116,26 @@ def swiglu(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
 def geglu(gate: Value, x: Value, *, approximate: str = "none") -> Value:
     ir.require_shape(x, gate.shape, "the second input")
     return in_floats(lambda a, b: nn.gelu(a, approximate) * b, gate, x)
+
+
+_FUNCTIONS: list[Callable[..., Value]] = [
+    affine, elu, hard_sigmoid, hard_swish, leaky_relu, parametric_softplus, relu, scaled_tanh, selu,
+    sigmoid, softplus, softsign, swish, thresholded_relu,
+]  # fmt: skip
+_BY_NAME = {function.__name__.replace("_", ""): function for function in _FUNCTIONS}
+_BY_NAME |= {"": lambda x: x, "none": lambda x: x, "silu": swish, "tanh": ir.tanh}
+_BY_NAME["softmax"] = lambda x, axis=-1: ir.softmax(x, axis)
+
+
+def named(name: str) -> tuple[Callable[..., Value], dict[str, Any]]:
+    """The activation that another operator's attribute names, and its parameters' defaults."""
+    if (function := _BY_NAME.get(name.lower())) is None:
+        raise ir.unsupported(f"the activation {name!r} is not implemented")
+    return function, function.__kwdefaults__ or {}
+
+
+def activated(x: Value, name: str, *listed: float, **given: float) -> Value:
+    if name == "Clip":
+        return ir.clip(x, *listed)
+    function, defaults = named(name)
+    return function(x, **dict(zip(defaults, listed)), **given)

@@ -33,14 +33,6 @@ def in_floats(formula: Callable[..., Expr], *operands: Value) -> Value:
     )
 
 
-def _register_unary(name: str, function: Callable[[Value], Value]) -> None:
-    operator(name)(lambda x: function(x))
-
-
-def _register_binary(name: str, function: Callable[[Value, Value], Value]) -> None:
-    operator(name, since=7)(lambda a, b: function(a, b))
-
-
 def _register_variadic(name: str, function: Callable[[Expr, Expr], Expr]) -> None:
     operator(name)(lambda *xs: _combined(function, xs))
 
@@ -70,9 +62,10 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
 }  # fmt: skip
 
 for _name, _unary in _UNARY.items():
-    _register_unary(_name, _unary)
+    operator(_name)(_unary)
 for _name, _binary in _BINARY.items():
-    _register_binary(_name, _binary)
+    operator(_name, since=7)(_binary)
+operator("Where")(ir.where)
 _register_variadic("Max", ir.maximum)
 _register_variadic("Min", ir.minimum)
 _register_variadic("Sum", add)
@@ -84,11 +77,6 @@ def mean(*xs: Value) -> Value:
         total = _combined(add, [ir.elementwise(widen, x) for x in xs])
         return in_floats(lambda v: v / len(xs), total).cast(xs[0].dtype)
     return in_floats(lambda *items: in_pairs(add, items) / len(items), *xs)
-
-
-@operator("Where")
-def where(condition: Value, x: Value, y: Value) -> Value:
-    return ir.where(condition, x, y)
 
 
 @operator("Sign")

@@ -57,15 +57,14 @@ def require_broadcasts_to(x: Value, shape: Shape) -> None:
 def grouped_matmul(
     x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
 ) -> Value:
-    if (x.rank, weights.rank, groups.rank) != (2, 3, 2):
-        raise ir.invalid("its inputs must have 2, 3 and 2 axes")
+    ir.require_shape(x, [None, None], "the input")
+    ir.require_shape(groups, [x.shape[0], None], "the groups")
     rows = ir.widened(x)
     matrices = ir.widened(ir.transpose(weights, [0, 2, 1]) if transB else weights)
-    depth = ir.require_same(x.shape[1], matrices.shape[1], "inner sizes")
-    count = ir.require_same(x.shape[0], groups.shape[0], "the counts of rows")
+    ir.require_shape(matrices, [None, x.shape[1], None], "the weights")
+    count, depth = x.shape
     if bias is not None:
-        ir.require_same(bias.shape[0], matrices.shape[0], "the counts of groups")
-        ir.require_same(bias.shape[-1], matrices.shape[2], "the widths of the bias and the result")
+        ir.require_shape(bias, matrices.shape[::2], "the bias")
 
     def at(i: Shape) -> Expr:
         row, choice, column = i

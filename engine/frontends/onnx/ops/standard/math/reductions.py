@@ -103,17 +103,16 @@ def _hardmax(x: Value, axis: int) -> Value:
     )
 
 
-def _register_along_axis(name: str, function: Callable[[Value, int], Value]) -> None:
-    @operator(name)
-    def flattening(x: Value, *, axis: int = 1) -> Value:
-        """Before opset 13, every axis from `axis` on counts as one."""
-        first = ir.axis_of(axis, x.rank)
-        rows = ir.reshape(x, [*x.shape[:first], ir.product(x.shape[first:])])
-        return ir.reshape(function(rows, -1), x.shape)
+def flattened_along(function: Callable[[Value, int], Value], x: Value, *, axis: int = 1) -> Value:
+    """Before opset 13, every axis from `axis` on counts as one."""
+    first = ir.axis_of(axis, x.rank)
+    rows = ir.reshape(x, [*x.shape[:first], ir.product(x.shape[first:])])
+    return ir.reshape(function(rows, -1), x.shape)
 
-    @operator(name, since=13)
-    def along_axis(x: Value, *, axis: int = -1) -> Value:
-        return function(x, axis)
+
+def _register_along_axis(name: str, function: Callable[[Value, int], Value]) -> None:
+    operator(name)(partial(flattened_along, function))
+    operator(name, since=13)(lambda x, *, axis=-1: function(x, axis))
 
 
 _register_along_axis("Softmax", ir.softmax)

@@ -1,6 +1,7 @@
 """Fourier transforms, windows and mel filters."""
 
 import math
+from functools import partial
 
 from devices.kernel.dtypes import F64
 from engine import ir
@@ -45,16 +46,9 @@ def dft_17(
 
 
 @operator("DFT", since=20)
-def dft(
-    x: Value,
-    length: Value | None = None,
-    axis: Value | None = None,
-    *,
-    inverse: int = 0,
-    onesided: int = 0,
-) -> Value:
+def dft(x: Value, length: Value | None = None, axis: Value | None = None, **others: int) -> Value:
     (along,) = [-2] if axis is None else ir.static_ints(axis)
-    return dft_17(x, length, axis=along, inverse=inverse, onesided=onesided)
+    return dft_17(x, length, axis=along, **others)
 
 
 @operator("STFT", since=17)
@@ -84,42 +78,27 @@ def stft(
     return ir.reshape(y, [batch, count, bins, 2]).cast(signal.dtype)
 
 
-def _cosine_window(size: Value, terms: list[float], periodic: int, datatype: int) -> Value:
+def _cosine_window(
+    terms: list[float], size: Value, *, periodic: int = 1, output_datatype: int = 1
+) -> Value:
     (n,) = ir.dims(size)
 
     def at(i: Shape) -> Expr:
         angle = ir.lift(i[0], F64) * (2 * math.pi) / ir.lift(n if periodic else n - 1, F64)
         waves = (ir.cos(angle * k) * term for k, term in enumerate(terms) if k)
-        return sum(waves, ir.const(terms[0], F64)).cast(dtype_of(datatype))
+        return sum(waves, ir.const(terms[0], F64)).cast(dtype_of(output_datatype))
 
     return ir.tabulate([n], at)
 
 
-@operator("HannWindow", since=17)
-def hann_window(size: Value, *, periodic: int = 1, output_datatype: int = 1) -> Value:
-    return _cosine_window(size, [0.5, -0.5], periodic, output_datatype)
-
-
-@operator("HammingWindow", since=17)
-def hamming_window_17(size: Value, *, periodic: int = 1, output_datatype: int = 1) -> Value:
-    return _cosine_window(size, [25 / 46, -21 / 46], periodic, output_datatype)
+operator("HannWindow", since=17)(partial(_cosine_window, [0.5, -0.5]))
+operator("HammingWindow", since=17)(partial(_cosine_window, [25 / 46, -21 / 46]))
+operator("BlackmanWindow", since=17)(partial(_cosine_window, [0.42, -0.5, 0.08]))
 
 
 @operator("HammingWindow", since=29)
-def hamming_window(
-    size: Value,
-    *,
-    alpha: float = 0.54,
-    beta: float = 0.46,
-    periodic: int = 1,
-    output_datatype: int = 1,
-) -> Value:
-    return _cosine_window(size, [alpha, -beta], periodic, output_datatype)
-
-
-@operator("BlackmanWindow", since=17)
-def blackman_window(size: Value, *, periodic: int = 1, output_datatype: int = 1) -> Value:
-    return _cosine_window(size, [0.42, -0.5, 0.08], periodic, output_datatype)
+def hamming_window(size: Value, *, alpha: float = 0.54, beta: float = 0.46, **others: int) -> Value:
+    return _cosine_window([alpha, -beta], size, **others)
 
 
 @operator("MelWeightMatrix", since=17)

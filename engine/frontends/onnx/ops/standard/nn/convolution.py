@@ -6,6 +6,7 @@ from typing import Any
 from engine import ir
 from engine.frontends.common import interpolation
 from engine.frontends.common.transposed_convolution import by_phases
+from engine.frontends.onnx.ops.standard.math.activations import activated
 from engine.frontends.onnx.ops.standard.windows import halves, window_of
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
@@ -13,26 +14,17 @@ from engine.ir.shape_tensors import per_axis
 
 
 @operator("Conv")
-def conv(
-    x: Value,
-    w: Value,
-    bias: Value | None = None,
-    *,
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    **geometry: Any,
+def conv(x: Value, w: Value, bias: Value | None = None, **attributes: Any) -> Value:
+    return _biased(convolved(ir.widened(x), ir.widened(w), **attributes), bias).cast(x.dtype)
+
+
+def convolved(
+    x: Value, w: Value, *, group: int = 1, kernel_shape: Sequence[int] = (), **geometry: Any
 ) -> Value:
+    """`ir.conv`, by ONNX's attributes."""
     window = window_of(x.shape[2:], _kernel(w, kernel_shape), **geometry)
-    y = ir.conv(
-        ir.widened(x),
-        ir.widened(w),
-        strides=window.strides,
-        dilations=window.dilations,
-        before=window.before,
-        after=window.after,
-        groups=group,
-    )
-    return _biased(y, bias).cast(x.dtype)
+    steps = {"strides": window.strides, "dilations": window.dilations}
+    return ir.conv(x, w, **steps, before=window.before, after=window.after, groups=group)
 
 
 def _kernel(w: Value, kernel_shape: Sequence[int]) -> Shape:
@@ -102,8 +94,7 @@ def causal_conv_with_state(
     ir.require_same(past.shape[-1], history, "the lengths of the state and the kernel's reach")
     samples = ir.concat([past, x], 2)
     y = conv(ir.widened(samples), w, bias, group=ir.static_size(channels), dilations=[dilation])
-    y = y if activation == "none" else y * ir.sigmoid(y)
-    return [y.cast(x.dtype), ir.narrow(samples, 2, length, history)]
+    return [activated(y, activation).cast(x.dtype), ir.narrow(samples, 2, length, history)]
 
 
 @operator("DeformConv", since=19)

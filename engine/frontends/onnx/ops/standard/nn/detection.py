@@ -10,22 +10,12 @@ from devices.kernel.dtypes import F32, I64, Array
 from devices.kernel.expr import neutral
 from engine import ir
 from engine.frontends.common import interpolation
+from engine.frontends.common.indexing import greatest
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, TensorType, Value
 
 #: The most samples along one side of a bin of RoiAlign.
 MOST_SAMPLES = 4096
-
-
-def _require_regions(x: Value, rois: Value, columns: int) -> None:
-    if x.rank != 4 or rois.rank != 2:
-        raise ir.invalid("the input must have 4 axes, and the regions 2")
-    ir.require_same(rois.shape[1], columns, "the length of a region and the length expected")
-
-
-def _greatest(counts: Value) -> Dim:
-    """The largest count as a size, so that a loop can be as long as any region needs."""
-    return ir.dims(ir.maximum(ir.reduce("max", counts, range(counts.rank)), 0))[0]
 
 
 def _column(rois: Value, column: int) -> Value:
@@ -41,7 +31,7 @@ class _Bins:
             self.samples = ir.full(start.shape, ratio, I64)
         else:
             self.samples = ir.elementwise(lambda w: interpolation.to_index(ir.ceil(w)), self.width)
-        self.most = ratio if ratio > 0 else _greatest(self.samples)
+        self.most = ratio if ratio > 0 else greatest(self.samples)
         ir.require(
             self.most <= MOST_SAMPLES, f"a bin needs more than {MOST_SAMPLES} samples a side"
         )
@@ -72,7 +62,8 @@ def roi_align(
     spatial_scale: float = 1.0,
     opset: int,
 ) -> Value:
-    _require_regions(x, rois, 4)
+    ir.require_shape(x, [None] * 4, "the input")
+    ir.require_shape(rois, [None, 4], "the regions")
     ir.require_same(images.size, rois.shape[0], "the counts of regions and of batch indices")
     shift = coordinate_transformation_mode or ("half_pixel" if opset >= 16 else "output_half_pixel")
     if mode not in ("avg", "max") or shift not in ("half_pixel", "output_half_pixel"):
@@ -109,13 +100,14 @@ def roi_align(
 def max_roi_pool(
     x: Value, rois: Value, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> Value:
-    _require_regions(x, rois, 5)
+    ir.require_shape(x, [None] * 4, "the input")
+    ir.require_shape(rois, [None, 5], "the regions")
     source, boxes, (height, width) = ir.widened(x), ir.widened(rois), pooled_shape
     scaled = boxes * spatial_scale
     corners = ir.where(scaled < 0, ir.ceil(scaled - 0.5), ir.floor(scaled + 0.5))
     top, rows = _pixel_spans(_column(corners, 2), _column(corners, 4), height, x.shape[2])
     left, columns = _pixel_spans(_column(corners, 1), _column(corners, 3), width, x.shape[3])
-    extents = [_greatest(rows), _greatest(columns)]
+    extents = [greatest(rows), greatest(columns)]
 
     def at(i: Shape) -> Expr:
         region, channel, y, z = i
@@ -152,11 +144,10 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Value:
-    if (boxes.rank, scores.rank) != (3, 3) or center_point_box not in (0, 1):
-        raise ir.invalid("the boxes and scores must have 3 axes, and center_point_box be 0 or 1")
-    ir.require_same(boxes.shape[0], scores.shape[0], "the batch sizes")
-    ir.require_same(boxes.shape[1], scores.shape[2], "the counts of boxes and of scores")
-    ir.require_same(boxes.shape[2], 4, "the length of a box and the length expected")
+    if center_point_box not in (0, 1):
+        raise ir.invalid("center_point_box must be 0 or 1")
+    ir.require_shape(boxes, [None, None, 4], "the boxes")
+    ir.require_shape(scores, [boxes.shape[0], None, boxes.shape[1]], "the scores")
     defaults = (ir.constant(0), ir.constant(0, F32), ir.constant(np.nan, F32))
     limits = [
         default if given is None or given.size == 0 else ir.reshape(given, [])

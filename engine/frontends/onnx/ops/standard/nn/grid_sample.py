@@ -12,10 +12,7 @@ operator("GridSample", since=16)(interpolation.grid_sample)
 @operator("AffineGrid", since=20)
 def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     images, _, *sizes = per_axis(size)
-    if theta.rank != 3:
-        raise ir.invalid("theta must have 3 axes")
-    for actual, wanted in zip(theta.shape, (images, len(sizes), len(sizes) + 1)):
-        ir.require_same(actual, wanted, "the size of theta and the size that the grid needs")
+    ir.require_shape(theta, [images, len(sizes), len(sizes) + 1], "theta")
     matrix = ir.widened(theta)
 
     def at(i: Shape) -> Expr:

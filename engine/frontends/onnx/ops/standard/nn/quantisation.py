@@ -1,6 +1,6 @@
 """Linear quantisation, and products of quantised tensors, which are exact in int32."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from devices.kernel.narrow import E8M0
 from engine import ir
 from engine.frontends.onnx.ops.standard.math.arithmetic import widen
 from engine.frontends.onnx.ops.standard.math.matmul import require_broadcasts_to
+from engine.frontends.onnx.ops.standard.nn.convolution import convolved
 from engine.frontends.onnx.ops.standard.tensor.casts import converted, width_of
-from engine.frontends.onnx.ops.standard.windows import window_of
 from engine.frontends.onnx.protos import dtype_of
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, Value
@@ -213,27 +213,9 @@ def qlinear_matmul(
 
 @operator("ConvInteger")
 def conv_integer(
-    x: Value,
-    w: Value,
-    x_zero: Value | None = None,
-    w_zero: Value | None = None,
-    *,
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    **geometry: Any,
+    x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
 ) -> Value:
-    for stated, actual in zip(kernel_shape, w.shape[2:]):
-        ir.require_same(stated, actual, "kernel_shape and the size of the weights")
-    window = window_of(x.shape[2:], w.shape[2:], **geometry)
-    return ir.conv(
-        _centred(x, x_zero, 1 - x.rank),
-        _centred(w, w_zero, -w.rank),
-        strides=window.strides,
-        dilations=window.dilations,
-        before=window.before,
-        after=window.after,
-        groups=group,
-    )
+    return convolved(_centred(x, x_zero, 1 - x.rank), _centred(w, w_zero, -w.rank), **attributes)
 
 
 @operator("QLinearConv")

@@ -5,32 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from devices.kernel.dtypes import I64
 from engine import ir
+from engine.frontends.common.indexing import checked_lengths
 from engine.frontends.common.recurrent import Step, unroll
 from engine.frontends.onnx.ops.standard.math import activations
 from engine.frontends.onnx.registry import operator
-from engine.ir import Dim, Value
+from engine.ir import Value
 
 Activation = Callable[[Value], Value]
 #: Multiplies rows by a direction's matrix. It also gets the direction, and "W" or "R".
 Multiply = Callable[[Value, Value, int, str], Value]
 
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-#: Each function, and the defaults of the alpha and the beta that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
-    "relu": (activations.relu, {}),
-    "tanh": (ir.tanh, {}),
-    "sigmoid": (ir.sigmoid, {}),
-    "affine": (activations.affine, {"alpha": 1, "beta": 0}),
-    "leakyrelu": (activations.leaky_relu, {"alpha": 0.01}),
-    "thresholdedrelu": (activations.thresholded_relu, {"alpha": 1}),
-    "scaledtanh": (activations.scaled_tanh, {"alpha": 1, "beta": 1}),
-    "hardsigmoid": (activations.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
-    "elu": (activations.elu, {"alpha": 1}),
-    "softsign": (activations.softsign, {}),
-    "softplus": (activations.softplus, {}),
-}
 
 
 @dataclass(frozen=True)
@@ -58,36 +44,18 @@ Cell = Callable[[_Direction], tuple[Value, Step]]
 
 
 @operator("RNN", since=7)
-def rnn(
-    x: Value,
-    w: Value,
-    r: Value,
-    b: Value | None = None,
-    lengths: Value | None = None,
-    h: Value | None = None,
-    **attributes: Any,
-) -> list[Value]:
+def rnn(*inputs: Any, **attributes: Any) -> list[Value]:
     def cell(d: _Direction) -> tuple[Value, Step]:
         def step(projected: Value, states: list[Value]) -> list[Value]:
             return [d.activated(0, projected + ir.matmul(states[0], d.weights))]
 
         return d.input_bias + d.hidden_bias, step
 
-    return _Layer(**attributes).run(cell, 1, ["Tanh"], x, w, r, b, lengths, [h])
+    return _Layer(**attributes).run(cell, 1, ["Tanh"], *inputs)
 
 
 @operator("GRU", since=7)
-def gru(
-    x: Value,
-    w: Value,
-    r: Value,
-    b: Value | None = None,
-    lengths: Value | None = None,
-    h: Value | None = None,
-    *,
-    linear_before_reset: int = 0,
-    **attributes: Any,
-) -> list[Value]:
+def gru(*inputs: Any, linear_before_reset: int = 0, **attributes: Any) -> list[Value]:
     def cell(d: _Direction) -> tuple[Value, Step]:
         def step(projected: Value, states: list[Value]) -> list[Value]:
             (old,) = states
@@ -107,7 +75,7 @@ def gru(
             bias = ir.concat([d.gates(bias, 0, 2), d.gates(d.input_bias, 2)], 0)
         return bias, step
 
-    return _Layer(**attributes).run(cell, 3, ["Sigmoid", "Tanh"], x, w, r, b, lengths, [h])
+    return _Layer(**attributes).run(cell, 3, ["Sigmoid", "Tanh"], *inputs)
 
 
 def _in_floats(rows: Value, matrix: Value, direction: int, name: str) -> Value:
@@ -116,19 +84,10 @@ def _in_floats(rows: Value, matrix: Value, direction: int, name: str) -> Value:
 
 @operator("LSTM", since=7)
 def lstm(
-    x: Value,
-    w: Value,
-    r: Value,
-    b: Value | None = None,
-    lengths: Value | None = None,
-    h: Value | None = None,
-    c: Value | None = None,
-    peepholes: Value | None = None,
-    *,
-    input_forget: int = 0,
-    multiply: Multiply = _in_floats,
-    **attributes: Any,
+    *inputs: Any, input_forget: int = 0, multiply: Multiply = _in_floats, **attributes: Any
 ) -> list[Value]:
+    """The inputs that all three operators have are followed by the first cell and the peepholes."""
+    x, w, r, b, lengths, h, c, peepholes = inputs + (None,) * (8 - len(inputs))
     if peepholes is not None:
         ir.require_shape(peepholes, [r.shape[0], 3 * r.shape[-1]], "P")
 
@@ -152,7 +111,7 @@ def lstm(
         return d.input_bias + d.hidden_bias, step
 
     names = ["Sigmoid", "Tanh", "Tanh"]
-    return _Layer(**attributes).run(cell, 4, names, x, w, r, b, lengths, [h, c], multiply)
+    return _Layer(**attributes).run(cell, 4, names, x, w, r, b, lengths, h, c, multiply=multiply)
 
 
 @dataclass(frozen=True)
@@ -175,9 +134,9 @@ class _Layer:
         x: Value,
         w: Value,
         r: Value,
-        b: Value | None,
-        lengths: Value | None,
-        initial: Sequence[Value | None],
+        b: Value | None = None,
+        lengths: Value | None = None,
+        *initial: Value | None,
         multiply: Multiply = _in_floats,
     ) -> list[Value]:
         if self.direction not in _REVERSED or (x.rank, r.rank) != (3, 3):
@@ -191,12 +150,14 @@ class _Layer:
         b = ir.full([count, 2 * gates * hidden], 0, dtype) if b is None else b
         ir.require_shape(b, [count, 2 * gates * hidden], "B")
         blank = ir.full([count, batch, hidden], 0, dtype)
-        states = [blank if state is None else self._time_first(state) for state in initial]
+        states = [
+            blank if state is None else self._time_first(state) for state in initial or [None]
+        ]
         for state in states:
             ir.require_shape(state, [count, batch, hidden], "an initial state")
         if lengths is not None:
             ir.require_shape(lengths, [batch], "sequence_lens")
-            lengths = _checked_lengths(lengths, x.shape[0])
+            lengths = ir.unsqueeze(checked_lengths(lengths, x.shape[0]), [1])
         functions = list(self._functions(defaults, count))
         results = []
         for n, backwards in enumerate(_REVERSED[self.direction]):
@@ -221,21 +182,10 @@ class _Layer:
             raise ir.invalid(f"it needs {len(defaults)} activations for each direction")
         given = {"alpha": iter(self.activation_alpha), "beta": iter(self.activation_beta)}
         for name in names:
-            if name.lower() not in _ACTIVATIONS:
-                raise ir.invalid(f"there is no activation {name!r}")
-            function, usual = _ACTIVATIONS[name.lower()]
-            yield partial(function, **{key: next(given[key], usual[key]) for key in usual})
-
-
-def _checked_lengths(lengths: Value, steps: Dim) -> Value:
-    """The lengths as an int64 column."""
-
-    def at(i: ir.Shape) -> ir.Expr:
-        length = lengths[i[0]].cast(I64)
-        fault = ir.fault(length.dtype, "a sequence length is out of range")
-        return ir.when((length >= 0) & (length <= steps), length, fault)
-
-    return ir.tabulate([lengths.shape[0], 1], at)
+            function, usual = activations.named(name)
+            yield partial(
+                function, **{key: next(given.get(key, iter(())), usual[key]) for key in usual}
+            )
 
 
 def _of_direction(x: Value, number: int) -> Value:

@@ -1,6 +1,7 @@
 """Losses, and the optimisers of the preview training domain."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from devices.kernel.dtypes import I64
 from engine import ir
@@ -22,10 +23,7 @@ def negative_log_likelihood(
 ) -> Value:
     if reduction not in ("none", "sum", "mean"):
         raise ir.invalid(f"the reduction must be none, sum or mean, not {reduction!r}")
-    if x.rank < 2 or target.rank != x.rank - 1:
-        raise ir.invalid("the target must have the axes of the input but for its classes")
-    for size, wanted in zip(target.shape, ir.replaced(x.shape, 1)):
-        ir.require_same(size, wanted, "the sizes of the target and the input")
+    ir.require_shape(target, ir.replaced(x.shape, ir.axis_of(1, x.rank)), "the target")
     if weight is not None:
         ir.require_same(weight.size, x.shape[1], "the counts of weights and classes")
     scores = ir.widened(x)
@@ -49,18 +47,9 @@ def negative_log_likelihood(
 
 
 @operator("SoftmaxCrossEntropyLoss")
-def softmax_cross_entropy(
-    x: Value,
-    target: Value,
-    weight: Value | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: str = "mean",
-) -> list[Value]:
+def softmax_cross_entropy(x: Value, *targets: Value, **attributes: Any) -> list[Value]:
     logs = log_softmax(ir.widened(x), 1)
-    loss = negative_log_likelihood(
-        logs, target, weight, ignore_index=ignore_index, reduction=reduction
-    )
+    loss = negative_log_likelihood(logs, *targets, **attributes)
     return [loss.cast(x.dtype), logs.cast(x.dtype)]
 
 

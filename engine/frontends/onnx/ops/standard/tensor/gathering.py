@@ -1,6 +1,7 @@
 """Operators that read elements at positions that another tensor gives."""
 
 from engine import ir
+from engine.frontends.common.indexing import checked_lengths
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, Value
 
@@ -47,15 +48,13 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 @operator("ReverseSequence", since=10)
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
-    if {batch_axis, time_axis} != {0, 1} or x.rank < 2 or lengths.rank != 1:
-        raise ir.invalid("the batch and time axes must be 0 and 1, and the lengths a vector")
-    ir.require_same(lengths.shape[0], x.shape[batch_axis], "the count of lengths and the batch")
+    if {batch_axis, time_axis} != {0, 1} or x.rank < 2:
+        raise ir.invalid("the batch and time axes must be 0 and 1")
+    ir.require_shape(lengths, [x.shape[batch_axis]], "the lengths")
+    lengths = checked_lengths(lengths, x.shape[time_axis])
 
     def at(i: Shape) -> Expr:
         length, time = lengths[i[batch_axis]], ir.index(i[time_axis])
-        source = ir.where(time < length, length - 1 - time, time)
-        valid = (length >= 0) & (length <= x.shape[time_axis])
-        fault = ir.fault(x.dtype, "a sequence length is out of range")
-        return ir.when(valid, x[ir.replaced(i, time_axis, source)], fault)
+        return x[ir.replaced(i, time_axis, ir.where(time < length, length - 1 - time, time))]
 
     return ir.tabulate(x.shape, at)

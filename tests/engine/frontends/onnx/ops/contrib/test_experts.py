@@ -93,7 +93,13 @@ def test_an_expert_that_is_not_chosen_is_not_read():
 def test_codes(bits, block, zeros, normalised):
     attributes = f"{SWIGLU}, expert_weight_bits={bits}, normalize_routing_weights={normalised}"
     attributes += f", block_size={block}" * bool(block)
-    check(*mixture("QMoE", attributes, codes(bits, block, zeros)), atol=1e-4, executors=TRACED)
+    operands = codes(bits, block, zeros)
+    model, feed = mixture("QMoE", attributes, operands)
+    if not normalised:  # onnxruntime's CPU kernel heeds that only if it is given the softmax.
+        shares = np.exp(feed["x1"]) / np.exp(feed["x1"]).sum(1, keepdims=True)
+        operands = [*operands, *[None] * (12 - len(operands)), shares]
+    want = oracle(mixture("QMoE", attributes, operands)[0])(feed)
+    check(model, feed, want=want, atol=1e-4, executors=TRACED)
 
 
 @pytest.mark.parametrize(("level", "atol"), [(0, 1e-4), (4, 0.15)])
