@@ -20,9 +20,11 @@ def timed(request, benchmark, tmp_path):
     if not find_spec(request.param):
         pytest.skip(f"{request.param} is not installed")
 
-    def time(body, inputs, weights, flops=0):
+    def time(body, inputs, weights, flops=0, denormal=""):
         random = np.random.default_rng(0)
         feed, stored = ({n: floats(random, *s) for n, s in d.items()} for d in (inputs, weights))
+        for arrays in (each for each in (feed, stored) if denormal in each):
+            arrays[denormal] *= np.float32(1e-39)
         ports = ", ".join(f"float{list(shape)} {name}" for name, shape in inputs.items())
         path = str(tmp_path / "model.onnx")
         onnx.save(from_text(f"g ({ports}) => (float[] y) {{ {body} }}", stored), path)
@@ -113,3 +115,12 @@ NORMS = {
 def test_norm(timed, case):
     body, shape, channels = NORMS[case]
     timed(body, {"x": shape}, {"g": (channels,), "b": (channels,)})
+
+
+@pytest.mark.parametrize("case", [f"{op} {name}" for op in ("Gemm", "Conv") for name in "xw"])
+def test_denormals(timed, case):
+    """The activations `x`, or the weights `w`, are all denormal."""
+    operator, denormal = case.split()
+    x, w = ((128, 768), (768, 768)) if operator == "Gemm" else ((1, 64, 56, 56), (64, 64, 3, 3))
+    body = f"p = {operator}(x, w, b)  y = Relu(p)"
+    timed(body, {"x": x}, {"w": w, "b": w[:1]}, denormal=denormal)

@@ -27,12 +27,13 @@ def compare_model(
         raise ConfigError("--tolerance must be a number")
     executable = opened(name, settings.keywords())
     reference = reference_config(executable.config, against.strip().lower())
+    peer_file = onnx_file(name) if reference is None else ""
     with feeding(executable, given) as feed:
         model = load(executable)
         with progress("Running"):
             got = model.run(feed)
             if reference is None:
-                wanted = open_onnxruntime(onnx_file(name), model.config.threads)(feed)
+                wanted = open_onnxruntime(peer_file, model.config.threads)(feed)
             else:
                 wanted = engine.load(model.executable, config=reference).run(feed)
     outputs = findings_of([port.name for port in model.outputs], got, wanted)

@@ -13,6 +13,7 @@ from engine.passes import pipeline
 from engine.passes.editing import each_block
 from engine.tools.comparison.differences import count_nans, difference
 from tests.engine.samples import normal
+from tests.language_models import write_checkpoint
 
 CHAIN = """g (float[N,8] x) => (float[N,8] y, float[N,8] early) {
     early = Neg(x)  a = MatMul(x, w)  b = Abs(a)  side = Exp(x)  c = Tanh(b)  d = Add(c, side)
@@ -62,6 +63,13 @@ def test_a_fault_in_an_operator_shows_only_against_a_peer(cli, chain, monkeypatc
     cli("compare model.onnx")
     report = cli.json("compare model.onnx --against onnxruntime", status=3)
     assert (report["first_node"]["name"], report["first_node"]["operator"]) == ("side", "Exp")
+
+
+@pytest.mark.parametrize("command", ["compare", "bench"])
+@pytest.mark.parametrize("name", ["llama", "llama/config.json"])
+def test_a_checkpoint_cannot_go_to_onnxruntime(cli, tmp_path, command, name):
+    write_checkpoint(tmp_path / "llama")
+    assert "is a checkpoint" in cli.error(f"{command} {name} --against onnxruntime")
 
 
 def test_the_node_that_turns_nan(cli, write_model):
