@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from devices.cache import DiskCache
 from devices.device import Progress
 from devices.registry import get_device
-from engine.config import Config, resolve
+from engine.config import Config, resolve_with_origins
 from engine.errors import ConfigError, ModelError
 from engine.files.folder import Folder
 from engine.files.hub import SCHEME, locate
@@ -63,7 +63,7 @@ def open_executable(
     """Reads a model and settles its configuration."""
     if isinstance(model, Executable):
         config = model.config if config is None else config
-    chosen = resolve(config, **settings)
+    chosen, origins = resolve_with_origins(config, settings, "")
     chosen.check_allocators()
     source = _open_source(model, chosen, constants, arch)
     if constants is not None and (isinstance(model, Executable) or type(source) is not SavedSource):
@@ -75,7 +75,7 @@ def open_executable(
             name: value
             for name, value in source.options.items()
             if name in OPTIONS
-            and settings.get(name) is None
+            and origins[name] == "default"
             and getattr(chosen, name) == getattr(default, name)
         }
         chosen = replace(chosen, **kept)

@@ -192,10 +192,12 @@ def test_control_flow_and_host_functions_are_saved(path):
     assert load(path)(x=["caf"])["y"].tolist() == ["café"]
 
 
-def test_a_file_keeps_its_options_unless_others_are_given(path):
+def test_a_file_keeps_its_options_unless_others_are_given(path, monkeypatch):
     compile(dense(), plan_memory=False).save(path)
     assert not load(path).config.plan_memory
     assert load(path, plan_memory=True).config.plan_memory
+    monkeypatch.setenv("ENGINE_PLAN_MEMORY", "true")
+    assert load(path).config.plan_memory
 
 
 def test_seeded_truncations_and_flips_are_refused_or_harmless(path):
