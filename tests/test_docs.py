@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests import stand_in
+from tests import stand_in, worked_example
 from tests.engine.samples import ROOT
 from tests.language_models import write_checkpoint
 
@@ -82,3 +82,7 @@ def test_the_example_of_make_run(python):
     rows = re.findall(r"^((?: ?-?\d\.\d\d ){4})", done.stdout, re.MULTILINE)
     assert [row.split()[n] for n, row in enumerate(rows)] == ["1.00"] * 4
     assert "ms on cpu" in done.stdout
+
+
+def test_the_worked_example_is_what_the_engine_does():
+    assert worked_example.PAGE.read_text("utf-8") == worked_example.page()

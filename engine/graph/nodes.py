@@ -8,7 +8,7 @@ is checked. `ReadSizes` binds symbols to a tensor's contents.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import ClassVar
 
 from engine.graph.site import Site
@@ -24,6 +24,11 @@ class Op:
     computes: ClassVar[bool] = False
     #: Whether it must run even if nothing uses its results.
     effect: ClassVar[bool] = False
+
+    def __str__(self) -> str:
+        given = (f for f in fields(self) if getattr(self, f.name) is not f.default)
+        listed = ", ".join(f"{f.name}={getattr(self, f.name)!r}" for f in given)
+        return type(self).__name__ + f"[{listed}]" * bool(listed)
 
 
 @dataclass(frozen=True, eq=False)

@@ -70,7 +70,7 @@ _NOTES = f"""\
 - MatMulNBits rounds its rows to bytes only with `accuracy_level` 4, and only on the CPU.
 - Products of quantised bytes never saturate. A requantised result may be one step from that of the
   written order of operations, since the scales are multiplied together first.
-- A random operator with a `seed` gives the same draws on every run and every device.
+- A random operator with a `seed` draws anew each time. Every load repeats that series.
 - A constant of more than {FOLD_FREELY:,} elements is folded only if it is at most four times the
   size of its operands. One that is dequantised is never folded.
 
