@@ -7,6 +7,9 @@ import numpy as np
 import onnx
 from safetensors.numpy import save_file
 
+from engine.frontends.folders import ModelFiles
+from engine.generation.tokenizer import Tokenizer
+from engine.generation.tokenizer_files import TokenizerFiles
 from tests.engine.samples import normal, proto
 
 #: A token for each byte, and then these.
@@ -53,6 +56,16 @@ def write_tokenizer(folder):
     write_json(folder / "tokenizer.json", {"version": "1.0"} | parts)
     settings = {"chat_template": TEMPLATE, "eos_token": {"content": CONTROLS[1]}}
     write_json(folder / "tokenizer_config.json", settings)
+
+
+def tokenizer_in(folder):
+    return Tokenizer(TokenizerFiles(ModelFiles(folder)).tokenizer())
+
+
+def template_in(folder):
+    from engine.generation.chat import ChatTemplate
+
+    return ChatTemplate(TokenizerFiles(ModelFiles(folder)).chat(), tokenizer_in(folder))
 
 
 def write_checkpoint(folder, dtype=ml_dtypes.bfloat16, shards=1, **changes):

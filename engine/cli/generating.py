@@ -1,22 +1,25 @@
 """`engine generate` and `engine chat`: the text on stdout as it comes, and the speed on stderr."""
 
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
+from typing import Any
 
 import engine
 from devices.system.processes import END_OF_INPUT
 from engine.cli.options import Sampling, Settings
 from engine.cli.terminal import counted, note, progress, show_piece
-from engine.errors import InputError
-from engine.generation.options import Options
+from engine.errors import ConfigError, InputError
+from engine.generation.options import Options, options_among
 from engine.generation.requests import Generation, Outcome
 
 _REASONS = {
     "stop_token": "the model ended its text",
     "stop_string": "reached a stop string",
     "max_new_tokens": "reached the most new tokens",
+    "max_time": "reached the most time",
     "context_length": "the model's context is full",
     None: "interrupted",
 }
@@ -27,7 +30,7 @@ def continue_text(model: str, prompt: str, sampling: Sampling, settings: Setting
         if sys.stdin.isatty():
             note(f"Type the prompt, and end it with {END_OF_INPUT}.")
         prompt = _decoded(sys.stdin.buffer.read()).removesuffix("\n")
-    _stream(_open(model, sampling, settings).complete(prompt, **asdict(sampling)), [])
+    _stream(_open(model, sampling, settings).complete(prompt, **_keywords(sampling)), [])
 
 
 def converse(model: str, system: str | None, sampling: Sampling, settings: Settings) -> None:
@@ -37,7 +40,7 @@ def converse(model: str, system: str | None, sampling: Sampling, settings: Setti
     for line in filter(str.strip, _typed_lines() if is_live else _piped_lines()):
         asked, reply = [*messages, {"role": "user", "content": line}], list[str]()
         try:
-            _stream(generator.chat(asked, **asdict(sampling)), reply)
+            _stream(generator.chat(asked, **_keywords(sampling)), reply)
         except KeyboardInterrupt:
             if not is_live:
                 raise
@@ -49,8 +52,19 @@ def converse(model: str, system: str | None, sampling: Sampling, settings: Setti
         messages = [*asked, {"role": "assistant", "content": "".join(reply)}]
 
 
+def _keywords(sampling: Sampling) -> dict[str, Any]:
+    keywords = asdict(sampling)
+    for key, _, text in (pair.partition("=") for pair in keywords.pop("option") or ()):
+        try:
+            keywords[key] = json.loads(text)
+        except ValueError:
+            raise ConfigError(f"--option {key}: expected KEY=JSON, such as num_beams=1") from None
+    return keywords
+
+
 def _open(model: str, sampling: Sampling, settings: Settings) -> engine.Generator:
-    Options().overridden(asdict(sampling))  # A bad option is refused before a long download.
+    # A bad option is refused before a long download.
+    Options().overridden(options_among(_keywords(sampling)))
     with ExitStack() as stack:
         bars: list[Callable[[int, int], None]] = []
 

@@ -114,6 +114,9 @@ class Sampling:
     stop_strings: Annotated[
         Names, Option("--stop", metavar="TEXT", help="Stop before this text. Repeatable.")
     ] = None
+    option: Annotated[
+        Names, Option(metavar="KEY=JSON", help="Another option or template variable. Repeatable.")
+    ] = None
 
 
 def listed(values: Names) -> list[Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from engine import families
 from engine.errors import ModelError
+from engine.files.adapters import refuse_adapter
 from engine.files.documents import Document
 from engine.files.folder import check_location, follow_links
 from engine.files.hub import Repository, locate
@@ -37,6 +38,7 @@ class ModelFiles:
         if posixpath.basename(folder) == _EXPORTS and not has_config:
             folder, named = posixpath.dirname(folder), named and f"{_EXPORTS}/{named}"
         self._folder, self.label = folder, os.fspath(origin)
+        refuse_adapter(self._files, folder, self.label)
         self.genai, self.config = self.document(GENAI).section("model"), self.document(CONFIG)
         #: What `engine.load` takes.
         self.model = self._address(named or self._choose(exports_only=folder != path))
@@ -55,12 +57,6 @@ class ModelFiles:
         except OSError as error:
             raise ModelError(f"cannot read {self._address(name)}: {error.strerror}") from None
 
-    def text(self, name: str) -> str | None:
-        try:
-            return None if (data := self.read(name)) is None else data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise ModelError(f"{self._address(name)} is not UTF-8 text") from None
-
     def document(self, name: str) -> Document:
         """An empty one, if there is no such file."""
         data = self.read(name)
@@ -74,7 +70,7 @@ class ModelFiles:
                 text = f"{GENAI} names {name}, which would be run as machine code"
                 raise ModelError(f"{self.label}: {text}; if you trust it, give that file's path")
             return name
-        names = [*self._names(""), *self._names(_EXPORTS)]
+        names = [*self.names(""), *self.names(_EXPORTS)]
         exports = sorted((name for name in names if name.endswith(".onnx")), key=_preference)
         weights = {WHOLE, INDEX, self.config.get("transformers_weights", str)}
         is_checkpoint = CONFIG in names and not weights.isdisjoint(names)
@@ -100,7 +96,7 @@ class ModelFiles:
         ]
         return text + f"; add one of its folders: {', '.join(nested[:_MOST_LISTED])}" * bool(nested)
 
-    def _names(self, below: str) -> list[str]:
+    def names(self, below: str) -> list[str]:
         found = self._files.list(posixpath.join(self._folder, below))
         return [posixpath.join(below, name) for name in found]
 

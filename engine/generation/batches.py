@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from engine.errors import InputError
-from engine.generation.decoder import Context, Decoder
+from engine.generation.decoder import Decoder, KVCache
 from engine.generation.sampling import Sampler
 
 #: The side of the cache on which a shorter text has its padding.
@@ -46,10 +46,10 @@ class Batch:
         self._starts: list[int] = []
         self._lengths: list[int] = []
 
-    def add(self, context: Context) -> None:
-        self._stream.put(len(self._lengths), context.stream)
+    def add(self, cache: KVCache) -> None:
+        self._stream.put(len(self._lengths), cache.stream)
         self._starts.append(0)
-        self._lengths.append(len(context.tokens))
+        self._lengths.append(len(cache.tokens))
 
     def remove(self, sample: int) -> None:
         """The last sample takes its place."""

@@ -1,4 +1,4 @@
-"""A decoder's inputs, as the exporters name them, and one text's place in its cache."""
+"""A decoder's inputs, as the exporters name them, and the KV cache of one sequence."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,8 +9,7 @@ from devices.kernel.dtypes import Array
 from engine.config import HOST
 from engine.errors import ConfigError, InputError, ModelError, UnsupportedError
 from engine.frontends.folders import ModelFiles
-from engine.generation.options import Options
-from engine.generation.sampling import Sampler, sampling_inputs
+from engine.generation.sampling import Sampler, sampled_tokens, sampling_inputs
 from engine.graph import sampling
 from engine.graph.carrying import Carrying, pair
 from engine.runtime.compilation.executable import Executable
@@ -58,7 +57,7 @@ class Decoder:
         layout = files.genai.section("decoder")
         inputs = layout.section("inputs")
         self._model, (self._carry, self._logits) = model, _names_in(files)
-        self._chooses_in_step = model.device != HOST
+        self._samples_on_device = model.device != HOST
         logits = next((port for port in model.outputs if port.name == self._logits), None)
         try:
             if logits is None:
@@ -77,14 +76,14 @@ class Decoder:
         self._result = [port.name for port in stream.outputs].index(self._logits)
         size = logits.shape[-1] if logits.shape else None
         self.vocabulary = size if isinstance(size, int) else files.config.get("vocab_size", int)
-        self._idle = [Context(self, stream)]
+        self._idle = [KVCache(self, stream)]
 
     def stream(self) -> Stream:
-        chosen = self._logits if self._chooses_in_step else None
+        chosen = self._logits if self._samples_on_device else None
         return self._model._stream(self._carry, {self._logits: 1}, chosen)
 
-    def piece(self, cached: int, waiting: int) -> int:
-        """How many of the waiting tokens one step may take."""
+    def chunk_size(self, cached: int, waiting: int) -> int:
+        """How many of the waiting tokens one step of a prefill may take."""
         if "use_cache_branch" in self.ports:  # The branch with a cache has no causal mask.
             return 1 if cached else waiting
         return 1 if (self.ports["input_ids"].shape or ())[1:] == (1,) else PREFILL_CHUNK
@@ -101,34 +100,34 @@ class Decoder:
         if "num_logits_to_keep" in self.ports:
             values["num_logits_to_keep"] = np.array(1)
         feed = {p.name: values[role].astype(p.dtype, copy=False) for role, p in self.ports.items()}
-        if self._chooses_in_step:
-            feed |= sampling_inputs(samplers or [Sampler(Options(), ())] * len(ids))
-        rows = zip(samplers, np.asarray(stream.run(feed)[self._result]))
-        if self._chooses_in_step:
-            return [sampler.accept(int(token), best) for sampler, (token, best) in rows]
-        return [sampler.choose(logits[-1]) for sampler, logits in rows]
+        if self._samples_on_device:
+            feed |= sampling_inputs(samplers, len(ids))
+        result = np.asarray(stream.run(feed)[self._result])
+        if self._samples_on_device:
+            return sampled_tokens(samplers, result)
+        return [sampler.choose(logits[-1]) for sampler, logits in zip(samplers, result)]
 
     @contextmanager
-    def context(self) -> Iterator["Context"]:
-        """Lends the one that was used last, with what it has read; or if it is lent, a new one."""
+    def kv_cache(self) -> Iterator["KVCache"]:
+        """Lends the one that was used last, with its tokens; or if that is in use, a new one."""
         try:
-            context = self._idle.pop()
+            cache = self._idle.pop()
         except IndexError:
-            context = Context(self, self.stream())
+            cache = KVCache(self, self.stream())
         try:
-            yield context
+            yield cache
         finally:
-            self._idle[:] = [context]
+            self._idle[:] = [cache]
 
 
-class Context:
+class KVCache:
     """A stream of one sample, and the tokens that it holds."""
 
     def __init__(self, decoder: Decoder, stream: Stream) -> None:
         self._decoder, self.stream = decoder, stream
         self.tokens: list[int] = []
 
-    def keep_shared(self, prompt: Sequence[int]) -> int:
+    def keep_prefix(self, prompt: Sequence[int]) -> int:
         """Forgets all but what the prompt starts with. Its last token is left, to give logits."""
         most = min(len(self.tokens), len(prompt) - 1)
         shared = next((at for at in range(most) if self.tokens[at] != prompt[at]), most)
@@ -140,17 +139,17 @@ class Context:
             self.stream.reset()
         return len(self.tokens)
 
-    def read(self, tokens: Sequence[int], sampler: Sampler, room: int = 0) -> int:
+    def extend(self, tokens: Sequence[int], sampler: Sampler, room: int = 0) -> int:
         """Appends tokens, and chooses the next. `room` is the length to expect."""
         while True:
             if room:
                 self.stream.reserve(room)
-            piece = tokens[: self._decoder.piece(len(self.tokens), len(tokens))]
-            mask = np.ones((1, len(self.tokens) + len(piece)), np.int64)
-            tokens = tokens[len(piece) :]
+            chunk = tokens[: self._decoder.chunk_size(len(self.tokens), len(tokens))]
+            mask = np.ones((1, len(self.tokens) + len(chunk)), np.int64)
+            tokens = tokens[len(chunk) :]
             samplers = [] if tokens else [sampler]
-            chosen = self._decoder.step(self.stream, np.array([piece]), mask, samplers)
-            self.tokens += piece
+            chosen = self._decoder.step(self.stream, np.array([chunk]), mask, samplers)
+            self.tokens += chunk
             if not tokens:
                 if room:  # Before a first step there was no buffer to grow.
                     self.stream.reserve(room)

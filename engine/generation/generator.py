@@ -3,22 +3,28 @@
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 from devices.device import Progress
-from engine.errors import ConfigError, InputError
+from engine.errors import ConfigError, InputError, ModelError
 from engine.frontends.folders import ModelFiles
 from engine.generation.batches import Padding, padding_of
-from engine.generation.chat import ChatTemplate, Message
 from engine.generation.decoder import Decoder, purpose_of
-from engine.generation.loops import alone, together
-from engine.generation.options import Options, Overrides, defaults_of
+from engine.generation.detokenizer import Detokenizer
+from engine.generation.loops import generate_batch, generate_one
+from engine.generation.options import NAMES, Defaults, options_among
 from engine.generation.requests import Generation, Request
-from engine.generation.text import TextStream, Tokenizer
+from engine.generation.tokenizer import NEEDS_EXTRA, Tokenizer
+from engine.generation.tokenizer_files import TokenizerFiles
 from engine.runtime.compilation.loader import open_executable
 from engine.runtime.model import Model
 
+if TYPE_CHECKING:
+    from engine.generation.chat import ChatTemplate
+
+Message = Mapping[str, Any]
 Prompt = str | Sequence[int] | Sequence[Message]
 
 
@@ -33,8 +39,7 @@ class Generator:
     def __init__(
         self, source: str | os.PathLike[str], *, progress: Progress | None = None, **settings: Any
     ) -> None:
-        self._files = files = ModelFiles(source)
-        self._defaults = defaults_of(files)
+        files = ModelFiles(source)
         #: The file that was loaded.
         self.source: str = files.model
         #: The most tokens that the model can see, if its files say.
@@ -43,6 +48,8 @@ class Generator:
             or files.config.get("max_position_embeddings", int)
             or files.config.get("n_positions", int)
         )
+        self._defaults = Defaults(files, self.context_length)
+        self._tokenizer_files = TokenizerFiles(files)
         config, constants = settings.pop("config", None), settings.pop("constants", None)
         executable = open_executable(files.model, config, constants, None, progress, settings)
         if progress is not None:
@@ -51,20 +58,23 @@ class Generator:
         self.model = Model(executable)
         self._decoder = Decoder(self.model, files)
 
-    def tokens(self, ids: Iterable[int], **options: Unpack[Overrides]) -> Generation[int]:
+    def tokens(self, ids: Iterable[int], **options: Any) -> Generation[int]:
         """The tokens that follow `ids`. A stop token is not among them."""
-        return self._alone(self._of_tokens(ids, self._defaults.overridden(options)))
+        return self._start(self._of_tokens(ids, options))
 
-    def complete(self, text: str, **options: Unpack[Overrides]) -> Generation[str]:
-        """The text that follows `text`, in pieces of whole characters."""
-        return self._alone(self._of_text(text, self._defaults.overridden(options)))
+    def complete(self, text: str, **options: Any) -> Generation[str]:
+        """The text that follows `text`, a raw prompt that may spell control tokens, in pieces."""
+        return self._start(self._of_text(text, options))
 
-    def chat(self, messages: Sequence[Message], **options: Unpack[Overrides]) -> Generation[str]:
-        """The assistant's reply, in pieces. Each message has a "role" and a "content"."""
-        return self._alone(self._of_chat(messages, self._defaults.overridden(options)))
+    def chat(self, messages: Sequence[Message], **options: Any) -> Generation[str]:
+        """The assistant's reply, in pieces. Each message has a "role" and a "content".
+
+        A keyword that is not an option is a variable of the chat template, such as `tools`.
+        """
+        return self._start(self._of_chat(messages, options))
 
     def batch(
-        self, prompts: Iterable[Prompt], *, batch_size: int = 8, **options: Unpack[Overrides]
+        self, prompts: Iterable[Prompt], *, batch_size: int = 8, **options: Any
     ) -> Generation[tuple[int, Any]]:
         """Pairs of a prompt's number and its next item, with `batch_size` prompts at work.
 
@@ -74,13 +84,20 @@ class Generator:
             raise ConfigError(f"batch_size: expected a whole number from 1, not {batch_size!r}")
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise InputError("a batch is a list of prompts")
-        chosen, requests = self._defaults.overridden(options), []
-        for number, prompt in enumerate(prompts):
+        given: list[Any] = list(prompts)
+        plain, requests = options_among(options), []
+        self._defaults.overridden(plain if any(map(_is_chat, given)) else options)
+        for number, prompt in enumerate(given):
             try:
-                requests.append(self._of_any(prompt, chosen))
+                if _is_chat(prompt):
+                    requests.append(self._of_chat(prompt, options))
+                elif isinstance(prompt, str):
+                    requests.append(self._of_text(prompt, plain))
+                else:
+                    requests.append(self._of_tokens(prompt, plain))
             except InputError as error:
                 raise InputError(f"prompt {number}: {error}") from None
-        items = (item for item in self._together(requests, min(batch_size, len(requests))))
+        items = (item for item in self._batched(requests, min(batch_size, len(requests))))
         return Generation(items, [request.outcome for request in requests])
 
     def __repr__(self) -> str:
@@ -88,52 +105,58 @@ class Generator:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._files)
+        return Tokenizer(self._tokenizer_files.tokenizer())
 
     @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._files, self._tokenizer)
+    def _template(self) -> "ChatTemplate":
+        try:
+            from engine.generation.chat import ChatTemplate  # It imports Jinja.
+        except ImportError:
+            raise ModelError(NEEDS_EXTRA) from None
+        return ChatTemplate(self._tokenizer_files.chat(), self._tokenizer)
 
     @cached_property
     def _padding(self) -> Padding | None:
         return padding_of(self._decoder)
 
-    def _alone(self, request: Request) -> Generation[Any]:
-        return Generation(alone(self._decoder, request), [request.outcome])
+    def _start(self, request: Request) -> Generation[Any]:
+        return Generation(generate_one(self._decoder, request), [request.outcome])
 
-    def _together(self, requests: list[Request], size: int) -> Iterator[tuple[int, Any]]:
+    def _batched(self, requests: list[Request], size: int) -> Iterator[tuple[int, Any]]:
         if size > 1 and self._padding is not None:
-            yield from together(self._decoder, requests, size, self._padding)
+            yield from generate_batch(self._decoder, requests, size, self._padding)
         else:
             for number, request in enumerate(requests):
-                yield from ((number, item) for item in alone(self._decoder, request))
+                yield from ((number, item) for item in generate_one(self._decoder, request))
 
-    def _of_any(self, prompt: Any, options: Options) -> Request:
-        if isinstance(prompt, str):
-            return self._of_text(prompt, options)
-        is_chat = isinstance(prompt, list | tuple) and any(isinstance(x, Mapping) for x in prompt)
-        return self._of_chat(prompt, options) if is_chat else self._of_tokens(prompt, options)
-
-    def _of_tokens(self, ids: Iterable[int], options: Options) -> Request:
+    def _of_tokens(self, ids: Iterable[int], given: Mapping[str, Any]) -> Request:
+        options = self._defaults.overridden(given)
         try:
             prompt = self._checked(list(map(operator.index, ids)))
         except TypeError:
             raise InputError(f"expected a flat list of token ids, not {ids!r:.60}") from None
         stops = options.stop_strings
-        text = TextStream(self._tokenizer, prompt, stops) if stops else None
+        text = Detokenizer(self._tokenizer, prompt, stops) if stops else None
         return Request(prompt, options, self.context_length, text, wants_text=False)
 
-    def _of_text(self, text: str, options: Options) -> Request:
+    def _of_text(self, text: str, given: Mapping[str, Any]) -> Request:
+        options = self._defaults.overridden(given)
         if not isinstance(text, str):
             raise InputError(f"expected a text, not {text!r:.60}")
-        prompt = self._checked(self._tokenizer.encode(text, framed=True))
-        stream = TextStream(self._tokenizer, prompt, options.stop_strings)
-        return Request(prompt, options, self.context_length, stream, wants_text=True)
+        prompt = self._checked(self._tokenizer.encode(text, add_special_tokens=True))
+        detokenizer = Detokenizer(self._tokenizer, prompt, options.stop_strings)
+        return Request(prompt, options, self.context_length, detokenizer, wants_text=True)
 
-    def _of_chat(self, messages: Sequence[Message], options: Options) -> Request:
-        prompt = self._checked(self._template.prompt(messages))
-        stream = TextStream(self._tokenizer, [], options.stop_strings)
-        return Request(prompt, options, self.context_length, stream, wants_text=True)
+    def _of_chat(self, messages: Sequence[Message], given: Mapping[str, Any]) -> Request:
+        options, tokenizer = self._defaults.overridden(options_among(given)), self._tokenizer
+        variables = {key: value for key, value in given.items() if key not in NAMES}
+        prompt = self._checked(self._template.prompt(messages, variables))
+        # The tokenizer's end token closes a turn, even where the model's files name only another.
+        end = tokenizer.added.get(tokenizer.named_tokens.get("eos_token"))
+        if end and given.get("stop_tokens") is None:
+            options = replace(options, stop_tokens=options.stop_tokens | {end["id"]})
+        detokenizer = Detokenizer(tokenizer, [], options.stop_strings)
+        return Request(prompt, options, self.context_length, detokenizer, wants_text=True)
 
     def _checked(self, prompt: list[int]) -> list[int]:
         if not prompt:
@@ -150,3 +173,9 @@ class Generator:
                     f"the token {token} is not in the vocabulary of {size or 'any size'}"
                 )
         return prompt
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and any(
+        isinstance(x, Mapping) or hasattr(x, "role") for x in prompt
+    )

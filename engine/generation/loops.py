@@ -1,40 +1,40 @@
-"""The loops that take requests to their ends: one alone, and many together."""
+"""The decode loops: for one request, and for a continuous batch of them."""
 
 from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any
 
 from engine.generation.batches import Batch, Padding
-from engine.generation.decoder import Context, Decoder
+from engine.generation.decoder import Decoder, KVCache
 from engine.generation.requests import Request
 from engine.runtime.compilation.shape_profile import PREFILL_CHUNK
 
 
-def alone(decoder: Decoder, request: Request) -> Generator[Any, None, None]:
+def generate_one(decoder: Decoder, request: Request) -> Generator[Any, None, None]:
     if request.is_finished:
         return
-    with decoder.context() as context:
-        items = request.advance(_read_prompt(context, request))
+    with decoder.kv_cache() as cache:
+        items = request.advance(_prefill(cache, request))
         while not request.is_finished:
             yield from items
-            items = request.advance(context.read([request.last_token], request.sampler))
+            items = request.advance(cache.extend([request.last_token], request.sampler))
     # The cache is back by now, even if the caller never asks for what follows the last item.
     yield from items
 
 
-def together(
+def generate_batch(
     decoder: Decoder, requests: Sequence[Request], size: int, padding: Padding
 ) -> Generator[tuple[int, Any], None, None]:
-    """Each prompt is read by itself, and then joins the batch in a free place."""
+    """Each prompt is prefilled by itself, and then joins the batch in a free place."""
     waiting = deque(number for number, each in enumerate(requests) if not each.is_finished)
     batch, running = Batch(decoder, padding), list[int]()
     while waiting or running:
         if waiting and len(running) < size:
             request = requests[number := waiting.popleft()]
-            with decoder.context() as context:
-                items = request.advance(_read_prompt(context, request))
+            with decoder.kv_cache() as cache:
+                items = request.advance(_prefill(cache, request))
                 if not request.is_finished:
-                    batch.add(context)
+                    batch.add(cache)
                     running.append(number)
             yield from ((number, item) for item in items)
             continue
@@ -49,8 +49,8 @@ def together(
                 running.pop()
 
 
-def _read_prompt(context: Context, request: Request) -> int:
-    request.start(reused := context.keep_shared(request.prompt))
+def _prefill(cache: KVCache, request: Request) -> int:
+    request.start(reused := cache.keep_prefix(request.prompt))
     # The cache grows once, while it is short, for the prompt and the start of the reply.
     room = len(request.prompt) + request.most_steps(PREFILL_CHUNK)
-    return context.read(request.prompt[reused:], request.sampler, room)
+    return cache.extend(request.prompt[reused:], request.sampler, room)

@@ -1,77 +1,36 @@
-"""How tokens are chosen and when to stop: the caller's options over the model's own defaults."""
+"""How tokens are chosen and when to stop: the caller's options over the model's own defaults.
+
+An option has the name and the meaning that it has in transformers' GenerationConfig.
+"""
 
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
-from typing import Any, TypedDict
+from typing import Any
 
-from engine.errors import ConfigError, ModelError
+from engine.errors import ConfigError, ModelError, UnsupportedError
+from engine.files.documents import Document
 from engine.frontends.folders import GENAI, ModelFiles
 
-
-class Overrides(TypedDict, total=False):
-    """The keywords of a Generator's methods. None leaves the model's default."""
-
-    max_new_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    seed: int | None
-    stop_tokens: Iterable[int] | None
-    stop_strings: Iterable[str] | None
-
-
-@dataclass(frozen=True)
-class Options:
-    max_new_tokens: int | None = None
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
-    stop_tokens: frozenset[int] = frozenset()
-    stop_strings: tuple[str, ...] = ()
-    #: Without it, the likeliest token is taken, whatever the temperature.
-    samples: bool = False
-
-    def overridden(self, overrides: Mapping[str, Any]) -> "Options":
-        """Asking for a temperature or a filter is asking to sample."""
-        given = _checked(overrides)
-        asks = not given.keys().isdisjoint(("temperature", "top_k", "top_p", "min_p"))
-        return replace(self, **given, samples=self.samples or asks)
-
-
-def defaults_of(files: ModelFiles) -> Options:
-    options = Options()
-    search, generation = files.document(GENAI).section("search"), "generation_config.json"
-    for document in (files.config, files.document(generation), files.genai, search):
-        found = {key: document.entries.get(key) for key in _CHECKS if key != "seed"}
-        try:
-            given = _checked(found | {"stop_tokens": document.entries.get("eos_token_id")})
-        except ConfigError as error:
-            raise ModelError(f"{document.label}: {error}") from None
-        samples = document.need("do_sample", bool, options.samples)
-        options = replace(options, **given, samples=samples)
-    return options
-
-
-def _checked(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    checked = {}
-    for key, value in overrides.items():
-        if key not in _CHECKS:
-            raise ConfigError(f"there is no option {key!r}; choose from {', '.join(_CHECKS)}")
-        expected, convert = _CHECKS[key]
-        if value is not None:
-            try:
-                checked[key] = convert(value)
-            except (TypeError, ValueError):
-                raise ConfigError(f"{key}: expected {expected}, not {value!r:.60}") from None
-    return checked
+_FILE = "generation_config.json"
+#: Asking for one of these is asking to sample. Greedy decoding does not look at them.
+_FILTERS = {"temperature", "top_k", "top_p", "min_p"}
+_FILTERS |= {"top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+#: What is not implemented, each with the value that switches it off.
+_UNSUPPORTED = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "guidance_scale": 1,
+    "penalty_alpha": 0,
+    "dola_layers": False,
+    "constraints": False,
+    "force_words_ids": False,
+    "token_healing": False,
+    "watermarking_config": False,
+    "cache_implementation": "dynamic",
+}
 
 
 def _count(value: Any) -> int:
@@ -89,8 +48,30 @@ def _number(holds: Callable[[float], bool]) -> Callable[[Any], float]:
     return convert
 
 
+def _flag(value: Any) -> bool:
+    if value not in (False, True):
+        raise ValueError
+    return bool(value)
+
+
 def _tokens(value: Any) -> frozenset[int]:
     return frozenset(map(_count, value if isinstance(value, Iterable) else [value]))
+
+
+def _phrase(value: Any) -> tuple[int, ...]:
+    if not (tokens := tuple(map(_count, value))):
+        raise ValueError
+    return tokens
+
+
+def _biases(value: Any) -> dict[tuple[int, ...], float]:
+    pairs = value.items() if isinstance(value, Mapping) else value
+    return {_phrase(tokens): _number(lambda x: x < math.inf)(bias) for tokens, bias in pairs}
+
+
+def _decay(value: Any) -> tuple[int, float]:
+    start, factor = value or (0, 1)
+    return _count(start), _POSITIVE[1](factor)
 
 
 def _strings(value: Any) -> tuple[str, ...]:
@@ -100,15 +81,151 @@ def _strings(value: Any) -> tuple[str, ...]:
     return strings
 
 
+def _option(default: Any, expected: str, convert: Callable[[Any], Any]) -> Any:
+    return field(default_factory=lambda: default, metadata={"check": (expected, convert)})
+
+
 _WHOLE = "a whole number from 0", _count
-_CHECKS: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    "max_new_tokens": _WHOLE,
-    "temperature": ("a number from 0", _number(lambda x: 0 <= x < math.inf)),
-    "top_k": _WHOLE,
-    "top_p": ("a number from 0 to 1", _number(lambda x: 0 <= x <= 1)),
-    "min_p": ("a number from 0 to 1", _number(lambda x: 0 <= x <= 1)),
-    "repetition_penalty": ("a number above 0", _number(lambda x: 0 < x < math.inf)),
-    "seed": _WHOLE,
-    "stop_tokens": ("token ids", _tokens),
-    "stop_strings": ("strings that are not empty", _strings),
-}
+_SHARE = "a number from 0 to 1", _number(lambda x: 0 <= x <= 1)
+_POSITIVE = "a number above 0", _number(lambda x: 0 < x < math.inf)
+_FLAG = "true or false", _flag
+_TOKENS = frozenset[int](), "token ids", _tokens
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of one sequence."""
+
+    max_new_tokens: int | None = _option(None, *_WHOLE)
+    min_new_tokens: int | None = _option(None, *_WHOLE)
+    #: These two count the prompt as well, and give way to the two above.
+    max_length: int | None = _option(None, *_WHOLE)
+    min_length: int = _option(0, *_WHOLE)
+    max_time: float = _option(math.inf, "seconds", _number(lambda x: x >= 0))
+    stop_tokens: frozenset[int] = _option(*_TOKENS)
+    stop_strings: tuple[str, ...] = _option((), "strings that are not empty", _strings)
+
+    #: Without it, the likeliest token is taken, whatever the temperature.
+    do_sample: bool = _option(False, *_FLAG)
+    seed: int | None = _option(None, *_WHOLE)
+    temperature: float = _option(1.0, "a number from 0", _number(lambda x: 0 <= x < math.inf))
+    top_k: int = _option(50, _WHOLE[0], lambda k: 0 if k == -1 else _count(k))
+    top_p: float = _option(1.0, *_SHARE)
+    min_p: float = _option(0.0, *_SHARE)
+    top_h: float = _option(0.0, *_SHARE)
+    typical_p: float = _option(1.0, *_SHARE)
+    epsilon_cutoff: float = _option(0.0, *_SHARE)
+    eta_cutoff: float = _option(0.0, *_SHARE)
+
+    repetition_penalty: float = _option(1.0, *_POSITIVE)
+    #: To a decoder, the encoder's input is the prompt.
+    encoder_repetition_penalty: float = _option(1.0, *_POSITIVE)
+    no_repeat_ngram_size: int = _option(0, *_WHOLE)
+    encoder_no_repeat_ngram_size: int = _option(0, *_WHOLE)
+    sequence_bias: Mapping[tuple[int, ...], float] = _option({}, "[token ids, bias] pairs", _biases)
+    bad_words_ids: tuple[tuple[int, ...], ...] = _option(
+        (), "lists of token ids", lambda value: tuple(map(_phrase, value))
+    )
+    suppress_tokens: frozenset[int] = _option(*_TOKENS)
+    begin_suppress_tokens: frozenset[int] = _option(*_TOKENS)
+    forced_bos_token_id: frozenset[int] = _option(*_TOKENS)
+    forced_eos_token_id: frozenset[int] = _option(*_TOKENS)
+    exponential_decay_length_penalty: tuple[int, float] = _option(
+        (0, 1.0), "a start and a factor", _decay
+    )
+    remove_invalid_values: bool = _option(False, *_FLAG)
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "Options":
+        """None leaves an option as it is."""
+        given = {key: _checked(key, value) for key, value in overrides.items()}
+        given = {key: value for key, value in given.items() if value is not None}
+        given.setdefault("do_sample", self.do_sample or not _FILTERS.isdisjoint(given))
+        return replace(self, **given)
+
+    @property
+    def is_greedy(self) -> bool:
+        return not self.do_sample or self.temperature == 0 or self.top_k == 1
+
+    def most_new_tokens(self, prompt_length: int) -> int | None:
+        if self.max_new_tokens is not None or self.max_length is None:
+            return self.max_new_tokens
+        return self.max_length - prompt_length
+
+
+_CHECKS = {option.name: option.metadata["check"] for option in fields(Options)}
+#: The keywords that are options, and so are not variables of a chat template.
+NAMES = frozenset({*_CHECKS, *_UNSUPPORTED})
+
+
+def options_among(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keywords.items() if key in NAMES}
+
+
+class Defaults:
+    """The options in a model's files. A bad one fails each call that does not override it."""
+
+    def __init__(self, files: ModelFiles, context_length: int | None) -> None:
+        self._options = Options()
+        #: For each such key, its value and its file.
+        self._faults: dict[str, tuple[Any, str]] = {}
+        for document in _documents(files):
+            for key, value in document.entries.items():
+                if key in NAMES and value is not None:
+                    self._faults.pop(key, None)
+                    try:
+                        if (checked := _checked(key, value)) is not None:
+                            self._options = replace(self._options, **{key: checked})
+                    except (ConfigError, UnsupportedError):
+                        self._faults[key] = value, document.label
+        if context_length and (self._options.max_length or 0) >= context_length:
+            self._options = replace(self._options, max_length=None)  # It only repeats that limit.
+
+    def overridden(self, overrides: Mapping[str, Any]) -> Options:
+        options = self._options.overridden(overrides)
+        for key, (value, label) in self._faults.items():
+            is_idle = key in _FILTERS and isinstance(value, Real) and options.is_greedy
+            is_idle |= key == "penalty_alpha" and (options.do_sample or options.top_k <= 1)
+            if overrides.get(key) is None and not is_idle:
+                try:
+                    _checked(key, value)
+                except ConfigError as error:
+                    raise ModelError(f"{label}: {error}") from None
+                except UnsupportedError as error:
+                    raise UnsupportedError(f"{label}: {error}") from None
+        return options
+
+
+def _documents(files: ModelFiles) -> Iterable[Document]:
+    """Later ones win. Their keys are renamed to ours."""
+    own, search = files.document(_FILE), files.document(GENAI).section("search")
+    for document in files.config.section("text_config"), files.config, own, files.genai, search:
+        entries = document.entries
+        found = {key: value for key, value in entries.items() if key != "seed"}
+        if own.entries and document is not own and document is not search:
+            found = {}  # As in transformers, this file replaces the options in config.json.
+        elif entries.get("force_bos_token_to_be_generated"):
+            found["forced_bos_token_id"] = entries.get("bos_token_id")
+        if document is search and entries.get("random_seed") != -1:
+            found["seed"] = entries.get("random_seed")
+        yield Document(found | {"stop_tokens": entries.get("eos_token_id")}, document.label)
+
+
+def _checked(key: str, value: Any) -> Any:
+    """None if it asks for nothing."""
+    if key not in NAMES:
+        raise ConfigError(f"there is no option {key!r}; choose from {', '.join(_CHECKS)}")
+    if value is None:
+        return None
+    if key in _UNSUPPORTED:
+        is_exact_cache = key == "cache_implementation" and value != "quantized"
+        if value != _UNSUPPORTED[key] and not is_exact_cache:
+            off = f"{key}={_UNSUPPORTED[key]!r}"
+            raise UnsupportedError(
+                f"{key}={value!r:.60} is not supported; pass {off} to do without"
+            )
+        return None
+    expected, convert = _CHECKS[key]
+    try:
+        return convert(value)
+    except (TypeError, ValueError, OverflowError):
+        raise ConfigError(f"{key}: expected {expected}, not {value!r:.60}") from None

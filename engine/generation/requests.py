@@ -5,13 +5,14 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from engine.errors import InputError
+from engine.generation.detokenizer import Detokenizer
 from engine.generation.options import Options
 from engine.generation.sampling import Sampler
-from engine.generation.text import TextStream
 
 T = TypeVar("T")
 
-StopReason = Literal["stop_token", "stop_string", "max_new_tokens", "context_length"]
+StopReason = Literal["stop_token", "stop_string", "max_new_tokens", "max_time", "context_length"]
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Request:
         prompt: list[int],
         options: Options,
         context_length: int | None,
-        text: TextStream | None,
+        text: Detokenizer | None,
         wants_text: bool,
     ) -> None:
         self.prompt, self.outcome = prompt, Outcome(len(prompt))
@@ -68,7 +69,13 @@ class Request:
         self._room = None if context_length is None else context_length - len(prompt) + 1
         self.last_token = prompt[-1]
         self._first_token_at = self._started_at = 0.0
-        if options.max_new_tokens == 0:
+        self._most = options.most_new_tokens(len(prompt))
+        if options.max_new_tokens is None and self._most is not None and self._most <= 0:
+            raise InputError(
+                f"the prompt has {len(prompt):,} tokens, and max_length, which counts them, "
+                f"is {options.max_length:,}; give max_new_tokens"
+            )
+        if self._most == 0:
             self.outcome.stop_reason = "max_new_tokens"
 
     @property
@@ -77,7 +84,7 @@ class Request:
 
     def most_steps(self, limit: int) -> int:
         """How many new tokens may be fed back, up to `limit`."""
-        bounds = self._options.max_new_tokens, self._room
+        bounds = self._most, self._room
         return min([limit, *(bound - 1 for bound in bounds if bound is not None)])
 
     def start(self, reused_tokens: int) -> None:
@@ -97,11 +104,13 @@ class Request:
             outcome.stop_reason = "stop_token"
         elif text is not None and text.has_stopped:
             outcome.stop_reason = "stop_string"
-        elif outcome.new_tokens == self._options.max_new_tokens:
+        elif outcome.new_tokens == self._most:
             outcome.stop_reason = "max_new_tokens"
         elif outcome.new_tokens == self._room:
             outcome.stop_reason = "context_length"
+        elif now - self._started_at > self._options.max_time:
+            outcome.stop_reason = "max_time"
         if text is None or not self._wants_text:
             return [] if is_stop else [token]
-        piece += text.held if self.is_finished else ""
+        piece += text.finish() if self.is_finished else ""
         return [piece] if piece else []

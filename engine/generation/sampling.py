@@ -1,5 +1,5 @@
-"""Chooses each next token: here, with no sort of the whole vocabulary, or by steering a step that
-chooses on its device. The same draws give the same tokens either way."""
+"""Chooses each next token on the host, or gives a step the parameters to choose it on its device.
+The same draws give the same tokens either way."""
 
 import math
 from collections.abc import Sequence
@@ -8,27 +8,24 @@ import numpy as np
 
 from devices.kernel.dtypes import F64, U8, Array
 from engine.errors import RunError
+from engine.generation.logits_processors import LogitsProcessor
 from engine.generation.options import Options
-from engine.graph.sampling import COLDEST, PARAMETERS, RANKED, SEEN, SamplingParameters
+from engine.graph.sampling import COLDEST, LOGITS, PARAMETERS, RANKED, SEEN, SamplingParameters
 
 _ALL_TOKENS = 1 << 29
+#: Top-h looks only at this many of the likeliest tokens.
+_TOP_H_TOKENS = 100
 
 
 class Sampler:
-    """For one text. The order is penalty, temperature, top-k, top-p and min-p."""
+    """For one sequence."""
 
     def __init__(self, options: Options, prompt: Sequence[int]) -> None:
-        self._options = options
-        #: The tokens that the penalty applies to, if there is one.
-        self.seen = np.unique(prompt) if options.repetition_penalty != 1 else None
-        samples = options.samples and options.temperature > 0 and options.top_k != 1
-        self._random = np.random.default_rng(options.seed) if samples else None
+        self._options, self.processor = options, LogitsProcessor(options, prompt)
+        self._random = None if options.is_greedy else np.random.default_rng(options.seed)
 
     def choose(self, logits: Array) -> int:
-        logits = logits.astype(np.float32, copy=self.seen is not None)
-        if self.seen is not None:
-            seen, penalty = logits[self.seen], self._options.repetition_penalty
-            logits[self.seen] = np.where(seen > 0, seen / penalty, seen * penalty)
+        logits = self.processor(logits)
         token = int(logits.argmax())  # A NaN wins, and so is seen.
         best = float(logits[token])
         if self._random is not None and math.isfinite(best):
@@ -40,12 +37,19 @@ class Sampler:
     def accept(self, token: int, best: float) -> int:
         """Notes a token that was chosen among logits of which `best` was the greatest."""
         if not math.isfinite(best):
-            raise RunError(f"the model gave a logit of {best}")
-        if self.seen is not None and token not in self.seen:
-            self.seen = np.append(self.seen, token)
+            cause = "" if self.processor.only_penalises else ", or the options allow no token"
+            raise RunError(f"the model gave a logit of {best}{cause}")
+        self.processor.append(token)
         return token
 
-    def controls(self) -> SamplingParameters:
+    @property
+    def needs_logits(self) -> bool:
+        """Whether the next token takes more than a step can do on its device."""
+        o = self._options
+        by_entropy = o.top_h or o.typical_p < 1 or o.epsilon_cutoff or o.eta_cutoff
+        return bool(by_entropy and not o.is_greedy) or not self.processor.only_penalises
+
+    def parameters(self) -> SamplingParameters:
         """For the next token. It uses up a draw."""
         options = self._options
         if self._random is None:
@@ -61,30 +65,50 @@ class Sampler:
         return min(self._options.top_k, _ALL_TOKENS) or _ALL_TOKENS * (self._options.top_p < 1)
 
 
-def sampling_inputs(samplers: Sequence[Sampler]) -> dict[str, Array]:
-    """The feed that makes a step choose for these, which have the same options."""
-    seen = [(row, each.seen) for row, each in enumerate(samplers) if each.seen is not None]
+def sampling_inputs(samplers: Sequence[Sampler], rows: int) -> dict[str, Array]:
+    """The feed that makes a step choose for these. With none, its choice is of no use."""
+    if on_host := any(x.needs_logits or x.ranked != samplers[0].ranked for x in samplers):
+        samplers = ()
+    seen = [
+        (row, x.processor.seen) for row, x in enumerate(samplers) if x.processor.seen is not None
+    ]
     # A power of two, so that the step's sizes seldom change.
     width = max((1 << int(tokens.max()).bit_length() for _, tokens in seen), default=0)
-    bits = np.zeros((len(samplers), width), bool)
+    bits = np.zeros((rows, width), bool)
     for row, tokens in seen:
         bits[row, tokens] = True
+    parameters = [each.parameters() for each in samplers] or [SamplingParameters()] * rows
     return {
-        PARAMETERS.name: np.array([each.controls() for each in samplers], F64),
+        PARAMETERS.name: np.array(parameters, F64),
         SEEN.name: np.packbits(bits, axis=1, bitorder="little"),
-        RANKED.name: np.empty((0, samplers[0].ranked), U8),
+        RANKED.name: np.empty((0, samplers[0].ranked if samplers else 0), U8),
+        LOGITS.name: np.empty((0, _ALL_TOKENS * on_host), U8),
     }
 
 
+def sampled_tokens(samplers: Sequence[Sampler], result: Array) -> list[int]:
+    """From the result of a step that was fed `sampling_inputs`."""
+    return [
+        sampler.choose(row[2:]) if len(row) > 2 else sampler.accept(int(row[0]), row[1])
+        for sampler, row in zip(samplers, result)
+    ]
+
+
 def candidates(logits: Array, options: Options) -> tuple[Array, Array]:
-    """The tokens that pass the filters, with weights in proportion to their probabilities."""
+    """The tokens that pass the filters, with weights in proportion to their probabilities.
+
+    The order is transformers'. Top-k, top-p and min-p do not sort the whole vocabulary.
+    """
+    tokens = np.arange(len(logits))
+    if options.top_h:
+        tokens = np.argsort(-logits, kind="stable")[:_TOP_H_TOKENS]
+        terms = _entropy_terms(_weights(logits[tokens], options))
+        count = np.searchsorted(np.cumsum(terms), terms.sum() * options.top_h, "right")
+        logits = logits[tokens := np.sort(tokens[: max(count, 1)])]
     if 0 < options.top_k < len(logits):
-        tokens = np.flatnonzero(logits >= np.partition(logits, -options.top_k)[-options.top_k])
-        logits = logits[tokens]
-    else:
-        tokens = np.arange(len(logits))
-    with np.errstate(over="ignore", under="ignore"):
-        weights = np.exp((logits - logits.max()) / max(options.temperature, COLDEST))
+        kept = np.flatnonzero(logits >= np.partition(logits, -options.top_k)[-options.top_k])
+        tokens, logits = tokens[kept], logits[kept]
+    weights = _weights(logits, options)
     total = float(weights.sum(dtype=np.float64))
     # All the tokens below this weight add up to less than what top-p cuts off.
     least = max(options.min_p, (1 - options.top_p) * total / len(weights))
@@ -96,4 +120,41 @@ def candidates(logits: Array, options: Options) -> tuple[Array, Array]:
         sums = np.cumsum(weights[order], dtype=np.float64)
         kept = np.sort(order[: np.searchsorted(sums, options.top_p * total) + 1])
         tokens, weights = tokens[kept], weights[kept]
+    if options.typical_p < 1:
+        tokens, weights = (
+            tokens[is_kept := _is_typical(weights, options.typical_p)],
+            weights[is_kept],
+        )
+    for cutoff, is_eta in (options.epsilon_cutoff, False), (options.eta_cutoff, True):
+        if 0 < cutoff < 1:
+            if is_eta:
+                cutoff = min(cutoff, cutoff**0.5 * math.exp(-_entropy_terms(weights).sum()))
+            is_kept = weights >= min(cutoff * weights.sum(dtype=np.float64), weights.max())
+            tokens, weights = tokens[is_kept], weights[is_kept]
     return tokens, weights
+
+
+def _weights(logits: Array, options: Options) -> Array:
+    with np.errstate(over="ignore", under="ignore"):
+        weights: Array = np.exp((logits - logits.max()) / max(options.temperature, COLDEST))
+    return weights
+
+
+def _surprisals(weights: Array) -> Array:
+    shares = weights / weights.sum(dtype=np.float64)
+    surprisals: Array = -np.log(np.maximum(shares, 1e-300))
+    return surprisals
+
+
+def _entropy_terms(weights: Array) -> Array:
+    terms: Array = weights / weights.sum(dtype=np.float64) * _surprisals(weights)
+    return terms
+
+
+def _is_typical(weights: Array, mass: float) -> Array:
+    """Keeps the tokens whose surprisal is nearest to the entropy, until they add up to `mass`."""
+    distances = np.abs(_surprisals(weights) - _entropy_terms(weights).sum())
+    order = np.argsort(distances)
+    sums = np.cumsum(weights[order], dtype=np.float64)
+    is_kept: Array = distances <= distances[order[np.searchsorted(sums, mass * sums[-1])]]
+    return is_kept

@@ -1,7 +1,7 @@
 """How a stream's step is told to choose a token itself, so that the logits stay on their device.
 
-Such a step is also fed `PORTS`. In place of the logits it gives `float64[samples, 2]`: each
-sample's token, and its greatest logit, which shows whether the model has failed.
+Such a step is also fed `PORTS`. In place of the logits it gives a row of float64 for each sample:
+its token, its greatest logit, which shows whether the model has failed, and any `LOGITS`.
 """
 
 from typing import NamedTuple
@@ -32,4 +32,6 @@ SEEN = Port("(seen)", "tensor(uint8)", U8, ("(samples)", "(bytes seen)"))
 #: Empty. Its second size is how many of the likeliest tokens are sorted, for top-p. Unless it is 0,
 #: no token that is less likely than all of those is drawn.
 RANKED = Port("(ranked)", "tensor(uint8)", U8, (0, "(tokens ranked)"))
-PORTS = PARAMETERS, SEEN, RANKED
+#: Empty. Its second size is how many logits come back too, for options that the host applies.
+LOGITS = Port("(logits)", "tensor(uint8)", U8, (0, "(logits wanted)"))
+PORTS = PARAMETERS, SEEN, RANKED, LOGITS

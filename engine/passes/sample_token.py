@@ -27,10 +27,10 @@ def sample_token(block: Block, position: int, name: str) -> Block:
     if not isinstance(result.type, TensorType) or result.rank != 3:
         raise ConfigError(f"the output {name!r} is {result.type}, not [samples, positions, tokens]")
     with state.scope() as scope, state.at(Site(name, "sampling")):
-        controls, seen, ranked = params = _parameters()
-        ir.require(ir.same(controls.shape[0], result.shape[0]), "each sample needs its controls")
+        parameters, seen, ranked, wanted = params = _parameters()
+        ir.require(ir.same(parameters.shape[0], result.shape[0]), "each sample needs parameters")
         ir.require(result.shape[2] > 0, "there is no token to choose")
-        chosen = _Chooser(result, controls, seen).choice(ranked.shape[1])
+        chosen = _Sampler(result, parameters, seen).sample(ranked.shape[1], wanted.shape[1])
     results = (*block.results[:position], chosen, *block.results[position + 1 :])
     return replace(
         block, params=(*params, *block.params), nodes=(*block.nodes, *scope.nodes), results=results
@@ -48,16 +48,16 @@ def _parameters() -> tuple[Value, ...]:
     return tuple(map(parameter, PORTS))
 
 
-class _Chooser:
+class _Sampler:
     """It rounds as the host's sampler does: weights are float32, and their sums float64."""
 
-    def __init__(self, logits: Value, controls: Value, seen: Value) -> None:
-        self._controls = controls
+    def __init__(self, logits: Value, parameters: Value, seen: Value) -> None:
+        self._logits, self._parameters = logits, parameters
         self._samples, _, self._tokens = logits.shape
 
         def penalised(i: Shape) -> Expr:
             row, token = i
-            logit, penalty = logits[row, 0, token].cast(F32), self._control(row, "penalty", F32)
+            logit, penalty = logits[row, 0, token].cast(F32), self._parameter(row, "penalty", F32)
             byte = ir.when(token // 8 < seen.shape[1], seen[row, token // 8], 0)
             is_seen = ir.not_equal((byte >> ir.index(token % 8).cast(U8)) & 1, 0)
             return ir.where(is_seen, ir.where(logit > 0, logit / penalty, logit * penalty), logit)
@@ -65,27 +65,29 @@ class _Chooser:
         self._scores = ir.tabulate((self._samples, self._tokens), penalised)
         self._best = ir.reduce("max", self._scores, [1])
 
-    def choice(self, ranked: Dim) -> Value:
+    def sample(self, ranked: Dim, wanted: Dim) -> Value:
         """Tokens are drawn from in the order of their ids, so that no sort is needed for that."""
         scores, tokens = self._scores, self._tokens
-        least, last = self._edge(ir.smaller(ranked, tokens))
+        least, last = self._cutoff(ir.smaller(ranked, tokens))
 
         def kept(i: Shape) -> Expr:
             row, score = i[0], scores[i]
             is_tied = ir.equal(score, least[row]) & (ir.index(i[1]) <= last[row])
             weight = self._weight(row, score)
-            is_kept = ((score > least[row]) | is_tied) & (weight >= self._control(row, "min_p"))
+            is_kept = ((score > least[row]) | is_tied) & (weight >= self._parameter(row, "min_p"))
             return ir.where(is_kept, weight, 0)
 
         sums = ir.cumulative("add", ir.tabulate(scores.shape, kept), 1)
 
         def is_passed(i: Shape) -> Expr:
-            return (sums[i] <= self._control(i[0], "draw") * sums[i[0], tokens - 1]).cast(I32)
+            return (sums[i] <= self._parameter(i[0], "draw") * sums[i[0], tokens - 1]).cast(I32)
 
         token = ir.reduce("add", ir.tabulate((self._samples, tokens - 1), is_passed), [1])
-        return ir.stack([token.cast(F64), self._best.cast(F64)], 1)
+        shape = self._samples, ir.smaller(wanted, tokens)
+        logits = ir.tabulate(shape, lambda i: self._logits[i[0], 0, i[1]].cast(F64))
+        return ir.concat([ir.stack([token.cast(F64), self._best.cast(F64)], 1), logits], 1)
 
-    def _edge(self, ranked: Dim) -> tuple[Value, Value]:
+    def _cutoff(self, ranked: Dim) -> tuple[Value, Value]:
         """The least score that top-k and top-p keep, and the last token of that score they keep."""
         scores, rows = self._scores, (self._samples,)
         order = ir.argsort(scores, 1, descending=True, k=ranked)
@@ -104,7 +106,7 @@ class _Chooser:
         sums = ir.cumulative("add", weights, 1)
 
         def is_short(i: Shape) -> Expr:
-            return (sums[i] < self._control(i[0], "top_p") * total[i[0]]).cast(I64)
+            return (sums[i] < self._parameter(i[0], "top_p") * total[i[0]]).cast(I64)
 
         cut = ir.reduce("add", ir.tabulate(order.shape, is_short), [1])
 
@@ -117,8 +119,8 @@ class _Chooser:
         )
 
     def _weight(self, row: Dim, score: Expr) -> Expr:
-        temperature = ir.maximum(self._control(row, "temperature", F32), COLDEST)
+        temperature = ir.maximum(self._parameter(row, "temperature", F32), COLDEST)
         return ir.exp((score - self._best[row]) / temperature).cast(F64)
 
-    def _control(self, row: Dim, name: str, dtype: DType = F64) -> Expr:
-        return self._controls[row, SamplingParameters._fields.index(name)].cast(dtype)
+    def _parameter(self, row: Dim, name: str, dtype: DType = F64) -> Expr:
+        return self._parameters[row, SamplingParameters._fields.index(name)].cast(dtype)

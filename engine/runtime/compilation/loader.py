@@ -12,6 +12,7 @@ from devices.device import Progress
 from devices.registry import get_device
 from engine.config import Config, resolve_with_origins
 from engine.errors import ConfigError, ModelError
+from engine.files.adapters import refuse_adapter
 from engine.files.folder import Folder
 from engine.files.hub import SCHEME, locate
 from engine.files.mapped import MappedFile, PathLike
@@ -136,6 +137,8 @@ def model_file(name: PathLike) -> str:
     """The path or the address itself, unless that is a folder's: then that of its model."""
     file_system, path = locate(name)
     if not file_system.is_folder(path):
+        if not path.lower().endswith(SAVED_SUFFIX):
+            refuse_adapter(file_system, os.path.dirname(path), os.fsdecode(name))
         return os.fsdecode(name)
     from engine.frontends.folders import ModelFiles  # A start from a file has no need of it.
 

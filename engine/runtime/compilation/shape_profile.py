@@ -133,4 +133,5 @@ def _sampling(signature: Signature, logits: str, batch: int) -> dict[str, tuple[
         sampling.PARAMETERS.name: (batch, len(sampling.SamplingParameters._fields)),
         sampling.SEEN.name: (batch, tokens // 4 + 1),
         sampling.RANKED.name: (0, tokens),
+        sampling.LOGITS.name: (0, tokens),
     }

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.engine.samples import ROOT
-from tests.language_models import write_json, write_reciter
+from tests.language_models import TEMPLATE, write_json, write_reciter
 from tests.systems import OWN_CONSOLE, press_ctrl_c
 
 
@@ -37,6 +37,13 @@ def test_sampling_flags_repeat_with_a_seed(cli):
     assert first == again != other
 
 
+def test_any_option_can_override_the_models_files(cli, model):
+    write_json(model / "generation_config.json", {"num_beams": 4})
+    assert "num_beams=4 is not supported" in cli.error("generate lm Say")
+    assert cli("generate lm Say --option num_beams=1 --option max_length=5").out == "Fo\n"
+    assert "KEY=JSON" in cli.error("generate lm Say --option num_beams")
+
+
 def test_the_prompt_may_come_from_a_pipe(cli, piped):
     piped(b"\xef\xbb\xbfa\r\no\r\n")
     result = cli("generate lm")
@@ -63,6 +70,7 @@ def test_the_limits_are_stated(cli, model):
 def endless(model):
     """Starts a command on a model with no end token and no limit."""
     write_json(model / "config.json", {})
+    write_json(model / "tokenizer_config.json", {"chat_template": TEMPLATE})
     started = []
 
     def start(*words, **streams):

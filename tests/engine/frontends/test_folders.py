@@ -1,6 +1,7 @@
 """Which file of a folder or a repository is the model."""
 
 import shutil
+from itertools import product
 
 import onnx
 import pytest
@@ -123,4 +124,26 @@ def test_only_the_chosen_files_of_a_repository_are_downloaded(tmp_path, monkeypa
     with pytest.warns(UserWarning, match="safetensors"):
         generator = engine.Generator("hf://owner/repo@v1", device="cpu")
     assert generator.source == "hf://owner/repo@v1/config.json"
-    assert fetched == {name for name in names if "safetensors" in name} | {"config.json"}
+    side_files = {"config.json", "tokenizer.json", "tokenizer_config.json"}
+    assert fetched == {name for name in names if "safetensors" in name} | side_files
+    touch(remote, "adapter_config.json")
+    names.append("adapter_config.json")
+    for load, path in product(
+        (engine.Generator, engine.load), ("", "/config.json", "/onnx/model.onnx")
+    ):
+        with pytest.raises(engine.UnsupportedError, match=r"adapter_config\.json"):
+            load(f"hf://owner/repo@v1{path}", device="cpu")
+
+
+@pytest.mark.parametrize("load", [engine.Generator, engine.load])
+def test_an_adapter_is_refused_by_name(tmp_path, load):
+    def refused(path):
+        with pytest.raises(engine.UnsupportedError, match=r"adapter_config\.json"):
+            load(tmp_path / path, device="cpu")
+
+    touch(tmp_path, "adapter_config.json")
+    refused("")
+    write_checkpoint(tmp_path)
+    touch(tmp_path, "model.onnx", "onnx/model.onnx")
+    for path in "", "config.json", "model.onnx", "onnx", "onnx/model.onnx":
+        refused(path)

@@ -26,6 +26,11 @@ def tiny(tmp_path_factory):
     return open_generator
 
 
+@pytest.fixture(scope="session")
+def transformers():
+    return pytest.importorskip("transformers")
+
+
 @pytest.fixture
 def reciter(tmp_path):
     """Takes a text with no byte twice, and gives a generator that says it."""

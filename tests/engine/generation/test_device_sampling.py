@@ -5,7 +5,7 @@ import pytest
 
 import engine
 from engine.generation.options import Options
-from engine.generation.sampling import Sampler, sampling_inputs
+from engine.generation.sampling import Sampler, sampled_tokens, sampling_inputs
 from tests import cuda_emulator
 from tests.engine.samples import normal, proto
 from tests.language_models import write_checkpoint
@@ -20,6 +20,8 @@ OPTIONS = [
     {"top_p": 0.9, "repetition_penalty": 0.8},
     {"top_p": 0},
 ]
+#: These are applied on the host.
+RARER = [{"typical_p": 0.5}, {"no_repeat_ngram_size": 1, "repetition_penalty": 2, "top_k": 0}]
 
 
 @pytest.fixture
@@ -31,9 +33,11 @@ def choose(gpu):
     model = engine.load(proto(text).SerializeToString(), device=gpu)
 
     def choose(samplers, logits):
-        feed = {"x": logits[:, None], "more": logits[:, :1]} | sampling_inputs(samplers)
+        feed = {"x": logits[:, None], "more": logits[:, :1]} | sampling_inputs(
+            samplers, len(logits)
+        )
         (rows,) = model._stream(None, {"logits": 1}, "logits").run(feed)
-        return [each.accept(int(token), best) for each, (token, best) in zip(samplers, rows)]
+        return sampled_tokens(samplers, rows)
 
     return choose
 
@@ -48,7 +52,7 @@ def samplers_for(options, count, prompt=(0,)):
 def test_the_same_draws_give_the_same_tokens(choose, vocabulary, samples, steps):
     logits = 2 * normal(samples, vocabulary)
     prompt = [0, *logits.argmax(1)[::2].tolist()]
-    for options in OPTIONS:
+    for options in OPTIONS + RARER * (vocabulary > 1):
         here, there = (samplers_for(options, samples, prompt) for _ in range(2))
         for _ in range(steps):
             wanted = [sampler.choose(row) for sampler, row in zip(here, logits)]

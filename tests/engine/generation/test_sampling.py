@@ -39,7 +39,7 @@ def test_the_filters_keep_what_a_full_sort_would(seed, temperature, top_k, top_p
 
 
 def test_draws_follow_the_chances():
-    sampler = Sampler(Options(samples=True, seed=0), [0])
+    sampler = Sampler(Options(do_sample=True, seed=0), [0])
     logits = np.array([*np.log([0.1, 0.6, 0.3]), -np.inf], np.float16)
     counts = np.bincount([sampler.choose(logits) for _ in range(3000)])
     np.testing.assert_allclose(counts / 3000, [0.1, 0.6, 0.3], atol=0.03)
@@ -52,7 +52,8 @@ def test_the_penalty_covers_the_prompt_and_the_new_tokens_once_each():
     assert logits[0] == 4
 
 
-def test_a_nan_is_an_error():
+def test_a_nan_is_an_error_unless_it_is_to_be_removed():
+    assert Sampler(Options(remove_invalid_values=True), [0]).choose(np.float32([-1, np.nan])) == 1
     with pytest.raises(engine.RunError, match="logit of nan"):
         Sampler(Options(), [0]).choose(np.float32([1, np.nan]))
 

@@ -186,10 +186,16 @@ def hub(tmp_path, monkeypatch):
 
 def test_a_hub_model_comes_with_the_data_of_the_same_commit(hub):
     assert_close(load("hf://owner/repo@v1/onnx/model.onnx")(x=X)["y"], dense_answer(X))
-    assert hub == [
+    assert [each for each in hub if "adapter_config.json" not in each[1]] == [
         ("owner/repo", "onnx/model.onnx", "v1"),
         ("owner/repo", "onnx/weights.bin", "commit"),
     ]
+
+
+def test_an_adapter_is_found_on_a_hub_that_lists_no_files(hub, tmp_path):
+    (tmp_path / "remote" / "adapter_config.json").write_text("{}")
+    with pytest.raises(engine.UnsupportedError, match="adapter"):
+        load("hf://owner/repo/onnx/model.onnx")
 
 
 def test_a_bad_hub_address_is_explained(hub, monkeypatch):
