@@ -3,7 +3,7 @@
 import operator
 import random
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from hashlib import sha256
 from itertools import count
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from devices.kernel.dtypes import U64, Array
-from engine.errors import UnsupportedError
+from engine.errors import RunError, UnsupportedError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -85,6 +85,16 @@ class RandomSeries:
 def seed_keys(seed: int) -> None:
     """From now on, the random operators that have no seed of their own repeat with this one."""
     _keys[0] = random.Random(operator.index(seed))
+
+
+def call_python(function: Callable[..., Any], arguments: Sequence[Any], site: object) -> list[Any]:
+    """The results as a list. An error that its data may have caused names the `site`."""
+    try:
+        results = function(*arguments)
+    except (ValueError, IndexError, KeyError) as error:
+        raise RunError(f"{site}: {error}") from error
+    results = results if isinstance(results, tuple) else (results,)
+    return [np.asarray(r) if isinstance(r, np.generic) else r for r in results]
 
 
 def is_registered(name: str) -> bool:

@@ -1,27 +1,29 @@
-"""Runs blocks as dataflow: a node fires when its operands are ready, and a value is dropped after
-its last use."""
+"""Runs a block's nodes in order, with its control flow, and drops each value at its last use."""
 
 from __future__ import annotations
 
-import heapq
-from collections import ChainMap, Counter, defaultdict
+from collections import ChainMap, Counter
 from collections.abc import Callable, MutableMapping, Sequence
-from dataclasses import dataclass, field
-from functools import singledispatch
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from devices.kernel.dtypes import Array
 from devices.kernel.symbolic import Dim, Sym, substitute
 from engine.errors import RunError, ShapeError
+from engine.graph import control
 from engine.graph.guards import Respecialise
-from engine.graph.nodes import Block, Module, Node, Op
-from engine.graph.primitives import Check, Expect, Host, ReadSizes
+from engine.graph.nodes import Block, Function, Module, Node, Op
+from engine.graph.primitives import Check, Expect, ReadSizes
 from engine.graph.site import Site
 from engine.graph.types import TensorType
 from engine.graph.value import Value
-from engine.host_functions import find_host_function
+from engine.host_functions import call_python
+from engine.interpreter import objects
 from engine.interpreter.primitives import compute
+from engine.values import Closure
 
 
 @dataclass
@@ -62,22 +64,20 @@ class Frame:
 
     def fire(self, node: Node) -> None:
         inputs = [self.get(value) for value in node.inputs]
-        if node.op.computes:
-            results = self.prepare(node)
-            shape, dtype = results[0].shape, results[0].dtype
-            results[0][...] = compute(node.op, inputs, dtype, shape, self.sizes, node.site)
-        else:
-            results = invoke(node.op, node, inputs, self)
+        results = _invoke(node, inputs, self)
         for value, actual in zip(node.outputs, results, strict=True):
             self.bind(value, actual, node.site)
         if self.observe:
             self.observe(node, results)
 
-    def prepare(self, node: Node) -> list[Any]:
+    def compute(self, node: Node, inputs: list[Any]) -> Array:
+        dtype, shape = node.output.dtype, tuple(map(self.size, node.output.tensor.shape))
         try:
-            return [np.empty(tuple(map(self.size, v.tensor.shape)), v.dtype) for v in node.outputs]
+            result = np.empty(shape, dtype)
         except ValueError as error:
             raise RunError(f"{node.site}: its result is too large for any memory") from error
+        result[...] = compute(node.op, inputs, dtype, shape, self.sizes, node.site)
+        return result
 
 
 def run_block(block: Block, arguments: Sequence[Any], outer: Frame) -> list[Any]:
@@ -86,77 +86,108 @@ def run_block(block: Block, arguments: Sequence[Any], outer: Frame) -> list[Any]
         frame.bind(param, argument, Site(param.name))
     operands = [node.uses() for node in block.nodes]
     uses = Counter([*block.results, *(value for used in operands for value in used)])
-    waiting, followers = _dependencies(block, operands)
-    ready = [position for position, count in enumerate(waiting) if not count]
-    while ready:
-        position = heapq.heappop(ready)
-        node = block.nodes[position]
+    for node, used in zip(block.nodes, operands):
         frame.fire(node)
-        uses.subtract(operands[position])
-        for value in (*operands[position], *node.outputs):
+        uses.subtract(used)
+        for value in (*used, *node.outputs):
             if not uses[value]:
                 frame.values.maps[0].pop(value, None)
-        for follower in followers[position]:
-            waiting[follower] -= 1
-            if not waiting[follower]:
-                heapq.heappush(ready, follower)
     return [frame.get(value) for value in block.results]
 
 
-def _dependencies(
-    block: Block, operands: list[list[Value]]
-) -> tuple[list[int], dict[int, list[int]]]:
-    """How many nodes each waits for, and which wait for it.
-
-    A node that checks or binds sizes counts as an operand of every node after it.
-    """
-    makers = {value: n for n, node in enumerate(block.nodes) for value in node.outputs}
-    waiting, followers = [], defaultdict(list)
-    guard: list[int] = []
-    for position, node in enumerate(block.nodes):
-        needed = {*guard, *(makers[value] for value in operands[position] if value in makers)}
-        waiting.append(len(needed))
-        for maker in needed:
-            followers[maker].append(position)
-        if not node.op.computes:
-            guard = [position]
-    return waiting, followers
-
-
-@singledispatch
-def invoke(op: Op, node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
-    """Runs a node that is not a computing primitive. Each kind registers itself."""
-    raise TypeError(f"the interpreter cannot run {type(op).__name__}")
-
-
-@invoke.register
-def _check(op: Check, node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
-    if frame.size(op.condition):
-        return []
-    if op.assumed:
-        raise Respecialise(node.site, op.condition, frame.sizes)
-    raise ShapeError(node.site.explain(*op.message, sizes=frame.sizes))
-
-
-@invoke.register
-def _expect(op: Expect, node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
-    if inputs[0].shape != op.value.shape or inputs[0].tobytes() != op.value.tobytes():
-        raise Respecialise(node.site, None, frame.sizes)
-    return []
+def _invoke(node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
+    if node.op.computes:
+        return [frame.compute(node, inputs)]
+    match op := node.op:
+        case Check():
+            if frame.size(op.condition):
+                return []
+            if op.assumed:
+                raise Respecialise(node.site, op.condition, frame.sizes)
+            raise ShapeError(node.site.explain(*op.message, sizes=frame.sizes))
+        case Expect():
+            if inputs[0].shape != op.value.shape or inputs[0].tobytes() != op.value.tobytes():
+                raise Respecialise(node.site, None, frame.sizes)
+            return []
+        case ReadSizes():
+            frame.sizes.update(zip(op.symbols, map(int, inputs[0].flat), strict=True))
+            return []
+        case control.If():
+            return run_block(node.blocks[0 if inputs[0] else 1], [], frame)
+        case control.Switch():
+            index, count = int(inputs[0]), len(node.blocks)
+            if not -count <= index < count:
+                raise RunError(f"{node.site}: there is no case {index} among {count}")
+            return run_block(node.blocks[index], [], frame)
+        case control.Loop():
+            go, *carried = inputs
+            while go:
+                go, *carried = run_block(node.blocks[0], carried, frame)
+            return carried
+        case control.Fail():
+            raise RunError(op.message)
+        case control.Call():
+            return _call(op, node, inputs, frame)
+        case _TailCall():
+            raise _Leave(op.function, node, inputs)
+    return objects.apply(node, inputs)
 
 
-@invoke.register
-def _read_sizes(op: ReadSizes, node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
-    frame.sizes.update(zip(op.symbols, map(int, inputs[0].flat), strict=True))
-    return []
+@dataclass(frozen=True)
+class _TailCall(Op):
+    effect: ClassVar[bool] = True
+    function: str | None
 
 
-@invoke.register
-def _host(op: Host, node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
-    function = find_host_function(op.name)
-    try:
-        results = function(*inputs, **dict(op.attributes))
-    except (ValueError, IndexError, KeyError) as error:
-        raise RunError(f"{node.site}: {error}") from error
-    results = results if isinstance(results, tuple) else (results,)
-    return [np.asarray(r) if isinstance(r, np.generic) else r for r in results]
+class _Leave(Exception):
+    """Unwinds to the caller, which makes this call in the place of the last."""
+
+    def __init__(self, function: str | None, node: Node, inputs: list[Any]) -> None:
+        self.call = function, node, inputs
+
+
+_bodies: WeakKeyDictionary[Function, Block] = WeakKeyDictionary()
+
+
+def _with_tail_calls(block: Block) -> Block:
+    if not block.nodes or block.nodes[-1].outputs != block.results:
+        return block
+    last = block.nodes[-1]
+    if isinstance(last.op, control.Call):
+        last = replace(last, op=_TailCall(last.op.function))
+    elif isinstance(last.op, control.If | control.Switch):
+        last = replace(last, blocks=tuple(map(_with_tail_calls, last.blocks)))
+    return replace(block, nodes=(*block.nodes[:-1], last))
+
+
+def _call(op: control.Call, node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
+    call = op.function, node, inputs
+    while True:
+        try:
+            results = _enter(*call, frame)
+        except _Leave as leave:
+            call = leave.call
+        except RecursionError:
+            raise RunError(f"{node.site}: calls nest too deep for the interpreter") from None
+        else:
+            if len(results) != len(node.outputs):
+                counts = f"{len(node.outputs)} results, got {len(results)}"
+                raise RunError(f"{node.site}: expected {counts}")
+            return results
+
+
+def _enter(name: str | None, node: Node, inputs: list[Any], frame: Frame) -> list[Any]:
+    if name is None:
+        callee, *inputs = inputs
+        if not isinstance(objects.of_kind("closure", callee, node), Closure):
+            return call_python(callee, inputs, node.site)
+        name, inputs = callee.function, [*callee.arguments, *inputs]
+    functions = frame.module.functions if frame.module else ()
+    function = next((function for function in functions if function.name == name), None)
+    if function is None or len(function.body.params) != len(inputs):
+        raise RunError(f"{node.site}: there is no function {name!r} of {len(inputs)} arguments")
+    if function not in _bodies:
+        _bodies[function] = _with_tail_calls(function.body)
+    if frame.observe:
+        frame.observe(replace(node, outputs=()), ())  # so that endless calls can be stopped
+    return run_block(_bodies[function], inputs, Frame(frame.module, frame.observe))

@@ -13,9 +13,8 @@ from devices.kernel.shape_cache import ShapeCache
 from devices.tensor import AnyTensor
 from engine.errors import RunError
 from engine.graph.guards import Respecialise
-from engine.graph.site import Site
 from engine.graph.types import TensorType
-from engine.host_functions import PRIMITIVE, find_host_function
+from engine.host_functions import PRIMITIVE, call_python, find_host_function
 from engine.values import Closure, Tagged, is_sole_owner, wrong_kind
 from engine.vm import instructions as ins
 from engine.vm.builtins import BUILTINS, CHANGING
@@ -52,15 +51,6 @@ class Loaded:
     residence: Residence
     constants: Sequence[AnyTensor]
     programs: Sequence[Program]
-
-
-def call_python(function: Callable[..., Any], arguments: Sequence[Any], site: Site) -> list[Any]:
-    try:
-        results = function(*arguments)
-    except (ValueError, IndexError, KeyError) as error:
-        raise RunError(f"{site}: {error}") from error
-    results = results if isinstance(results, tuple) else (results,)
-    return [np.asarray(r) if isinstance(r, np.generic) else r for r in results]
 
 
 @singledispatch

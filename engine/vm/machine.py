@@ -8,11 +8,12 @@ from devices.device import Context, KernelFault, Poll
 from devices.tensor import Tensor
 from engine.errors import InputError, RunError
 from engine.graph.site import Site
+from engine.host_functions import call_python
 from engine.values import Closure, map_tensors, wrong_kind
 from engine.vm.basic_blocks import BasicBlock, Routine, prepare
 from engine.vm.code import Code
 from engine.vm.frames import Frame
-from engine.vm.handlers import Loaded, Run, call_python
+from engine.vm.handlers import Loaded, Run
 from engine.vm.hooks import Hooks
 from engine.vm.instructions import Branch, Call, Fail, Jump, Return, Switch
 from engine.vm.output_buffers import fill, writable_directly
