@@ -1,5 +1,6 @@
 """Element types. They are NumPy's, with ml_dtypes for the narrow ones and `object` for strings."""
 
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -15,8 +16,6 @@ F16, F32, F64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
 
 #: The types that kernels compute in. The others are stored as bits and widened when loaded.
 NATIVE = frozenset({BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F32, F64})
-
-_NAMES: dict[DType, str] = {}
 
 # Importing ml_dtypes takes half a second, which a start from the cache seldom needs to spend.
 if TYPE_CHECKING:
@@ -39,11 +38,10 @@ def dtype_named(name: str) -> DType:
     return narrow
 
 
+@cache
 def name_of(dtype: DType) -> str:
     """`dtype.name`, which NumPy works out slowly each time."""
-    if dtype not in _NAMES:
-        _NAMES[dtype] = dtype.name
-    return _NAMES[dtype]
+    return dtype.name
 
 
 def is_float(dtype: DType) -> bool:

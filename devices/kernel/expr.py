@@ -25,7 +25,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -40,9 +40,17 @@ BINARY = ("add", "sub", "mul", "div", "rem", "pow", "min", "max", "and", "or", "
 COMPARISONS = ("lt", "le", "eq", "ne")
 #: The `attr` of a float "mul" whose sums and products may be regrouped, at a rounding's cost.
 LOOSE = "loose"
-FOLDS = ("add", "mul", "min", "max")
 
 Scalar: TypeAlias = bool | int | float | str | Sym | np.generic
+A = TypeVar("A", bound="Arithmetic")
+
+
+def _binary(op: str) -> Callable[[A, A | Scalar], A]:
+    return lambda self, other: self.apply(op, self, other)
+
+
+def _reflected(op: str) -> Callable[[A, A | Scalar], A]:
+    return lambda self, other: self.apply(op, other, self)
 
 
 class Arithmetic:
@@ -71,56 +79,14 @@ class Arithmetic:
     def __invert__(self) -> Self:
         return self.apply("not", self)
 
-    def __add__(self, other: Self | Scalar) -> Self:
-        return self.apply("add", self, other)
-
-    def __radd__(self, other: Scalar) -> Self:
-        return self.apply("add", other, self)
-
-    def __sub__(self, other: Self | Scalar) -> Self:
-        return self.apply("sub", self, other)
-
-    def __rsub__(self, other: Scalar) -> Self:
-        return self.apply("sub", other, self)
-
-    def __mul__(self, other: Self | Scalar) -> Self:
-        return self.apply("mul", self, other)
-
-    def __rmul__(self, other: Scalar) -> Self:
-        return self.apply("mul", other, self)
-
-    def __truediv__(self, other: Self | Scalar) -> Self:
-        return self.apply("div", self, other)
-
-    def __rtruediv__(self, other: Scalar) -> Self:
-        return self.apply("div", other, self)
-
-    def __and__(self, other: Self | Scalar) -> Self:
-        return self.apply("and", self, other)
-
-    def __or__(self, other: Self | Scalar) -> Self:
-        return self.apply("or", self, other)
-
-    def __xor__(self, other: Self | Scalar) -> Self:
-        return self.apply("xor", self, other)
-
-    def __lshift__(self, other: Self | Scalar) -> Self:
-        return self.apply("shl", self, other)
-
-    def __rshift__(self, other: Self | Scalar) -> Self:
-        return self.apply("shr", self, other)
-
-    def __lt__(self, other: Self | Scalar) -> Self:
-        return self.apply("lt", self, other)
-
-    def __le__(self, other: Self | Scalar) -> Self:
-        return self.apply("le", self, other)
-
-    def __gt__(self, other: Self | Scalar) -> Self:
-        return self.apply("lt", other, self)
-
-    def __ge__(self, other: Self | Scalar) -> Self:
-        return self.apply("le", other, self)
+    __add__, __radd__ = _binary("add"), _reflected("add")
+    __sub__, __rsub__ = _binary("sub"), _reflected("sub")
+    __mul__, __rmul__ = _binary("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _binary("div"), _reflected("div")
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__ = _binary("shl"), _binary("shr")
+    __lt__, __gt__ = _binary("lt"), _reflected("lt")
+    __le__, __ge__ = _binary("le"), _reflected("le")
 
 
 class Expr(Arithmetic):

@@ -7,7 +7,7 @@ loop-invariant work is hoisted, and repeated work shared, without running LLVM's
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -49,6 +49,14 @@ HALF, INT16 = Type("half"), Type("i16")
 BIT, BYTE, INT32, INT = Type("i1"), Type("i8"), Type("i32"), Type("i64")
 
 
+def _instruction(op: str) -> Callable[[Value, Operand], Value]:
+    return lambda a, b: a.fn.binary(op, a, b)
+
+
+def _comparison(op: str) -> Callable[[Value, Operand], Value]:
+    return lambda a, b: a.fn.compare(("o" if a.type.is_float else "s") + op, a, b)
+
+
 class Value:
     """A register or a constant. Integers are signed, and `//` is for non-negative ones."""
 
@@ -66,9 +74,6 @@ class Value:
     def _arithmetic(self, op: str, a: Operand, b: Operand) -> Value:
         return self.fn.binary(f"f{op}" if self.type.is_float else op, a, b)
 
-    def _compare(self, op: str, other: Operand) -> Value:
-        return self.fn.compare(("o" if self.type.is_float else "s") + op, self, other)
-
     def __add__(self, other: Operand) -> Value:
         same = isinstance(other, int) and other == 0 and not self.type.is_float
         return self if same else self._arithmetic("add", self, other)
@@ -84,9 +89,6 @@ class Value:
 
     def __rsub__(self, other: Operand) -> Value:
         return self._arithmetic("sub", other, self)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return self.fn.binary("fdiv", self, other)
 
     def __rtruediv__(self, other: Operand) -> Value:
         return self.fn.binary("fdiv", other, self)
@@ -106,35 +108,14 @@ class Value:
     def __rmod__(self, other: int) -> Value:
         return other - other // self * self
 
-    def __and__(self, other: Operand) -> Value:
-        return self.fn.binary("and", self, other)
-
-    def __or__(self, other: Operand) -> Value:
-        return self.fn.binary("or", self, other)
-
-    def __xor__(self, other: Operand) -> Value:
-        return self.fn.binary("xor", self, other)
+    __truediv__ = _instruction("fdiv")
+    __and__, __or__, __xor__ = _instruction("and"), _instruction("or"), _instruction("xor")
+    __lshift__, __rshift__ = _instruction("shl"), _instruction("ashr")
+    __lt__, __le__ = _comparison("lt"), _comparison("le")
+    __gt__, __ge__ = _comparison("gt"), _comparison("ge")
 
     def __invert__(self) -> Value:
         return self ^ -1
-
-    def __lshift__(self, other: Int) -> Value:
-        return self.fn.binary("shl", self, other)
-
-    def __rshift__(self, other: Int) -> Value:
-        return self.fn.binary("ashr", self, other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self._compare("lt", other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self._compare("le", other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self._compare("gt", other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self._compare("ge", other)
 
     def equals(self, other: Operand) -> Value:
         return self.fn.compare("oeq" if self.type.is_float else "eq", self, other)
