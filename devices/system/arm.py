@@ -3,6 +3,8 @@
 import ctypes
 import sys
 
+from devices.system.cores import sysctl
+
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 #: By LLVM's name: the entry and the bit in Linux's auxiliary vector, and macOS's name.
 _EXTENSIONS = {
@@ -22,16 +24,4 @@ def _has(entry: int, bit: int, name: str) -> bool:
         read = ctypes.CDLL(None).getauxval
         read.restype = ctypes.c_ulong
         return bool(read(ctypes.c_ulong(entry)) >> bit & 1)
-    if sys.platform == "darwin":
-        # A name that this version of macOS does not know leaves the answer at zero.
-        answer = ctypes.c_int(0)
-        size = ctypes.c_size_t(ctypes.sizeof(answer))
-        ctypes.CDLL(None).sysctlbyname(
-            f"hw.optional.arm.{name}".encode(),
-            ctypes.byref(answer),
-            ctypes.byref(size),
-            None,
-            ctypes.c_size_t(0),
-        )
-        return answer.value != 0
-    return False
+    return sys.platform == "darwin" and bool(sysctl(f"hw.optional.arm.{name}"))

@@ -41,10 +41,11 @@ def _physical_cores(root: Path) -> int | None:
 
         return int(psutil.cpu_count(logical=False) or 0)
     # Level 0 is the performance cores. Every launch would wait for a task on one of the others.
-    return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu")
+    return sysctl("hw.perflevel0.physicalcpu") or sysctl("hw.physicalcpu")
 
 
-def _sysctl(name: str) -> int | None:
+def sysctl(name: str) -> int | None:
+    """One of macOS's integers, or None if this version does not know the name."""
     value = ctypes.c_int32()
     size, none = ctypes.c_size_t(ctypes.sizeof(value)), ctypes.c_size_t(0)
     read = getattr(ctypes.CDLL(None), "sysctlbyname", None)

@@ -1,9 +1,9 @@
 """Threads for the parts of a load that let go of the GIL: LLVM, hashing and copying."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, Self, TypeVar
 
@@ -29,38 +29,33 @@ def _threads() -> int:
 class ThreadPool:
     """Runs jobs in order, within a `with` block. A job must not take `COMPILE_LOCK`.
 
-    A thread ends as soon as it finds no job, so none is left for a fork or the exit to deal with.
-    Leaving the block drops the jobs that have not begun, and waits for the others. With one core,
-    or where no thread can be started, the caller does each job as it hands it in.
+    Leaving the block drops the jobs that have not begun, and waits for the others, so no thread is
+    left for a fork or the exit to deal with. With one core, or where no thread can be started, the
+    caller does each job as it hands it in.
     """
 
     def __init__(self) -> None:
+        # The executor's own queue would keep a job for which it failed to start a thread.
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._threads: list[threading.Thread] = []
-        self._lock = threading.Lock()
-        self._working = 0
+        self._executor = ThreadPoolExecutor(_threads(), "engine-load")
         self._is_left = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._is_left = True
-            self._jobs.clear()
-        for thread in self._threads:
-            if thread.is_alive():
-                thread.join()
+        self._is_left = True
+        self._jobs.clear()
+        self._executor.shutdown()
 
     def start(self, job: Callable[[], R]) -> Future[R]:
         future = Future[R]()
-        with self._lock:
-            self._jobs.append((future, job))
-            if self._working == _threads():
+        self._jobs.append((future, job))
+        if _threads() > 1:
+            with suppress(RuntimeError):
+                self._executor.submit(self._run_oldest)
                 return future
-            self._working += 1
-        if _threads() == 1 or not self._hired():
-            self._work()
+        self._run_oldest()
         return future
 
     def poll(self) -> None:
@@ -68,21 +63,9 @@ class ThreadPool:
         if self._is_left:
             raise CancelledError
 
-    def _hired(self) -> bool:
-        self._threads.append(threading.Thread(target=self._work, name="engine-load", daemon=False))
-        try:
-            self._threads[-1].start()
-        except RuntimeError:
-            return False
-        return True
-
-    def _work(self) -> None:
-        while True:
-            with self._lock:
-                if not self._jobs:
-                    self._working -= 1
-                    return
-                future, job = self._jobs.popleft()
+    def _run_oldest(self) -> None:
+        with suppress(IndexError):
+            future, job = self._jobs.popleft()
             try:
                 future.set_result(job())
             except Exception as error:

@@ -82,9 +82,9 @@ def test_macos_is_asked_by_name(known, wanted, monkeypatch):
     answers = {f"hw.optional.arm.FEAT_{name}".encode(): has for name, has in known.items()}
 
     def sysctlbyname(name, answer, size, *_):
-        if name not in answers or size._obj.value != 4:
+        if name not in answers or size[0] != 4:
             return -1
-        answer._obj.value = answers[name]
+        answer[0] = answers[name]
         return 0
 
     with monkeypatch.context() as patch:
