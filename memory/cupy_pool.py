@@ -1,5 +1,6 @@
 """CuPy's memory pool behind our interface, as the baseline on a GPU."""
 
+from dataclasses import replace
 from typing import Any
 
 from memory.allocator import Allocator, Stats
@@ -47,16 +48,8 @@ class CupyPool(Allocator):
 
     def stats(self) -> Stats:
         raw = self._raw.stats()
-        return Stats(
-            live=self._live,
-            reserved=raw.reserved,
-            peak_live=self._peak_live,
-            peak_reserved=raw.peak_reserved,
-            hits=self._requests - raw.raw_allocations,
-            misses=raw.raw_allocations,
-            raw_allocations=raw.raw_allocations,
-            raw_frees=raw.raw_frees,
-        )
+        hits, misses = self._requests - raw.raw_allocations, raw.raw_allocations
+        return replace(raw, live=self._live, peak_live=self._peak_live, hits=hits, misses=misses)
 
     def trim(self) -> None:
         self._pool.free_all_blocks()

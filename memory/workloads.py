@@ -91,34 +91,20 @@ def _random_lengths(runs: int, seed: int, planned: bool) -> Trace:
     return _encode([generator.randint(8, 512) for _ in range(runs)], planned)
 
 
-def _decode(steps: int, planned: bool) -> Trace:
+def _decode(steps: int, planned: bool, in_place: bool) -> Trace:
+    """The KV cache is copied in each step, or is written `in_place` and doubles when it is full."""
     script = _Script()
-    caches = [script.step(0) for _ in range(2 * _LAYERS)]
-    for context in range(1, steps + 1):
-        script.mark()
-        hidden = script.step(_TOKEN_BYTES)
-        for layer in range(_LAYERS):
-            for index in (2 * layer, 2 * layer + 1):
-                caches[index] = script.step(context * _TOKEN_BYTES, caches[index])
-            hidden = script.layer(hidden, 1, context)
-        script.free(script.step(_VOCABULARY_BYTES, hidden))
-    script.mark()
-    script.free(*caches)
-    return script.trace(planned)
-
-
-def _stream(steps: int, planned: bool) -> Trace:
-    """The same steps, with a cache that is written in place, and doubles when it is full."""
-    script = _Script()
-    capacity = _FIRST_CAPACITY
+    capacity = _FIRST_CAPACITY if in_place else 0
     caches = [script.step(capacity * _TOKEN_BYTES) for _ in range(2 * _LAYERS)]
     for context in range(1, steps + 1):
         script.mark()
-        if context > capacity:
+        if in_place and context > capacity:
             capacity *= 2
             caches = [script.step(capacity * _TOKEN_BYTES, old) for old in caches]
         hidden = script.step(_TOKEN_BYTES)
-        for _ in range(_LAYERS):
+        for layer in range(_LAYERS):
+            for index in () if in_place else (2 * layer, 2 * layer + 1):
+                caches[index] = script.step(context * _TOKEN_BYTES, caches[index])
             hidden = script.layer(hidden, 1, context)
         script.free(script.step(_VOCABULARY_BYTES, hidden))
     script.mark()
@@ -130,8 +116,8 @@ def _stream(steps: int, planned: bool) -> Trace:
 WORKLOADS: dict[str, Callable[..., Workload]] = {
     "fixed": lambda planned=False: (_encode([128] * 100, planned),),
     "random": lambda planned=False: (_random_lengths(200, 0, planned),),
-    "decode": lambda planned=False: (_decode(256, planned),),
-    "stream": lambda planned=False: (_stream(256, planned),),
+    "decode": lambda planned=False: (_decode(256, planned, in_place=False),),
+    "stream": lambda planned=False: (_decode(256, planned, in_place=True),),
     "spike": lambda planned=False: (_encode([64] * 40 + [1024] + [64] * 60, planned),),
     "threads": lambda planned=False: tuple(_random_lengths(25, n, planned) for n in range(8)),
 }
