@@ -113,7 +113,8 @@ if not TYPE_CHECKING:  # A type checker would let any misspelt name pass through
 def _restore(name: str, *data: Any) -> Any:
     """The one function that a pickle names, with the public name of a class. It must stay here."""
     module, _, name = f"engine.{name}".rpartition(".")
-    return getattr(importlib.import_module(module), name)._from_plain(*data)
+    kind = getattr(importlib.import_module(module), name)
+    return getattr(kind, "_from_plain", kind)(*data)
 
 
 def __dir__() -> list[str]:

@@ -15,6 +15,9 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from devices.cache import DiskCache
+from devices.device import Target
+from devices.registry import get_backend, get_device
 from devices.system.files import cache_home
 from engine.errors import ConfigError
 from memory.registry import find_allocator
@@ -93,6 +96,16 @@ class Config:
                 find_allocator(allocator or self.allocator)
             except ValueError as error:
                 raise ConfigError(f"{place}{error}") from error
+
+    def disk_cache(self) -> DiskCache:
+        return DiskCache(self.cache_dir, self.cache_limit)
+
+    def target(self, device: str, arch: str | None) -> Target:
+        """A device's code generator. `arch` applies to those of the main device's kind."""
+        kind = device.partition(":")[0]
+        if arch is None or kind != self.device.partition(":")[0]:
+            return get_device(device).target(self.precision)
+        return get_backend(kind).target(arch, self.precision)
 
     def for_device(self, name: str) -> DeviceSettings:
         """Return a device's memory settings: its own table over the general ones."""

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from devices import survey
-from devices.cache import DiskCache
 from devices.system.cores import default_threads
 from engine.cli.options import Settings
 from engine.cli.terminal import show, show_json, show_table, size_text
@@ -58,7 +57,7 @@ def list_devices(as_json: bool) -> None:
 
 def manage_cache(clear: bool, config_file: Path | None, as_json: bool) -> None:
     config = resolve(config_file)
-    cache = DiskCache(config.cache_dir, config.cache_limit)
+    cache = config.disk_cache()
     before = cache.usage()
     if clear:
         cache.clear()

@@ -1,10 +1,8 @@
 """Compiles a module to code for the VM: place, simplify, fuse, lower."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-from devices.device import Target
-from devices.registry import get_backend, get_device
-from engine.config import HOST, Config
+from engine.config import Config
 from engine.graph.nodes import Module
 from engine.graph.partition import Partition
 from engine.lowering.lower import lower
@@ -12,7 +10,7 @@ from engine.passes.pipeline import fuse, simplify
 from engine.passes.place import place
 from engine.vm.code import Code
 
-__all__ = ["compile_module", "targets_for"]
+__all__ = ["compile_module"]
 
 
 def compile_module(
@@ -29,7 +27,7 @@ def compile_module(
     The first function may write in place to the parameters that are `donated`, and give them back.
     """
     placed, placement = place(module, config, partition)
-    targets = targets_for(placement.devices, config.precision, arch)
+    targets = [config.target(name, arch) for name in placement.devices]
     return lower(
         fuse(simplify(placed, config.weights), targets),
         placement,
@@ -37,15 +35,3 @@ def compile_module(
         split or not config.plan_memory,
         donated,
     )
-
-
-def targets_for(
-    device_names: Sequence[str], precision: str, arch: str | None = None
-) -> list[Target]:
-    """`arch` is that of the devices other than the host, or the host's if it is alone."""
-    return [
-        get_device(name).target(precision)
-        if arch is None or (name == HOST and len(device_names) > 1)
-        else get_backend(name.partition(":")[0]).target(arch, precision)
-        for name in device_names
-    ]

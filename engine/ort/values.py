@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from devices import Context, Device, Tensor, get_device
-from devices.cache import DiskCache
 from devices.kernel.dtypes import Array, DType
 from devices.registry import adopt
 from engine.config import device_name, resolve
@@ -232,8 +231,8 @@ def _context(name: str) -> Context:
 @cache
 def _open(device: Device) -> Context:
     config = resolve()
-    cache = DiskCache(config.cache_dir, config.cache_limit)
-    return device.open(device.target(config.precision), NaiveAllocator(device.memory), cache, None)
+    target = device.target(config.precision)
+    return device.open(target, NaiveAllocator(device.memory), config.disk_cache(), None)
 
 
 def _moved(value: Any, device_type: str, device_id: int) -> Any:

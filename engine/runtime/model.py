@@ -190,10 +190,6 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, ("Model", self.executable)
 
-    @classmethod
-    def _from_plain(cls, executable: Executable) -> "Model":
-        return cls(executable)
-
     def __repr__(self) -> str:
         return f"<Model {self.executable.description.name!r} on {self.device}>"
 

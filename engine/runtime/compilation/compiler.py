@@ -10,7 +10,6 @@ from typing import Any
 
 from devices.cache import DiskCache
 from devices.device import Progress, Target
-from devices.registry import get_backend, get_device
 from devices.system.garbage import collecting_seldom, trim_heap
 from devices.system.locks import COMPILE_LOCK
 from devices.system.mappings import drop_pages
@@ -51,7 +50,7 @@ class Compiler:
         self.source, self.config, self.arch, self.moves = source, config, arch, dict(moves)
         self.options: dict[str, Any] = {name: getattr(config, name) for name in OPTIONS}
         self._progress = progress
-        self.budget = MemoryBudget(source.description, config, arch, partial(_target, config, arch))
+        self.budget = MemoryBudget(source.description, config, arch)
         self.variants = Variants(self._listed)
         carried = source.machine_code() if isinstance(source, SavedSource) else {}
         self.cache = CarriedCache(config.cache_dir, config.cache_limit, carried)
@@ -68,12 +67,10 @@ class Compiler:
 
     @cached_property
     def programs(self) -> ProgramCache:
-        disk = DiskCache(self.cache.directory, self.cache.limit)
-        return ProgramCache(disk, f"{self.source.identity} {self.key}")
+        return ProgramCache(self.config.disk_cache(), f"{self.source.identity} {self.key}")
 
     def target(self, device: str) -> Target:
-        """The code generator for a device; `arch` applies to those of the main device's kind."""
-        return _target(self.config, self.arch, device)
+        return self.config.target(device, self.arch)
 
     def name_of(self, kind: CallKind) -> str:
         """What its variants are stored under."""
@@ -182,7 +179,7 @@ class Compiler:
             whole = next((code for code in codes if isinstance(code, Code)), None)
             if budget.is_settled or (whole is not None and budget.accept(whole)):
                 return
-            disk = DiskCache(self.cache.directory, self.cache.limit)
+            disk = self.config.disk_cache()
             key = f"partition {self.source.identity} {self.key} {subject} {budget.key()}"
             is_cached = self._is_cached(subject)
             if is_cached and budget.recall(disk.get(key)):
@@ -247,13 +244,6 @@ class Compiler:
 
 def _is_large(code: Code) -> bool:
     return sum(constant.array.nbytes for constant in code.constants) > _COLLECT_BYTES
-
-
-def _target(config: Config, arch: str | None, device: str) -> Target:
-    kind = device.partition(":")[0]
-    if arch is None or kind != config.device.partition(":")[0]:
-        return get_device(device).target(config.precision)
-    return get_backend(kind).target(arch, config.precision)
 
 
 @cache

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
-from devices.cache import DiskCache
 from devices.device import Progress
 from devices.registry import get_device
 from engine.config import Config, resolve_with_origins
@@ -103,7 +102,7 @@ def _open_source(
                 "setting trust_machine_code"
             )
         return SavedSource(file, constants, config.cache_dir)
-    cache = DiskCache(config.cache_dir, config.cache_limit)
+    cache = config.disk_cache()
     if arch is None and config.executor == "vm":
         get_device(config.device).target(config.precision).expect_runtime(cache)
     return source_in(file, folder, cache)

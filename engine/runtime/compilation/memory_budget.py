@@ -3,9 +3,9 @@
 import json
 import warnings
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
-from devices.device import Context, Target
+from devices.device import Context
 from devices.registry import get_device, survey
 from devices.system.cores import usable_cores
 from engine.config import HOST, Config
@@ -36,14 +36,9 @@ _MOST_LISTED = 3
 class MemoryBudget:
     """It is settled before the first variant is built, and then holds for all of them."""
 
-    def __init__(
-        self,
-        description: Description,
-        config: Config,
-        arch: str | None,
-        target: Callable[[str], Target],
-    ) -> None:
-        self._config, self._arch, self._target = config, arch, target
+    def __init__(self, description: Description, config: Config, arch: str | None) -> None:
+        self._config, self._arch = config, arch
+        self._target = partial(config.target, arch=arch)
         ports = tuple(port for function in description.functions for port in function.inputs)
         main = (function for function in description.functions if function.name == "main")
         self._signature = next(main, Signature("", ports, ()))

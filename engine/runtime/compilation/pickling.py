@@ -4,7 +4,6 @@ from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
 
-from devices.cache import DiskCache
 from engine import _restore
 from engine.config import Config
 from engine.files.folder import Folder
@@ -54,7 +53,7 @@ def source_from(data: Any, config: Config) -> Source:
 
 
 def _model_source(file: MappedFile, beside: dict[str, MappedFile], config: Config) -> Source:
-    return source_in(file, _Pickled(beside), DiskCache(config.cache_dir, config.cache_limit))
+    return source_in(file, _Pickled(beside), config.disk_cache())
 
 
 def executable_v1(source: Any, config: Config, arch: str | None, _: None, moves: Any) -> Any:

@@ -207,10 +207,6 @@ class Profiler:
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, ("Profiler", self._model)
 
-    @classmethod
-    def _from_plain(cls, model: Model) -> "Profiler":
-        return cls(model)
-
     @cached_property
     def _homes(self) -> dict[str, dict[str, str]]:
         """For each function, the inputs that are known to be wanted off the host, and where."""
