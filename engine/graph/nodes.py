@@ -7,12 +7,14 @@ is checked. `ReadSizes` binds symbols to a tensor's contents.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from engine.graph.site import Site
 from engine.graph.value import Value
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -110,16 +112,9 @@ class Module:
     def __getitem__(self, name: str) -> Function:
         return next(function for function in self.functions if function.name == name)
 
-    def constants(self) -> set[Value]:
+    def constants(self) -> list[Value]:
         """Those that it uses, and those that they are computed from."""
-        pending = [value for function in self.functions for value in function.body.captures()]
-        seen = set(pending)
-        while pending:
-            recipe = pending.pop().recipe
-            operands = set(recipe.inputs if recipe else ()) - seen
-            seen |= operands
-            pending += operands
-        return seen
+        return origins_of(value for f in self.functions for value in f.body.captures())
 
     def giving(self, positions: Sequence[int]) -> Module:
         """With only these results of "main"."""
@@ -130,3 +125,19 @@ class Module:
 
     def __str__(self) -> str:
         return "\n".join(f"{f.name}" + "\n".join(f.body.lines({})) for f in self.functions)
+
+
+def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> list[T]:
+    """The starts and all that they lead to, each once, depth first."""
+    found: dict[T, None] = {}
+    pending = list(starts)
+    while pending:
+        if (item := pending.pop()) not in found:
+            found[item] = None
+            pending += neighbours(item)
+    return list(found)
+
+
+def origins_of(constants: Iterable[Value]) -> list[Value]:
+    """The constants, and those that they were folded from."""
+    return reachable(constants, lambda value: value.recipe.inputs if value.recipe else ())

@@ -1,8 +1,9 @@
 """What passes share: walking blocks, and building nodes in place of others."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from itertools import chain
 
 from engine.graph.nodes import Block, Module, Node
 from engine.graph.primitives import Check, Reshape
@@ -25,6 +26,11 @@ def each_block(run: BlockPass) -> Callable[[Module], Module]:
         return run(replace(block, nodes=tuple(with_blocks(node, visit) for node in block.nodes)))
 
     return each_function(visit)
+
+
+def each_node(run: Callable[[Node], Iterable[Node]]) -> Callable[[Module], Module]:
+    """Puts the nodes that `run` gives in the place of each node."""
+    return each_block(lambda block: replace(block, nodes=(*chain(*map(run, block.nodes)),)))
 
 
 def with_blocks(node: Node, run: BlockPass) -> Node:

@@ -7,12 +7,12 @@ from devices.device import Target
 from engine.graph.nodes import Module
 from engine.passes.attention import expand_softmax, find_attention
 from engine.passes.dead_code import remove_dead, share_repeats
-from engine.passes.editing import each_block, each_function
+from engine.passes.editing import each_block, each_function, each_node
 from engine.passes.fusion import Fuser
 from engine.passes.hoist_checks import hoist_checks
 from engine.passes.schedule import group_by_device
-from engine.passes.split_reductions import split_folds
-from engine.passes.thin_gemm import recast_thin_products
+from engine.passes.split_reductions import split_reduction
+from engine.passes.thin_gemm import recast_thin_gemm
 from engine.passes.weights.grouped_matmul import choose_in_place
 from engine.passes.weights.inline_dequantise import unfold_formats
 from engine.passes.weights.int8_gemm import use_integers
@@ -34,8 +34,8 @@ PRODUCT_PASSES = (
     each_block(use_integers),
     each_function(remove_dead),
     each_function(share_repeats),
-    each_block(recast_thin_products),
-    each_block(split_folds),
+    each_node(recast_thin_gemm),
+    each_node(split_reduction),
 )
 
 

@@ -5,6 +5,7 @@ Nodes fuse, and share a segment, only with their neighbours on the same device.
 
 from collections import defaultdict
 from dataclasses import replace
+from graphlib import TopologicalSorter
 from heapq import heappop, heappush
 from itertools import groupby
 
@@ -29,22 +30,17 @@ def _changes(nodes: list[Node]) -> int:
 def _ordered(run: list[Node], device: int) -> list[Node]:
     """Stays on a device while any of its nodes is ready, and then takes the earliest other."""
     made = {node.output: position for position, node in enumerate(run)}
-    waiting = [{made[value] for value in node.inputs if value in made} for node in run]
-    followers: dict[int, list[int]] = defaultdict(list)
+    graph = TopologicalSorter(
+        {n: [made[value] for value in node.inputs if value in made] for n, node in enumerate(run)}
+    )
+    graph.prepare()
     ready: dict[int, list[int]] = defaultdict(list)
-    for position, sources in enumerate(waiting):
-        for source in sources:
-            followers[source].append(position)
-        if not sources:
-            ready[run[position].device].append(position)
     ordered: list[Node] = []
-    while len(ordered) < len(run):
+    while graph.is_active():
+        for position in graph.get_ready():
+            heappush(ready[run[position].device], position)
         if not ready[device]:
             device = run[min(heap[0] for heap in ready.values() if heap)].device
-        position = heappop(ready[device])
+        graph.done(position := heappop(ready[device]))
         ordered.append(run[position])
-        for follower in followers[position]:
-            waiting[follower].remove(position)
-            if not waiting[follower]:
-                heappush(ready[run[follower].device], follower)
     return ordered

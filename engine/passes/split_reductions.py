@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from devices.kernel.expr import Expr, Rewriter, load, walk
 from devices.kernel.symbolic import Sym, estimate, product, var
-from engine.graph.nodes import Block, Node
+from engine.graph.nodes import Node
 from engine.graph.primitives import Map, counters_for
 from engine.graph.types import TensorType
 from engine.graph.value import Value
@@ -13,11 +13,7 @@ _FEWEST_ELEMENTS = 1 << 15
 _SHORTEST_ROW = 32
 
 
-def split_folds(block: Block) -> Block:
-    return replace(block, nodes=tuple(new for node in block.nodes for new in _split(node)))
-
-
-def _split(node: Node) -> list[Node]:
+def split_reduction(node: Node) -> list[Node]:
     if not isinstance(node.op, Map) or product(node.output.tensor.shape) != 1:
         return [node]
     whole = node.op.body

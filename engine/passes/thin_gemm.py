@@ -5,7 +5,7 @@ from functools import partial
 
 from devices.kernel.symbolic import estimate
 from engine import ir
-from engine.graph.nodes import Block, Node
+from engine.graph.nodes import Node
 from engine.graph.primitives import Product
 from engine.graph.value import Value
 from engine.ir.linear import by_folds
@@ -16,11 +16,7 @@ from engine.passes.editing import rebuilt
 _FEW_CHANNELS = 8
 
 
-def recast_thin_products(block: Block) -> Block:
-    return replace(block, nodes=tuple(new for node in block.nodes for new in _replacing(node)))
-
-
-def _replacing(node: Node) -> list[Node]:
+def recast_thin_gemm(node: Node) -> list[Node]:
     op = node.op
     if not isinstance(op, Product):
         return [node]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from devices.kernel.dtypes import F32, is_float
 from devices.kernel.formats import Plain
 from engine.config import Config
-from engine.graph.nodes import Node
+from engine.graph.nodes import Node, reachable
 from engine.graph.partition import Sizes
 from engine.graph.primitives import Decode, Map, Product, Reshape
 from engine.graph.value import Value
@@ -80,15 +80,10 @@ def work_of(node: Node, sizes: Sizes, constant_bytes: int) -> tuple[int, int]:
 
 def _parts(constant: Value) -> tuple[list[Value], bool]:
     """The arrays that stand for a constant, and whether they are plain numbers."""
-    parts, pending, seen, is_plain = [], [constant], {constant}, True
-    while pending:
-        value = pending.pop()
-        if value.formatted and (recipe := value.recipe) is not None:
-            is_plain &= not isinstance(recipe.op, Decode) or isinstance(recipe.op.format, Plain)
-            pending += [each for each in dict.fromkeys(recipe.inputs) if each not in seen]
-            seen.update(recipe.inputs)
-        else:
-            parts.append(value)
+    found = reachable([constant], lambda v: v.recipe.inputs if v.formatted and v.recipe else ())
+    ops = [value.recipe.op for value in found if value.formatted and value.recipe]
+    parts = [value for value in found if not (value.formatted and value.recipe)]
+    is_plain = all(isinstance(op.format, Plain) for op in ops if isinstance(op, Decode))
     return parts, is_plain and len(parts) == 1
 
 

@@ -17,15 +17,15 @@ from dataclasses import dataclass, replace
 from devices.kernel.dtypes import on_host_only
 from devices.kernel.symbolic import product
 from engine.config import HOST, Config, device_name
-from engine.graph.nodes import Block, Module, Node
+from engine.graph.nodes import Block, Module, Node, origins_of, reachable
 from engine.graph.partition import Partition
 from engine.graph.types import TensorType
 from engine.graph.value import Value
 from engine.passes.dead_code import remove_dead
 from engine.passes.editing import each_block, each_function
-from engine.passes.place.apply_partition import divided
+from engine.passes.place.apply_partition import computing_nodes, divided
 from engine.passes.place.min_cut import Link, worth_moving
-from engine.passes.place.pins import Pins, origins_of
+from engine.passes.place.pins import Pins
 from engine.passes.place.traffic import COPY, Flow, Traffic
 
 #: The most elements of a tensor that is cheaper to compute on the host than to copy.
@@ -90,8 +90,7 @@ def fixed_in(
 def _tensors(module: Module) -> dict[Hashable, tuple[Value, ...]]:
     bodies = [function.body for function in module.functions]
     tensors: dict[Hashable, tuple[Value, ...]] = {p: (p,) for body in bodies for p in body.params}
-    nodes = (node for body in bodies for node in body.walk() if node.op.computes)
-    return tensors | {node: (*node.inputs, *node.outputs) for node in nodes}
+    return tensors | {node: (*node.inputs, *node.outputs) for node in computing_nodes(module)}
 
 
 def _pinned(module: Module, pins: Pins) -> Iterator[tuple[Hashable, str]]:
@@ -126,7 +125,7 @@ def _choose(
 ) -> dict[Hashable, int]:
     bodies = [function.body for function in module.functions]
     params = [param for body in bodies for param in body.params]
-    nodes = [node for body in bodies for node in body.walk() if node.op.computes]
+    nodes = computing_nodes(module)
     tensors, fixed = _tensors(module), fixed_in(module, flows, pinned, host)
     small = {m for m, values in tensors.items() if m not in fixed and all(map(_is_small, values))}
 
@@ -185,12 +184,7 @@ def _host_arithmetic(
 def _reached(
     starts: list[Hashable], edges: Mapping[Hashable, list[Hashable]], within: set[Hashable]
 ) -> set[Hashable]:
-    found: set[Hashable] = set()
-    while starts:
-        if (member := starts.pop()) in within and member not in found:
-            found.add(member)
-            starts += edges.get(member, ())
-    return found
+    return within.intersection(reachable(starts, lambda m: edges.get(m, ()) if m in within else ()))
 
 
 def _with_devices(block: Block, homes: Mapping[Hashable, int]) -> Block:

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 from devices.kernel.symbolic import estimate, product
 from engine.config import HOST
-from engine.graph.nodes import Block, Module, Node
+from engine.graph.nodes import Module, Node
 from engine.graph.partition import Partition
 from engine.graph.primitives import Product
 from engine.graph.value import Value
-from engine.passes.editing import each_block
+from engine.passes.editing import each_node
 from engine.passes.place.traffic import Traffic
 
 #: A constant of one axis with fewer elements is a bias or a gain, and goes with what reads it.
@@ -91,11 +91,7 @@ def divided(
         output = repeats.get((node.output, device), node.output)
         return Node(node.op, inputs, (output,), site, (), device)
 
-    def spread(block: Block) -> Block:
-        made = ([on(n, d) for d in places[n]] if n in places else [n] for n in block.nodes)
-        return replace(block, nodes=tuple(node for each in made for node in each))
-
-    module = each_block(spread)(module)
+    module = each_node(lambda n: [on(n, d) for d in places[n]] if n in places else [n])(module)
     host = devices.index(HOST)
     homes: dict[Hashable, int] = {node: node.device for node in computing_nodes(module)}
     homes |= {param: host for function in module.functions for param in function.body.params}

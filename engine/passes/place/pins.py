@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from engine.errors import ConfigError
-from engine.graph.nodes import Module
-from engine.graph.value import Value
+from engine.graph.nodes import Module, origins_of
 
 
 class Pins:
@@ -32,16 +31,6 @@ class Pins:
                     f"placement: {pattern!r} matches no input, weight or node; "
                     f"the model has names such as {', '.join(map(repr, close))}"
                 )
-
-
-def origins_of(constants: Iterable[Value]) -> Iterator[Value]:
-    """The constants, and those that they were folded from."""
-    pending, seen = list(constants), set()
-    while pending:
-        if (value := pending.pop()) not in seen:
-            seen.add(value)
-            yield value
-            pending += value.recipe.inputs if value.recipe else ()
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -29,10 +29,9 @@ from devices.kernel.symbolic import Dim, estimate, flatten, unflatten
 from devices.system.mappings import drop_pages
 from devices.system.thread_pool import copy_in_parallel
 from engine import ir
-from engine.graph.nodes import Block, Module, Node
+from engine.graph.nodes import Block, Module, Node, origins_of
 from engine.graph.primitives import Decode, Map, Packed, Product, Reshape, counters_for, index_of
 from engine.graph.value import Value
-from engine.passes.place.pins import origins_of
 from engine.passes.weights.find_format import (
     Encoding,
     depth_axes,
