@@ -129,6 +129,11 @@ class Expr(Arithmetic):
             return args[1 if args[0].attr else 2]
         return Expr(op, BOOL if op in COMPARISONS else dtype, args)
 
+    @property
+    def counters(self) -> tuple[Sym, ...]:
+        """Those that a reduction or an iteration loops over."""
+        return tuple(dim for dim in self.dims if isinstance(dim, Sym))
+
     def cast(self, dtype: DType) -> Expr:
         if dtype == self.dtype:
             return self

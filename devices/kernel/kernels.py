@@ -163,6 +163,11 @@ class Kernel:
         return f"k{digest_of(_key(self)):030x}"
 
     @property
+    def name(self) -> str:
+        """Enough of the digest for people to tell kernels apart."""
+        return self.digest[:9]
+
+    @property
     def kind(self) -> str:
         if isinstance(self.body, Product):
             return "conv" if self.body.rows.window else "matmul"
@@ -186,6 +191,11 @@ def parts(record: Any) -> Iterator[Expr | Sym]:
     else:
         for name in _field_names(record.__class__):
             yield from parts(getattr(record, name))
+
+
+def exprs_in(record: Any) -> Iterator[Expr]:
+    """Each distinct subexpression of a record, in a fixed order."""
+    return walk(*(part for part in parts(record) if isinstance(part, Expr)))
 
 
 def atoms_in(record: Any) -> list[Sym]:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from devices.kernel.expr import Expr, Rewriter, walk
-from devices.kernel.kernels import Counters, Loops, atoms_in, parts, rewrite
-from devices.kernel.symbolic import Dim, Sym, stride_of, var, vars_of
+from devices.kernel.expr import Expr, Rewriter
+from devices.kernel.kernels import Counters, Loops, atoms_in, exprs_in, parts, rewrite
+from devices.kernel.symbolic import Dim, Sym, product, stride_of, var, vars_of
 
 T = TypeVar("T")
 _MOST_SPLITS = 4
@@ -25,9 +25,8 @@ def merge_counters(counters: Counters, record: Any) -> tuple[Counters, dict[Sym,
 
     Returns the new counters and what to substitute for the old.
     """
-    found = list(parts(record))
-    exprs = walk(*(part for part in found if isinstance(part, Expr)))
-    indexes = {part for part in found if isinstance(part, Sym)}
+    exprs = exprs_in(record)
+    indexes = {part for part in parts(record) if isinstance(part, Sym)}
     indexes |= {d for e in exprs if e.op in ("load", "index") for d in e.dims if isinstance(d, Sym)}
     groups: list[list[Sym]] = []
     for counter in counters:
@@ -38,10 +37,7 @@ def merge_counters(counters: Counters, record: Any) -> tuple[Counters, dict[Sym,
     merged: list[Sym] = []
     values: dict[Sym, Dim] = {}
     for *outer, inner in groups:
-        extent = inner.extent
-        for counter in outer:
-            extent *= counter.extent
-        merged.append(var(inner.name, extent))
+        merged.append(var(inner.name, product(counter.extent for counter in (inner, *outer))))
         if outer:
             values |= {**dict.fromkeys(outer, 0), inner: merged[-1]}
     return tuple(merged), values
@@ -82,7 +78,7 @@ def _split(counters: Counters, record: T) -> tuple[Counters, T]:
 def _tidy_fold(expr: Expr) -> Expr:
     if expr.op != "fold":
         return expr
-    counters, args = _split(tuple(c for c in expr.dims if isinstance(c, Sym)), expr.args)
+    counters, args = _split(expr.counters, expr.args)
     counters, values = merge_counters(counters, args)
     if counters == expr.dims:
         return expr

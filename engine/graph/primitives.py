@@ -192,4 +192,4 @@ class Launch(Op):
     nodes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"Launch {self.kernel.kind} {self.kernel.digest[:9]} {list(self.sizes)}"
+        return f"Launch {self.kernel.kind} {self.kernel.name} {list(self.sizes)}"

@@ -189,7 +189,7 @@ class Evaluation:
         return as_strided(bits, shape, strides, writeable=False).view(source.dtype)
 
     def _fold(self, expr: Expr) -> Array:
-        counters = [counter for counter in expr.dims if isinstance(counter, Sym)]
+        counters = list(expr.counters)
         dtype, combine = working_dtype(expr.dtype), function_for(expr.attr)
         total = np.array(neutral(expr.attr, expr.dtype).attr, dtype)
         scopes = [self.inside(counters)]
@@ -210,8 +210,7 @@ class Evaluation:
         return total
 
     def _iterate(self, expr: Expr) -> Array:
-        (counter,) = expr.dims
-        assert isinstance(counter, Sym)
+        (counter,) = expr.counters
         value = self.expr(expr.args[0])
         for trip in range(self.size(counter.extent)):
             scope = self.inside()

@@ -128,8 +128,7 @@ class _Evaluation:
         if expr.op == "fold":
             if not all(value.known or value.content is not None for value in self.inputs):
                 raise _Opaque  # reading the result is cheaper than reading all that goes into it
-            counters = tuple(dim for dim in expr.dims if isinstance(dim, Sym))
-            items = [self.expr(expr.args[0], inner) for inner in _positions(counters, at)]
+            items = [self.expr(expr.args[0], inner) for inner in _positions(expr.counters, at)]
             if not items:
                 raise _Opaque
             total, *others = items

@@ -1,6 +1,6 @@
 """Reads maps and reshapes alike, as an expression for the element at any index."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 from devices.kernel.expr import Expr, Rewriter, load, walk
@@ -52,13 +52,10 @@ def instantiate(
     """`body` at `index`. Its folds get counters numbered from `fresh`, so none captures another."""
     values: dict[Sym, Dim] = dict(zip(counters, index, strict=True))
     if fresh is not None:
-        values |= _renamed(body, fresh)
+        loops = (part for part in walk(body) if part.op in ("fold", "iterate"))
+        bound = {counter: None for loop in loops for counter in loop.counters}
+        values |= {counter: var(f"f{next(fresh)}", counter.extent) for counter in bound}
     return Rewriter(values, change).expr(body)
-
-
-def _renamed(body: Expr, fresh: Iterator[int]) -> Mapping[Sym, Dim]:
-    bound = [dim for part in walk(body) if part.op in ("fold", "iterate") for dim in part.dims]
-    return {c: var(f"f{next(fresh)}", c.extent) for c in dict.fromkeys(bound) if isinstance(c, Sym)}
 
 
 def is_matrix_product(node: Node) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from devices.kernel.expr import Expr, Rewriter, load, walk
-from devices.kernel.symbolic import Sym, estimate, product, var
+from devices.kernel.symbolic import estimate, product, var
 from engine.graph.nodes import Node
 from engine.graph.primitives import Map, counters_for
 from engine.graph.types import TensorType
@@ -19,7 +19,7 @@ def split_reduction(node: Node) -> list[Node]:
     whole = node.op.body
     if whole.op != "fold" or whole.dtype.itemsize < 4 or whole.dtype.kind == "O":
         return [node]
-    counters = [counter for counter in whole.dims if isinstance(counter, Sym)]
+    counters = whole.counters
     sizes = [estimate(counter.extent) for counter in counters]
     if len(sizes) < 2 or sizes[-1] < _SHORTEST_ROW or estimate(product(sizes)) < _FEWEST_ELEMENTS:
         return [node]

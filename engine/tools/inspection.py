@@ -20,8 +20,6 @@ from engine.tools.node_names import separated
 from engine.vm.analysis.memory_estimate import KINDS
 from engine.vm.code import Code, PlacedSegment, Transfer
 
-_NAME_LENGTH = 9
-
 
 def kernel_sources(executable: Executable, code: Code, wanted: str) -> list[dict[str, str]]:
     launches = [
@@ -30,18 +28,21 @@ def kernel_sources(executable: Executable, code: Code, wanted: str) -> list[dict
     found = {
         (device, launch.kernel): None
         for device, launch in launches
-        if wanted in (*launch.nodes, *separated(launch.nodes), launch.kernel.digest, _name(launch))
+        if wanted
+        in (*launch.nodes, *separated(launch.nodes), launch.kernel.digest, launch.kernel.name)
     }
     if not found:
         names = {
-            name: None for _, each in launches for name in (_name(each), *separated(each.nodes))
+            name: None
+            for _, each in launches
+            for name in (each.kernel.name, *separated(each.nodes))
         }
         ports = [Port(name, "kernel") for name in names]
         hint = unknown_name("kernel or node", wanted, ports).partition("; the ")[0]
         raise ConfigError(f"{hint}\nWithout --kernel, the fused graph lists them.")
     return [
         {
-            "kernel": kernel.digest[:_NAME_LENGTH],
+            "kernel": kernel.name,
             "device": device,
             "source": executable.target(device).source(kernel),
         }
@@ -182,12 +183,8 @@ def _steps(code: Code, placed: PlacedSegment) -> Iterator[dict[str, Any]]:
         stored = stored_slots(step.kernel.body)
         yield {
             "kind": step.kernel.kind,
-            "kernel": _name(step),
+            "kernel": step.kernel.name,
             "reads": [name(ref) for slot, ref in enumerate(step.buffers) if slot not in stored],
             "writes": [name(ref) for slot, ref in enumerate(step.buffers) if slot in stored],
             "nodes": step.nodes,
         }
-
-
-def _name(launch: Launch) -> str:
-    return launch.kernel.digest[:_NAME_LENGTH]

@@ -11,10 +11,6 @@ from devices.kernel.symbolic import Dim, Sym, atoms, estimate, product, stride_o
 _LIBM_CALL, _POLYNOMIAL, _DIVISION, _ACROSS_LANES = 40, 10, 4, 8
 
 
-def counters_of(loop: Expr) -> list[Sym]:
-    return [counter for counter in loop.dims if isinstance(counter, Sym)]
-
-
 def _level(roots: Sequence[Expr]) -> list[Expr]:
     """The distinct parts of expressions, without entering their loops."""
     found: dict[Expr, None] = {}
@@ -60,7 +56,7 @@ def _cost(roots: Sequence[Expr], lane: Sym | None, lanes: int) -> float:
 
 
 def _trips(loop: Expr) -> int:
-    return estimate(product(counter.extent for counter in counters_of(loop)))
+    return estimate(product(counter.extent for counter in loop.counters))
 
 
 def _used(counter: Sym, lanes: int) -> float:
@@ -73,7 +69,7 @@ def _fold_costs(fold: Expr, lanes: int) -> list[tuple[float, Sym | None]]:
     trips = _trips(fold)
     options: list[tuple[float, Sym | None]] = [
         (trips * (1 + _cost(fold.args, c, lanes)) / _used(c, lanes) + _ACROSS_LANES, c)
-        for c in reversed(counters_of(fold))
+        for c in reversed(fold.counters)
     ]
     options.append((trips * (2 + _cost(fold.args, None, lanes)), None))
     return sorted(options, key=lambda option: option[0])
@@ -101,7 +97,7 @@ def work_of(roots: Sequence[Expr], counters: Sequence[Sym], lane: Sym | None, la
             per_element += _operation(expr, lane, lanes)
             continue
         inner = lane if lane in expr.vars or expr.op == "iterate" else lane_of_fold(expr, lanes)
-        loops = [*(counter for counter in counters if counter in expr.vars), *counters_of(expr)]
+        loops = [*(counter for counter in counters if counter in expr.vars), *expr.counters]
         parts.append(work_of(expr.args, loops, inner, lanes))
     scale = 16 * per_element / (1 if lane is None else _used(lane, lanes))
     return total([*parts, product(counter.extent for counter in counters) * (int(scale) + 1)])

@@ -222,7 +222,7 @@ class Emitter:
                 assert self.result is not None
                 return self.result
             case "state":
-                return self.states[cost_model.counters_of(expr)[0]]
+                return self.states[expr.counters[0]]
             case "fault":
                 self.fault.store(fn.integer(self.dim(expr.dims[0])))
                 return fn.constant(type, 0)
@@ -331,7 +331,7 @@ class Emitter:
         return chosen.get()
 
     def _fold(self, expr: Expr) -> Value:
-        counters, start = cost_model.counters_of(expr), self.expr(neutral(expr.attr, expr.dtype))
+        counters, start = expr.counters, self.expr(neutral(expr.attr, expr.dtype))
         lane = cost_model.lane_of_fold(expr, self.width) if self.lane is None else None
         if lane is None:
             total = Variable(start.splat(self.lanes.count))
@@ -386,7 +386,7 @@ class Emitter:
         return operations.apply(fold.attr, fold.dtype, total, self.expr(item))
 
     def _iterate(self, expr: Expr) -> Value:
-        (counter,) = cost_model.counters_of(expr)
+        (counter,) = expr.counters
         state = Variable(self.vector(expr.args[0]))
         for here in self.loops([counter]):
             step = replace(here, states=self.states | {counter: state.get()})

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from devices.kernel import kernels as kernel
 from devices.kernel.expr import Expr, Rewriter, walk
-from devices.kernel.kernels import Body, Loops, Store, parts, stored_slots
+from devices.kernel.kernels import Body, Loops, Store, exprs_in, stored_slots
 from devices.kernel.symbolic import (
     Dim,
     Sym,
@@ -58,8 +58,7 @@ def attach_epilogues(drafts: list[Draft], region: Region) -> list[Draft]:
 
 
 def loads_in(body: Body) -> Iterator[Expr]:
-    roots = [part for part in parts(body) if isinstance(part, Expr)]
-    return (expr for expr in walk(*roots) if expr.op == "load")
+    return (expr for expr in exprs_in(body) if expr.op == "load")
 
 
 def loaded_slots(body: Body) -> list[int]:

@@ -15,7 +15,7 @@ from itertools import count
 from devices.kernel.dtypes import I8, U8
 from devices.kernel.expr import Expr, Rewriter, children, load, walk
 from devices.kernel.kernels import Counters, Loops, rewrite
-from devices.kernel.symbolic import Sym, estimate, product
+from devices.kernel.symbolic import estimate, product
 from engine.graph.primitives import Map, Product
 from engine.ir.maps import MOST_OPERANDS
 from engine.passes.fusion.drafts import Draft, first_draft, renumbered
@@ -141,7 +141,7 @@ def _reads_in(root: Expr, outer: _Read, recorded: Sequence[Expr]) -> list[_Read]
         if expr.op == "load":
             found.append(_Read(outer.draft, expr, loops, depth, guarded))
         elif expr.op in ("fold", "iterate"):
-            loops = (*loops, *(counter for counter in expr.dims if isinstance(counter, Sym)))
+            loops = (*loops, *expr.counters)
         for position, child in enumerate(expr.args):
             stack.append((child, loops, guarded or (expr.op == "when" and position > 0)))
         indexes += [(data, loops, guarded) for data in children(expr)[len(expr.args) :]]

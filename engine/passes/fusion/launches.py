@@ -8,8 +8,8 @@ from devices.device import Target
 from devices.kernel import kernels as kernel
 from devices.kernel import narrow
 from devices.kernel.dtypes import NATIVE
-from devices.kernel.expr import Expr, Rewriter, load, walk
-from devices.kernel.kernels import Body, Kernel, Loops, parts, rewrite, stored_slots
+from devices.kernel.expr import Expr, Rewriter, load
+from devices.kernel.kernels import Body, Kernel, Loops, exprs_in, rewrite, stored_slots
 from devices.kernel.loop_shapes import tidy_loops
 from devices.kernel.symbolic import (
     Dim,
@@ -109,8 +109,7 @@ class _Canonical(Rewriter):
         if self.faults:
             sizes.append(symbol(f"s{len(sizes)}"))
             body = rewrite(body, Rewriter({_FAULT_BASE: sizes[-1]}))
-        exprs = walk(*(part for part in parts(body) if isinstance(part, Expr)))
-        if any(part.dtype not in NATIVE for part in (*values, *exprs)):
+        if any(part.dtype not in NATIVE for part in (*values, *exprs_in(body))):
             body = narrow.legalise(body, target.converts_halves)
         return Kernel(body, tuple(narrow.storage_dtype(v.dtype) for v in values), tuple(sizes))
 

@@ -17,7 +17,7 @@ from devices.kernel.kernels import (
     Scan,
     Scatter,
     Sort,
-    parts,
+    exprs_in,
 )
 from devices.kernel.product import Weights
 from devices.kernel.symbolic import Dim, Sym, atoms, flatten, substitute, var, vars_of
@@ -41,7 +41,7 @@ def cost_of(kernel: Kernel, sizes: tuple[int, ...]) -> Cost:
     body = kernel.body
     if isinstance(body, Product):  # The parts only say where the element's loads start.
         body = replace(body, weights=Weights(body.weights.element))
-    exprs = list(walk(*(part for part in parts(body) if isinstance(part, Expr))))
+    exprs = list(exprs_in(body))
     offsets = defaultdict(list)
     for slot, offset in _accesses(kernel, exprs):
         offsets[slot].append(offset)

@@ -93,7 +93,7 @@ class _Step(NamedTuple):
 
     @property
     def kernel_name(self) -> str:
-        return self.kernel.digest[:9] if self.kernel else ""
+        return self.kernel.name if self.kernel else ""
 
 
 class _Span(NamedTuple):

@@ -54,7 +54,7 @@ def _segment_lines(segment: Segment, constants: tuple[int, ...]) -> Iterator[str
 
     for position, step in enumerate(segment.steps):
         if isinstance(step, Launch):
-            call = f"{step.kernel.kind} {step.kernel.digest[:9]}"
+            call = f"{step.kernel.kind} {step.kernel.name}"
             arguments = f"({', '.join(map(name, step.buffers))}) {list(step.sizes)}"
             yield f"{position:5}  {call}{arguments}  # {', '.join(map(repr, step.nodes))}"
         else:
