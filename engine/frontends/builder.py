@@ -7,7 +7,7 @@ the functions of `engine.ir` work on those values, and `op` gives every ONNX ope
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, TypeAlias
@@ -65,13 +65,11 @@ class ModuleFunction:
         inputs, names = self._arguments(arguments)
         if self._returns is None:
             self._builder._trace(self)
-        types = [
-            declared_types.instantiated(t, names) for t in self._builder._types(self._returns or ())
-        ]
+        types = self._builder._instantiated(self._returns or (), names)
         return _unpacked(tracer().emit(control.Call(self.name), inputs, types))
 
     def _arguments(self, arguments: Sequence[Any]) -> tuple[list[Value], declared_types.Names]:
-        types = self._builder._types(list(self._params.values()))
+        types = self._builder._types(self._params.values())
         inputs, names = list(map(as_value, arguments, types)), declared_types.Names()
         for value, wanted, name in zip(inputs, types, self._params):
             declared_types.matches(value.type, wanted, names, f"{name!r} of {self.name!r}")
@@ -111,11 +109,8 @@ class Constructor:
         return tracer().emit(control.MakeTuple(self.tag), values, [ObjectType("tuple")])[0]
 
     def _unpack(self, value: Value, arm: Callable[..., Results]) -> list[Value]:
-        names = declared_types.Names()
-        fields = [
-            tracer().emit(control.GetField(n), [value], [declared_types.instantiated(t, names)])[0]
-            for n, t in enumerate(self._types)
-        ]
+        types = self._builder._instantiated(self._fields, {})
+        fields = [tracer().emit(control.GetField(n), [value], [t])[0] for n, t in enumerate(types)]
         return _values(arm(*fields))
 
 
@@ -280,7 +275,7 @@ class Builder:
         elif self._open:
             op, inputs = control.MakeClosure(function.name), function._arguments(arguments)[0]
         else:
-            types = self._types(list(function._params.values()))
+            types = self._types(function._params.values())
             return Closure(function.name, tuple(map(_as_argument, arguments, types)))
         return tracer().emit(op, inputs, [ObjectType("closure")])[0]
 
@@ -289,11 +284,10 @@ class Builder:
     ) -> Results:
         """Calls a closure, or a Python function that was passed as one."""
         declared_types.matches(closure.type, ObjectType("closure"), {}, "what is called")
-        names = dict(self._names)
-        types = [declared_types.instantiated(t, names) for t in self._types(_listed(returns))]
+        types = self._instantiated(_listed(returns), dict(self._names))
         return _unpacked(tracer().emit(control.Call(None), [closure, *_values(arguments)], types))
 
-    def _types(self, given: Sequence[Declared]) -> list[Type]:
+    def _types(self, given: Collection[Declared]) -> list[Type]:
         for entry in given:
             is_known = isinstance(entry, str) and entry in (*self._data, *type_keys(), "any")
             if not is_known and not isinstance(entry, Type):
@@ -303,20 +297,19 @@ class Builder:
             for t in given
         ]
 
+    def _instantiated(self, given: Collection[Declared], names: declared_types.Names) -> list[Type]:
+        return [declared_types.instantiated(t, names) for t in self._types(given)]
+
     def _trace(self, function: ModuleFunction) -> None:
         if function in self._open:
             raise ModelError(f"{function.name!r} calls itself, so it must declare what it returns")
-        # A module has one variant, so nothing may be assumed of sizes.
-        state, outer, self._names = (
-            Tracer(Samples(general=True)),
-            self._names,
-            declared_types.Names(),
-        )
+        state = Tracer(Samples(general=True))  # A module has one variant, so nothing is assumed.
+        outer, self._names = self._names, {}
         self._open.append(function)
         try:
             with state.scope() as scope, state.at(Site(function.name)):
-                for name, t in zip(function._params, self._types(list(function._params.values()))):
-                    scope.params.append(Value(declared_types.instantiated(t, self._names), name))
+                types = self._instantiated(function._params.values(), self._names)
+                scope.params += map(Value, types, function._params)
                 self._traced[function] = self._finish(function, function._body(*scope.params))
         except NeedsInputs as error:
             raise UnsupportedError(f"{error}: a rank or an axis must be a constant") from None
@@ -331,8 +324,7 @@ class Builder:
             body = scope.close(_values(results))
             function._returns = [declared_types.generalised(v.type, names) for v in body.results]
         elif branches.has_failed(scope):
-            types = [declared_types.instantiated(t, names) for t in self._types(function._returns)]
-            body = branches.close_failed(scope, types)
+            body = branches.close_failed(scope, self._instantiated(function._returns, names))
         else:
             types = self._types(function._returns)
             values = [*map(as_value, results, types), *_values(results[len(types) :])]

@@ -1,23 +1,11 @@
 """Finds, while tracing, what a value is for the sample inputs, by running the graph so far."""
 
-from typing import Any
-
-from devices.kernel.symbolic import Dim, substitute
+from devices.kernel.symbolic import substitute
 from engine.graph.guards import NeedsInputs
 from engine.graph.primitives import Check
 from engine.graph.site import Site
-from engine.graph.value import Value
 from engine.interpreter.dataflow import Frame
 from engine.ir.tracer import Scope, Tracer
-
-
-def sample_of(tracer: Tracer, value: Value) -> Any:
-    """Inside a loop, this is the value on the first trip."""
-    return _run_so_far(tracer).get(value)
-
-
-def sample_size(tracer: Tracer, size: Dim) -> int:
-    return _run_so_far(tracer).size(size)
 
 
 def confirm_assumptions(tracer: Tracer) -> None:
@@ -27,10 +15,11 @@ def confirm_assumptions(tracer: Tracer) -> None:
     checks = [node.op for node in tracer.scopes[-1].nodes if isinstance(node.op, Check)]
     # Only a guess about data can be wrong: the sizes of the inputs steered all the others.
     if any(c.assumed and substitute(c.condition, tracer.input_sizes) != 1 for c in checks):
-        _run_so_far(tracer)
+        run_so_far(tracer)
 
 
-def _run_so_far(tracer: Tracer) -> Frame:
+def run_so_far(tracer: Tracer) -> Frame:
+    """The values and sizes for the sample inputs. Inside a loop, they are the first trip's."""
     inputs = tracer.samples.inputs
     if inputs is None:
         raise NeedsInputs(str(tracer.site))

@@ -25,7 +25,7 @@ from engine.graph.control import Cast
 from engine.graph.primitives import Check, Expect, ReadSizes
 from engine.graph.types import TensorType
 from engine.graph.value import Value
-from engine.ir.sample_values import sample_of, sample_size
+from engine.ir.sample_values import run_so_far
 from engine.ir.tracer import simplify, tracer
 
 #: The most axes that a tensor may have.
@@ -153,7 +153,7 @@ def static(value: Value) -> Array:
     """The contents of a tensor, now. Unless it is a constant, each value compiles a variant."""
     if value.known:
         return value.array()
-    sample = np.array(sample_of(tracer(), value))
+    sample = np.array(run_so_far(tracer()).get(value))
     tracer().emit(Expect(sample), [value], [])
     return sample
 
@@ -170,7 +170,7 @@ def static_size(size: Dim) -> int:
         return size
     sample = substitute(size, tracer().input_sizes)
     if not isinstance(sample, int):
-        sample = sample_size(tracer(), size)
+        sample = run_so_far(tracer()).size(size)
     tracer().has_assumed = True
     if not holds(same(size, sample)):
         _check(simplify([same(size, sample)])[0], (), assumed=True)
