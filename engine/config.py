@@ -283,15 +283,19 @@ def _pairs(value: object, expected: str) -> list[tuple[Any, Any]]:
     return [(key, item) for key, item in items]
 
 
-def _placement(value: object) -> tuple[tuple[str, str], ...]:
+def _rules(value: object, expected: str, noun: str) -> Iterator[tuple[str, Any]]:
+    """From a table, or from text such as "a=1,b=2"."""
     if isinstance(value, str) and all("=" in rule for rule in value.split(",")):
         value = [rule.strip().rsplit("=", 1) for rule in value.split(",")]
-    rules = []
-    for pattern, device in _pairs(value, "pattern = device"):
-        if isinstance(device, Mapping):
-            raise ConfigError(f"put quotes around the pattern that starts with '{pattern}.'")
-        rules.append((_text(pattern), device_name(device)))
-    return tuple(rules)
+    for key, item in _pairs(value, expected):
+        if isinstance(item, Mapping):
+            raise ConfigError(f"put quotes around the {noun} that starts with '{key}.'")
+        yield _text(key), item
+
+
+def _placement(value: object) -> tuple[tuple[str, str], ...]:
+    rules = _rules(value, "pattern = device", "pattern")
+    return tuple((pattern, device_name(device)) for pattern, device in rules)
 
 
 def _overflow(value: object) -> tuple[str, ...]:
@@ -306,15 +310,11 @@ def _overflow(value: object) -> tuple[str, ...]:
 
 
 def _max_shapes(value: object) -> tuple[tuple[str, tuple[int, ...]], ...]:
-    if isinstance(value, str) and all("=" in rule for rule in value.split(",")):
-        value = [rule.strip().rsplit("=", 1) for rule in value.split(",")]
     shapes = {}
-    for name, shape in _pairs(value, "input = shape, or size = number"):
-        if isinstance(shape, Mapping):
-            raise ConfigError(f"put quotes around the name that starts with '{name}.'")
+    for name, shape in _rules(value, "input = shape, or size = number", "name"):
         sizes = shape.lower().split("x") if isinstance(shape, str) else shape
         listed = sizes if isinstance(sizes, list | tuple) else [sizes]
-        shapes[_text(name)] = tuple(_integer(size, 0, 1 << 40) for size in listed)
+        shapes[name] = tuple(_integer(size, 0, 1 << 40) for size in listed)
     return tuple(shapes.items())
 
 

@@ -3,9 +3,6 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +24,7 @@ from engine.cli.terminal import (
     time_text,
 )
 from engine.errors import ConfigError
+from engine.tools.captured_logs import captured_logs
 from engine.tools.comparison.differences import type_text
 from engine.vm.code import Code
 
@@ -124,26 +122,16 @@ def compile_ahead(
 def _warmed(name: str, given: Inputs, keywords: dict[str, Any]) -> engine.Executable:
     """The model, with the variant that a call on the inputs needs."""
     executable = opened(name, keywords | {"compile_after_load": True})
-    with feeding(executable, given) as feed, _variants_noted():
+    with (
+        feeding(executable, given) as feed,
+        captured_logs("engine.variants", logging.INFO) as reasons,
+    ):
         model = load(executable)
         with progress("Running"):
             model.run(feed)
+    for reason in reasons():
+        note(reason)
     return model.executable
-
-
-@contextmanager
-def _variants_noted() -> Iterator[None]:
-    log, handler = logging.getLogger("engine.variants"), BufferingHandler(1 << 30)
-    level = log.level
-    log.setLevel(logging.INFO)
-    log.addHandler(handler)
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
-    for record in handler.buffer:
-        note(record.getMessage())
 
 
 def _summary(value: Any) -> dict[str, Any]:

@@ -1,14 +1,13 @@
 """Runs a family's model on a device, and compares its answers with the interpreter's."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from logging.handlers import BufferingHandler
+from functools import partial
 
 from engine.config import Config
 from engine.loading import load
 from engine.runtime.model import Model
 from engine.runtime.streams.stream import Stream
+from engine.tools.captured_logs import captured_logs
 from engine.tools.comparison.differences import difference
 from engine.tools.doctor.samples import FAMILIES, seeded
 
@@ -16,6 +15,8 @@ from engine.tools.doctor.samples import FAMILIES, seeded
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}
 # On a GPU the first call tunes, the second captures a graph, and the third replays it.
 _REPEATS = 3
+#: The back ends warn of each candidate that tuning drops.
+dropped_candidates = partial(captured_logs, "devices", logging.WARNING)
 
 
 def check_family(name: str, config: Config) -> tuple[float, list[str]]:
@@ -43,15 +44,3 @@ def check_family(name: str, config: Config) -> tuple[float, list[str]]:
                     text = f"the output {port.name!r} is off by {off:.2g} {where}"
                     raise ArithmeticError("\n".join([text, *dropped()]))
         return worst, dropped()
-
-
-@contextmanager
-def dropped_candidates() -> Iterator[Callable[[], list[str]]]:
-    """Yields a function that gives the back ends' warnings so far."""
-    log, handler = logging.getLogger("devices"), BufferingHandler(1 << 30)
-    handler.setLevel(logging.WARNING)
-    log.addHandler(handler)
-    try:
-        yield lambda: [record.getMessage() for record in handler.buffer]
-    finally:
-        log.removeHandler(handler)
