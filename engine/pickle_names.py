@@ -38,7 +38,7 @@ _MOVED = {
     "engine.saving": {},
     "engine.saving.container": {_MIGRATIONS: "Container=StateV1"},
     "engine.saving.files": {
-        "engine.files.mapped": "MappedFile=MappedFile _reopen=MappedFile.unpickled",
+        "engine.files.mapped": "HeldFile=MappedFile _reopen=MappedFile.unpickled",
         _MIGRATIONS: "Folder=StateV1",
     },
     "engine.saving.saved": {_MIGRATIONS: "SavedSource=StateV1"},
