@@ -71,10 +71,13 @@ class Llama:
     def logits(self, step: nn.Step, w: nn.Weights) -> Value:
         table, head = w["model.embed_tokens"], w["lm_head"]
         table, head = nn.tied(table, head) if self.is_tied else (table, head)
-        x = nn.embedding(step.ids, table, self.vocabulary, self.width)
+        x = self.embed(step.ids, table)
         for layer in range(len(self.windows)):
             x = self.block(x, w["model.layers"][layer], step, layer)
         return nn.linear(self.norm(step.in_given_order(x), w["model.norm"]), head, self.vocabulary)
+
+    def embed(self, ids: Value, w: nn.Weights) -> Value:
+        return nn.embedding(ids, w, self.vocabulary, self.width)
 
     def block(self, x: Value, w: nn.Weights, step: nn.Step, layer: int) -> Value:
         x = x + self.attention(self.norm(x, w["input_layernorm"]), w["self_attn"], step, layer)
