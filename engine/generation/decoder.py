@@ -12,6 +12,7 @@ from engine.frontends.folders import ModelFiles
 from engine.generation.sampling import Sampler, sampled_tokens, sampling_inputs
 from engine.graph import sampling
 from engine.graph.carrying import Carrying, pair
+from engine.graph.ports import ROPE_SWITCH
 from engine.runtime.compilation.executable import Executable
 from engine.runtime.compilation.shape_profile import PREFILL_CHUNK, GeneratorProfile
 from engine.runtime.model import Model
@@ -58,6 +59,10 @@ class Decoder:
         inputs = layout.section("inputs")
         self._model, (self._carry, self._logits) = model, _names_in(files)
         self._samples_on_device = model.device != HOST
+        #: Past this length a key depends on the length of its prompt, which is then one chunk.
+        self.rope_switch = float(
+            dict(model.executable.description.properties).get(ROPE_SWITCH, "inf")
+        )
         logits = next((port for port in model.outputs if port.name == self._logits), None)
         try:
             if logits is None:
@@ -86,6 +91,8 @@ class Decoder:
         """How many of the waiting tokens one step of a prefill may take."""
         if "use_cache_branch" in self.ports:  # The branch with a cache has no causal mask.
             return 1 if cached else waiting
+        if cached + waiting > self.rope_switch:
+            return waiting
         return 1 if (self.ports["input_ids"].shape or ())[1:] == (1,) else PREFILL_CHUNK
 
     def step(
@@ -130,6 +137,8 @@ class KVCache:
     def keep_prefix(self, prompt: Sequence[int]) -> int:
         """Forgets all but what the prompt starts with. Its last token is left, to give logits."""
         most = min(len(self.tokens), len(prompt) - 1)
+        if max(len(self.tokens), len(prompt)) > self._decoder.rope_switch:
+            most = 0
         shared = next((at for at in range(most) if self.tokens[at] != prompt[at]), most)
         del self.tokens[shared:]
         try:

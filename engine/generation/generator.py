@@ -18,6 +18,7 @@ from engine.generation.options import NAMES, Defaults, options_among
 from engine.generation.requests import Generation, Request
 from engine.generation.tokenizer import NEEDS_EXTRA, Tokenizer
 from engine.generation.tokenizer_files import TokenizerFiles
+from engine.graph.ports import CONTEXT_LENGTH
 from engine.runtime.compilation.loader import open_executable
 from engine.runtime.model import Model
 
@@ -54,6 +55,9 @@ class Generator:
         executable = open_executable(files.model, config, constants, None, progress, settings)
         if progress is not None:
             progress(0, 0)  # Downloading is over.
+        if scaled := dict(executable.description.properties).get(CONTEXT_LENGTH):
+            self.context_length = int(scaled)  # A checkpoint's RoPE may extend it.
+            self._defaults = Defaults(files, self.context_length)
         executable.compiler.budget.purpose = purpose_of(executable, files, self.context_length)
         self.model = Model(executable)
         self._decoder = Decoder(self.model, files)

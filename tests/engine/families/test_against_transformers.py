@@ -215,3 +215,23 @@ def test_a_mask_that_ends_in_zeros_after_a_cache(tmp_path):
         stream(input_ids=IDS[:, 4:5], attention_mask=[[1], [1]])
     got = stream(input_ids=IDS[:, 4:5], attention_mask=[[1, 1, 1, 0, 0], [1] * 5])["logits"]
     close(got[0, 0], theirs(tmp_path)(torch.tensor(IDS[:1, [0, 1, 4]])).logits[0, -1].numpy())
+
+
+LONG_PROMPTS = {
+    "yarn": {"max_position_embeddings": 128, "rope_scaling": YARN | {TRAINED: 128}},
+    "dynamic": DYNAMIC | {"max_position_embeddings": 128},
+    "longrope": {"max_position_embeddings": 512, "rope_scaling": LONG | {TRAINED: 270}},
+}
+
+
+@pytest.mark.parametrize("scaling", LONG_PROMPTS)
+def test_a_generator_reads_past_the_trained_length(tmp_path, scaling):
+    """The prompts share a start, and the long ones are more than one chunk of prefill."""
+    folder = write(tmp_path, edits=LONG_PROMPTS[scaling])
+    generator, ids = engine.Generator(folder, device="cpu"), np.resize(IDS, 330)
+    assert generator.context_length == 512
+    for length in 100, 300, 330, 90:
+        prompt = torch.tensor(ids[:length])[None]
+        wanted = theirs(folder).generate(prompt, max_new_tokens=8, do_sample=False)[0, length:]
+        got = generator.tokens(prompt[0].tolist(), max_new_tokens=8, temperature=0)
+        assert list(got) == wanted.tolist()

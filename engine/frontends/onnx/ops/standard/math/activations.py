@@ -122,8 +122,9 @@ _FUNCTIONS: list[Callable[..., Value]] = [
     affine, elu, hard_sigmoid, hard_swish, leaky_relu, parametric_softplus, relu, scaled_tanh, selu,
     sigmoid, softplus, softsign, swish, thresholded_relu,
 ]  # fmt: skip
-_BY_NAME = {function.__name__.replace("_", ""): function for function in _FUNCTIONS}
-_BY_NAME |= {"": lambda x: x, "none": lambda x: x, "silu": swish, "tanh": ir.tanh}
+_BY_NAME: dict[str, Callable[..., Value]] = {"": lambda x: x, "none": lambda x: x, "silu": swish}
+_BY_NAME |= {function.__name__.replace("_", ""): function for function in _FUNCTIONS}
+_BY_NAME["tanh"] = ir.tanh
 _BY_NAME["softmax"] = lambda x, axis=-1: ir.softmax(x, axis)
 
 
