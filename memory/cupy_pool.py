@@ -27,7 +27,7 @@ class CupyPool(Allocator):
                 lambda address, device: raw.free(address),
             )
             self._pool = cuda.MemoryPool(chunks.malloc)
-            self._pool.total_bytes()  # Fails if CuPy sees no GPU.
+            cuda.runtime.getDeviceCount()  # Fails if CuPy sees no GPU.
         except (ImportError, RuntimeError) as error:
             raise ValueError(f"CuPy's pool cannot be used: {error}") from error
         self._blocks: dict[int, tuple[Any, int]] = {}

@@ -21,9 +21,9 @@ from engine.tools.worker import Failure, Worker
 MODELS = ("minilm", "vit", "resnet50")
 #: torch.compile's time over ours in float16, at the small batch and the large.
 SPEED_UPS = (1.3, 1.0)
-#: The most valuable first. The seam takes seconds, and would explain a failure of any other.
+#: The most valuable first. The bindings take seconds, and would explain a failure of any other.
 PARTS: tuple[str, ...] = (
-    "seam",
+    "bindings",
     "decoder",
     "fp16",
     "kernels",
@@ -76,7 +76,7 @@ def _carry_out(
     examination.deadline = plan.deadline(0.25)
     findings: Iterable[Finding] = ()
     match part:
-        case "seam":
+        case "bindings":
             findings = doctor.show_calls(examination)
         case "decoder":
             plan.attempt(_DECODER, worker, 0.4, decoder.share_of_bandwidth, setting)

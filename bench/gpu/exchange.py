@@ -4,8 +4,7 @@ import numpy as np
 
 from devices import get_device
 from devices.cuda.context import CudaDevice
-from devices.cuda.memory.tensor import CudaTensor
-from devices.cuda.self_test import put
+from devices.cuda.memory.tensor import CudaTensor, upload
 from devices.kernel.dtypes import Array
 from devices.registry import adopt
 
@@ -15,7 +14,7 @@ _NUMBERS = np.arange(64, dtype=np.float32)
 def on_gpu(array: Array) -> CudaTensor:
     device = get_device("cuda:0")
     assert isinstance(device, CudaDevice)
-    return put(device.queue, array)
+    return upload(device.queue, array)
 
 
 def with_cupy() -> None:

@@ -95,7 +95,7 @@ class _Race:
         segments = [placed.segment for placed in code.segments if placed.device == config.device]
         kernels = {launch.kernel for segment in segments for launch in segment.launches}
         units = [unit for kernel in kernels for unit in target.code(kernel).units]
-        target.compile_ahead(units, DiskCache(config.cache_dir, config.cache_limit))
+        target.compile_units(units, DiskCache(config.cache_dir, config.cache_limit))
 
     def _torch_compile(self) -> Callable[..., Any]:
         import torch

@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeVar
 
 from devices.cuda import tuning
 from engine.config import Config
+from engine.tools.trial import time_calls
 
 T = TypeVar("T")
 
-_WARM_UPS, _MOST_CALLS, _SECONDS = 4, 200, 0.5
+_WARM_UPS, _SECONDS = 4, 0.5
 _MOST_LOADS = 3
 
 
@@ -43,12 +44,5 @@ def fully_tuned(load_and_call: Callable[[], T]) -> T:
 
 def milliseconds(call: Callable[[], object], calls: int | None = None) -> float:
     """The median time of `call`, which must itself wait for the GPU, over `calls` or a while."""
-    least, most = calls or 3, calls or _MOST_CALLS
-    for _ in range(_WARM_UPS):
-        call()
-    times: list[float] = []
-    while len(times) < least or (len(times) < most and sum(times) < _SECONDS):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
+    times = time_calls(call, 0 if calls else _SECONDS, calls or 3, _WARM_UPS)
     return 1e3 * statistics.median(times)

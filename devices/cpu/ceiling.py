@@ -1,7 +1,7 @@
 """Measures what this processor can do at best: multiply-adds in registers, and reading memory."""
 
 import ctypes
-import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -114,10 +114,5 @@ def _rate(instruction: _Instruction, threads: int) -> float:
 
 
 def _fastest(work: Callable[[int], object], threads: int, rounds: int = _ROUNDS) -> float:
-    times = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(rounds):
-            start = time.perf_counter()
-            list(pool.map(work, range(threads)))
-            times.append(time.perf_counter() - start)
-    return min(times)
+        return min(timeit.Timer(lambda: list(pool.map(work, range(threads)))).repeat(rounds, 1))

@@ -65,7 +65,7 @@ class CudaBackend(Backend):
                 f"this GPU array of shape {list(tensor.shape)} must be C-contiguous: "
                 "pass tensor.contiguous() or cupy.ascontiguousarray(array)"
             )
-        return present[tensor.base.queue.gpu.index].gatherer.dense(tensor, strides)
+        return present[tensor.base.queue.gpu.index].copier.dense(tensor, strides)
 
     def _find(self) -> list["CudaDevice"]:
         count = self.libraries.count_devices()

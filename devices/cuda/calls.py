@@ -1,67 +1,71 @@
-"""A candidate's calls, with their functions loaded and their pointers placed."""
+"""Makes an algorithm's calls ready to run: loads their kernels, and places their pointers."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from devices.cuda.bindings import Gemm, Gpu
-from devices.cuda.codegen import Code, KernelCall, Unit
+from devices.cache import DiskCache
+from devices.cuda.bindings import Gpu
+from devices.cuda.codegen import Call, Code, GemmCall, KernelCall
+from devices.cuda.target import CudaTarget
+from devices.device import DeviceError
 
-#: The number of one of a run's base addresses, and a byte offset from it.
-Place: TypeAlias = tuple[int, int]
-
-
-class Loader(NamedTuple):
-    #: Gives a unit's functions by name, with 64-bit indexes or not.
-    functions: Callable[[Unit, bool], dict[str, int]]
-    #: Compiles units side by side, where `functions` would take them in turn.
-    compile_ahead: Callable[[Sequence[Unit]], None]
+#: For each slot, the number of one of a run's base addresses, and a byte offset from it.
+Places: TypeAlias = Mapping[int, tuple[int, int]]
 
 
-class Way(NamedTuple):
-    """A route of a kernel's code, with the algorithm that cuBLASLt takes in it."""
+class AlgorithmId(NamedTuple):
+    """One of a kernel's algorithms. If that calls cuBLASLt, `variant` is which of its own."""
 
-    route: str
-    algorithm: int = 0
+    name: str
+    variant: int = 0
 
     def __str__(self) -> str:
-        return f"{self.route} #{self.algorithm + 1}" if self.algorithm else self.route
+        return f"{self.name} #{self.variant + 1}" if self.variant else self.name
 
 
-class Call(NamedTuple):
-    """A kernel (`function`, `blocks`, `threads`) or a product, and its arguments."""
+class KernelLoader(NamedTuple):
+    gpu: Gpu
+    target: CudaTarget
+    cache: DiskCache
 
-    work: tuple[int, int, int] | Gemm
-    pointers: tuple[Place, ...]
-    values: tuple[int, ...] = ()
-    shared: int = 0
+    def compile_ahead(self, calls: Iterable[Call]) -> None:
+        """Side by side, where `bind` would take them in turn. That reports any failure."""
+        units = {call.unit: None for call in calls if isinstance(call, KernelCall)}
+        with suppress(DeviceError):
+            self.target.compile_units(units, self.cache)
 
-    def addresses(self, bases: Sequence[int]) -> list[int]:
-        return [bases[base] + offset for base, offset in self.pointers]
+    def bind(
+        self, code: Code, sizes: tuple[int, ...], algorithm: AlgorithmId, places: Places
+    ) -> list[Call]:
+        calls = dict(code.candidates(sizes))[algorithm.name]
+        return [self.bind_call(with_variant(call, algorithm.variant), places) for call in calls]
 
-
-def bind(
-    code: Code, sizes: tuple[int, ...], way: Way, places: Mapping[int, Place], load: Loader
-) -> list[Call]:
-    """`places` has the place of each slot."""
-    calls = []
-    for call in dict(code.candidates(sizes))[way.route]:
-        pointers = placed(call.pointers, places)
-        if isinstance(call, KernelCall):
-            function = load.functions(code.unit(call.function), call.wide)[call.function]
-            grid = function, call.blocks, call.threads
-            calls.append(Call(grid, pointers, call.values, call.shared))
-        else:
-            calls.append(Call(call.gemm._replace(algorithm=way.algorithm), pointers))
-    return calls
+    def bind_call(self, call: Call, places: Places) -> Call:
+        """The call, with its pointers counted from bases instead of slots."""
+        pointers = [(places[slot][0], places[slot][1] + offset) for slot, offset in call.pointers]
+        if isinstance(call, GemmCall):
+            return call._replace(pointers=pointers)
+        cubin = partial(self.target.machine_code, call.unit, call.wide, self.cache)
+        handle = self.gpu.load((call.unit, call.wide), cubin, call.function)
+        return call._replace(pointers=pointers, handle=handle)
 
 
-def placed(pointers: Iterable[tuple[int, int]], places: Mapping[int, Place]) -> tuple[Place, ...]:
-    return tuple((places[slot][0], places[slot][1] + offset) for slot, offset in pointers)
+def with_variant(call: Call, variant: int) -> Call:
+    if isinstance(call, GemmCall):
+        return call._replace(gemm=call.gemm._replace(algorithm=variant))
+    return call
+
+
+def addresses(call: Call, bases: Sequence[int]) -> list[int]:
+    return [bases[base] + offset for base, offset in call.pointers]
 
 
 def enqueue(gpu: Gpu, calls: Iterable[Call], bases: Sequence[int], stream: int) -> None:
     for call in calls:
-        if isinstance(call.work, Gemm):
-            gpu.gemm(call.work, call.addresses(bases), stream)
+        if isinstance(call, KernelCall):
+            arguments = [*addresses(call, bases), *call.values]
+            gpu.launch(call.handle, call.blocks, call.threads, arguments, stream, call.shared)
         else:
-            gpu.launch(*call.work, [*call.addresses(bases), *call.values], stream, call.shared)
+            gpu.gemm(call.gemm, addresses(call, bases), stream)

@@ -1,6 +1,6 @@
-"""Measures what a GPU can do at best: cuBLASLt's large products, and a kernel that only reads."""
+"""Measures what a GPU can do at best: cuBLASLt's large GEMMs, and a kernel that only reads."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -8,8 +8,7 @@ import numpy as np
 
 from devices.cuda.bindings import Gemm, Layout, Refused
 from devices.cuda.memory.queue import Queue
-from devices.cuda.memory.tensor import Block
-from devices.cuda.target import compiler_options
+from devices.cuda.memory.tensor import Block, upload
 from devices.device import Ceiling
 from devices.kernel.dtypes import F16, F32, I8, I32, DType
 from memory import NaiveAllocator
@@ -18,7 +17,6 @@ from memory import NaiveAllocator
 _LONG_ENOUGH = 5e-4
 _SIDES = [128 << n for n in range(7)]
 _READ_BYTES = [1 << n for n in range(17, 32, 2)]
-_CALLS, _ROUNDS = 4, 3
 _THREADS, _BYTES_A_THREAD = 256, 64
 # The memory holds zeros, which the compiler cannot know.
 _READ = """
@@ -36,65 +34,41 @@ extern "C" __global__ void read_all(Words* data) {
 
 def measure(queue: Queue) -> Ceiling:
     """The rate of 16-bit floats is that of float16, which every GPU has."""
-    gpu = queue.gpu
-    cubin, _ = gpu.libraries.compile(_READ, compiler_options(gpu.arch))
-    read = gpu.load(cubin, ["read_all"])["read_all"]
     with queue.lock:
-        rates = {"fp32": _best(partial(_multiplying, queue, F32, F32), _SIDES)}
+        rates = {"fp32": _best(partial(_gemm, queue, F32, F32), _SIDES)}
         for name, types in (("bf16", (F16, F16)), ("int8", (I8, I32))):
             rates[name] = rates["fp32"]  # Narrow numbers can always be multiplied as float32.
             with suppress(Refused):
-                rates[name] = _best(partial(_multiplying, queue, *types), _SIDES)
-        return Ceiling(rates, _best(partial(_reading, queue, read), _READ_BYTES))
+                rates[name] = _best(partial(_gemm, queue, *types), _SIDES)
+        return Ceiling(rates, _best(partial(_read, queue), _READ_BYTES))
 
 
-def _best(attempt: Callable[[int], tuple[int, float]], sizes: Iterable[int]) -> float:
+def _best(attempt: Callable[[int], tuple[int, float]], sizes: Sequence[int]) -> float:
     """The rate at the last size that is needed and fits. `attempt` gives work, and its seconds."""
-    rate = None
-    for size in sizes:
-        try:
-            work, seconds = attempt(size)
-        except MemoryError:
-            if rate is None:
-                raise
-            break
-        rate = work / seconds
-        if seconds >= _LONG_ENOUGH:
-            break
-    assert rate is not None
-    return rate
+    work, seconds = attempt(sizes[0])
+    with suppress(MemoryError):
+        for size in sizes[1:]:
+            if seconds < _LONG_ENOUGH:
+                work, seconds = attempt(size)
+    return work / seconds
 
 
-def _reading(queue: Queue, function: int, nbytes: int) -> tuple[int, float]:
-    block, blocks = _block(queue, nbytes), nbytes // (_THREADS * _BYTES_A_THREAD)
-    queue.gpu.zero(block.address, nbytes, queue.stream)
-    launch = partial(queue.gpu.launch, function, blocks, _THREADS, [block.address], queue.stream)
-    return nbytes, _seconds(queue, launch)
+def _read(queue: Queue, nbytes: int) -> tuple[int, float]:
+    gpu, block = queue.gpu, Block(queue, NaiveAllocator(queue.memory), nbytes)
+    gpu.zero(block.address, nbytes, queue.stream)
+    grid = nbytes // (_THREADS * _BYTES_A_THREAD), _THREADS
+    launch = partial(gpu.launch, gpu.compile(_READ, "read_all"), *grid, [block.address])
+    launch(queue.stream)
+    return nbytes, queue.time(launch)
 
 
-def _multiplying(queue: Queue, operands: DType, result: DType, side: int) -> tuple[int, float]:
+def _gemm(queue: Queue, operands: DType, result: DType, side: int) -> tuple[int, float]:
     """Of random numbers, since zeros draw less power and so run at a higher clock."""
     numbers = np.random.default_rng(0).normal(0, 40 if operands == I8 else 1, 65521)
-    matrix = np.resize(numbers.clip(-127, 127).astype(operands), side * side)
-    both, out = _block(queue, matrix.nbytes), _block(queue, matrix.size * result.itemsize)
-    queue.upload(both.address, matrix)
+    both = upload(queue, np.resize(numbers.clip(-127, 127).astype(operands), side * side))
+    out = Block(queue, NaiveAllocator(queue.memory), both.size * result.itemsize)
     layout = Layout(side, side, side, 0)
-    gemm = Gemm(layout, layout, layout, 1, True, False, False, False, "fp32", operands, result)
-    addresses = [both.address] * 2 + [out.address] * 3
-    return 2 * side**3, _seconds(queue, partial(queue.gpu.gemm, gemm, addresses, queue.stream))
-
-
-def _block(queue: Queue, nbytes: int) -> Block:
-    return Block(queue, NaiveAllocator(queue.memory), nbytes)
-
-
-def _seconds(queue: Queue, call: Callable[[], None]) -> float:
-    def calls() -> None:
-        for _ in range(_CALLS):
-            call()
-
-    times = []
-    for _ in range(_ROUNDS):
-        call()  # This keeps the GPU busy while the host starts the clock.
-        times.append(queue.gpu.time(queue.stream, calls))
-    return min(times) / _CALLS
+    gemm = Gemm(layout, layout, layout, 1, transpose_a=True, operands=operands, result=result)
+    multiply = partial(queue.gpu.gemm, gemm, [both.address] * 2 + [out.address] * 3)
+    multiply(queue.stream)
+    return 2 * side**3, queue.time(multiply)

@@ -1,9 +1,7 @@
 """A GPU as a Device, and as the Context through which one VM uses it."""
 
 import math
-import threading
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,14 +9,13 @@ import numpy as np
 
 from devices.cache import DiskCache
 from devices.cuda.bindings import Gpu, Libraries
-from devices.cuda.calls import Loader
-from devices.cuda.codegen import Unit
-from devices.cuda.memory.contiguous import Gatherer
+from devices.cuda.calls import KernelLoader
+from devices.cuda.memory.contiguous import ContiguousCopier
 from devices.cuda.memory.queue import Queue
-from devices.cuda.memory.tensor import Block, Buffer, CudaTensor
+from devices.cuda.memory.tensor import Block, CudaTensor, StateBuffer
 from devices.cuda.runtime.launcher import Launcher
 from devices.cuda.runtime.program import CudaProgram
-from devices.cuda.state import Session
+from devices.cuda.state import ContextState
 from devices.cuda.target import CudaTarget
 from devices.cuda.tuning import Tuner
 from devices.device import Ceiling, Choice, Context, Device, DeviceError, Program, Target
@@ -34,11 +31,9 @@ class CudaDevice(Device):
     def __init__(self, libraries: Libraries, index: int) -> None:
         self.gpu = gpu = Gpu(libraries, index)
         self.queue = Queue(gpu)
-        self.gatherer = Gatherer(self.queue)
+        self.copier = ContiguousCopier(self.queue)
         self.name, self.memory = self.queue.name, self.queue.memory
         self.description = f"{gpu.name} ({gpu.arch}, {gpu.capacity / 2**30:.0f} GiB)"
-        self._modules: dict[tuple[str, bool], dict[str, int]] = {}
-        self._loading = threading.Lock()
 
     def check(self) -> None:
         """Raises DeviceError unless the installed libraries can run a model here."""
@@ -74,17 +69,6 @@ class CudaDevice(Device):
 
         return checks_of(self.queue)
 
-    def functions(
-        self, unit: Unit, wide: bool, target: CudaTarget, cache: DiskCache
-    ) -> dict[str, int]:
-        """The unit's functions by name. They stay loaded, and serve every model."""
-        self.gpu.libraries.check_process()
-        with self._loading:
-            if (unit.source, wide) not in self._modules:
-                cubin = target.machine_code(unit, wide, cache)
-                self._modules[unit.source, wide] = self.gpu.load(cubin, unit.functions)
-            return self._modules[unit.source, wide]
-
 
 class CudaContext(Context):
     asynchronous = True
@@ -94,20 +78,16 @@ class CudaContext(Context):
         self, device: CudaDevice, target: CudaTarget, allocator: Allocator, cache: DiskCache
     ) -> None:
         self.device, self.allocator = device, allocator
-        self._target, self._cache = target, cache
         self._queue = device.queue
-        self._session = Session(device.queue, allocator)
-        self._load = Loader(
-            partial(device.functions, target=target, cache=cache),
-            partial(target.compile_ahead, cache=cache),
-        )
-        self._tuner = Tuner(self._session, target, cache, self._load)
+        self._state = ContextState(device.queue, allocator)
+        self._loader = KernelLoader(device.gpu, target, cache)
+        self._tuner = Tuner(self._state, self._loader)
         self._pinned: WeakValueDictionary[tuple[int, int], Tensor] = WeakValueDictionary()
 
     def expect(self, peak: int, budget: int, graphs: int) -> None:
         super().expect(peak, budget, graphs)
-        session = self._session
-        session.graph_budget = max(graphs, min(session.graph_budget, graphs + budget - peak))
+        state = self._state
+        state.graph_budget = max(graphs, min(state.graph_budget, graphs + budget - peak))
 
     def start_tuning(self) -> None:
         self._tuner.is_on = True
@@ -119,10 +99,10 @@ class CudaContext(Context):
         return self._tuner.timings(kernel, sizes)
 
     def storage(self, nbytes: int) -> Any:
-        return self._session.allocate(nbytes)
+        return self._state.allocate(nbytes)
 
     def view(self, storage: Any, offset: int, dtype: DType, shape: tuple[int, ...]) -> CudaTensor:
-        tensor = CudaTensor(self.device.name, storage, storage.address + offset, dtype, shape)
+        tensor: CudaTensor = storage.view(dtype, shape, offset)
         if offset < 0 or offset + tensor.nbytes > storage.nbytes or offset % dtype.alignment:
             raise ValueError(f"{tensor} does not fit at byte {offset} of {storage.nbytes} bytes")
         return tensor
@@ -131,13 +111,12 @@ class CudaContext(Context):
         return self._tensor(Block, dtype, shape)
 
     def sparse(self, dtype: DType, shape: tuple[int, ...]) -> CudaTensor:
-        return self._tensor(Buffer, dtype, shape)
+        return self._tensor(StateBuffer, dtype, shape)
 
     def _tensor(self, kind: type[Block], dtype: DType, shape: tuple[int, ...]) -> CudaTensor:
         if dtype.hasobject:
             raise DeviceError(f"strings cannot be on {self.device.name}; place them on the cpu")
-        block = self._session.allocate(math.prod(shape) * dtype.itemsize, kind)
-        return CudaTensor(self.device.name, block, block.address, dtype, shape)
+        return self._state.allocate(math.prod(shape) * dtype.itemsize, kind).view(dtype, shape)
 
     def receive(self, tensor: AnyTensor) -> AnyTensor:
         if isinstance(tensor, CudaTensor) and tensor.base.queue is self._queue:
@@ -159,13 +138,12 @@ class CudaContext(Context):
             self._queue.upload(target.address, np.asarray(source))
 
     def load(self, segment: Segment, constants: Sequence[AnyTensor]) -> Program:
-        kernels = [launch.kernel for launch in segment.launches]
-        self._target.compile(kernels, self._cache)
-        codes = list(map(self._target.code, kernels))
+        _, target, cache = self._loader
+        target.compile([launch.kernel for launch in segment.launches], cache)
         fetched = {fetch.constant for fetch in segment.fetches}
         constants = [self._pin(x) if n in fetched else x for n, x in enumerate(constants)]
-        launcher = Launcher(self._queue, segment, constants, codes, self._load, self._tuner)
-        return CudaProgram(self._session, segment, constants, launcher)
+        launcher = Launcher(self._queue, segment, constants, self._loader, self._tuner)
+        return CudaProgram(self._state, launcher)
 
     def _pin(self, constant: AnyTensor) -> Tensor:
         """Variants map the same bytes for equal weights, and share one copy."""
@@ -183,15 +161,15 @@ class CudaContext(Context):
         for array, tensor in zip(arrays, results):
             assert isinstance(tensor, CudaTensor)
             downloads.append(self._queue.download(array, tensor.address))
-        self._session.synchronize()
+        self._state.synchronize()
         for complete in downloads:
             complete()
         return arrays
 
     def trim(self) -> None:
-        self._session.drop_graphs()
+        self._state.drop_graphs()
         self._queue.reclaim(everything=True)
         self.allocator.trim()
-        self.device.gatherer.trim()
+        self.device.copier.trim()
         self._queue.synchronize()
         self._queue.pinned.trim()

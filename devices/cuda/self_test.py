@@ -1,4 +1,4 @@
-"""Tries each call of the seam on its own, so that a failure on new hardware names its cause."""
+"""Tries each call of the bindings on its own, so that a failure on new hardware names its cause."""
 
 import itertools
 from collections.abc import Callable
@@ -9,11 +9,9 @@ import numpy as np
 
 from devices.cuda.bindings import LEGACY_STREAM, PRECISIONS, Gemm, Gpu, Layout, Refused
 from devices.cuda.memory.queue import Queue
-from devices.cuda.memory.tensor import Block, CudaTensor
-from devices.cuda.target import compiler_options
+from devices.cuda.memory.tensor import CudaTensor, upload
 from devices.device import DeviceError
 from devices.kernel.dtypes import BF16, F16, F32, I8, I32, Array, DType
-from memory import NaiveAllocator
 
 _PACKAGES = ("cupy", "nvmath", "nvidia-cublas", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime")
 _NUMBERS = np.arange(64, dtype=F32)
@@ -53,12 +51,6 @@ def checks_of(queue: Queue) -> dict[str, Callable[[], None]]:
     return {check.__name__.replace("_", " "): partial(check, queue) for check in checks}
 
 
-def put(queue: Queue, array: Array) -> CudaTensor:
-    block = Block(queue, NaiveAllocator(queue.memory), array.nbytes)
-    queue.upload(block.address, array)
-    return CudaTensor(queue.name, block, block.address, array.dtype, array.shape)
-
-
 def allocate_and_free(queue: Queue) -> None:
     gpu = queue.gpu
     address, pinned = gpu.allocate(1000), gpu.allocate_pinned(1000)
@@ -87,13 +79,13 @@ def run_out_of_memory(queue: Queue) -> None:
     try:
         queue.gpu.free(queue.gpu.allocate(64 * queue.gpu.capacity))
     except MemoryError:
-        _expect_numbers(put(queue, _NUMBERS), _NUMBERS)
+        _expect_numbers(upload(queue, _NUMBERS), _NUMBERS)
     else:
         raise DeviceError("64 times the GPU's memory was granted")
 
 
 def copy_and_zero(queue: Queue) -> None:
-    first, second = put(queue, _NUMBERS), put(queue, -_NUMBERS)
+    first, second = upload(queue, _NUMBERS), upload(queue, -_NUMBERS)
     queue.copy_from(queue, second.address, first.address, first.nbytes)
     queue.gpu.zero(first.address, first.nbytes, queue.stream)
     _expect_numbers(first, 0 * _NUMBERS)
@@ -103,7 +95,7 @@ def copy_and_zero(queue: Queue) -> None:
 def copy_between_gpus(queue: Queue) -> None:
     libraries = queue.gpu.libraries
     other = Queue(Gpu(libraries, (queue.gpu.index + 1) % libraries.count_devices()))
-    source, target = put(queue, _NUMBERS), put(other, -_NUMBERS)
+    source, target = upload(queue, _NUMBERS), upload(other, -_NUMBERS)
     other.copy_from(queue, target.address, source.address, source.nbytes)
     _expect_numbers(target, _NUMBERS)
 
@@ -128,9 +120,9 @@ def ask_for_shared_memory(queue: Queue) -> None:
 def order_streams(queue: Queue) -> None:
     x, add = _adder(queue, 1)
     for stream in (LEGACY_STREAM, queue.gpu.create_stream()):
-        queue.lead(stream)
+        queue.signal(stream)
         add(stream)
-        queue.follow(stream)
+        queue.wait_for(stream)
     _expect_numbers(x, _NUMBERS + 2)
     queue.gpu.synchronize_all()
 
@@ -154,29 +146,28 @@ def time_a_launch(queue: Queue) -> None:
 def multiply(queue: Queue) -> None:
     cases = itertools.product((_ALIGNED, _ODD), PRECISIONS, (False, True), (1, 3))
     for sizes, precision, transposed, batch in cases:
-        _check_product(queue, _gemm(sizes, batch, transposed)._replace(precision=precision))
+        _check_gemm(queue, _gemm(sizes, batch, transposed)._replace(precision=precision))
 
 
 def multiply_with_epilogues(queue: Queue) -> None:
     for sizes, precision in itertools.product((_ALIGNED, _ODD), PRECISIONS):
-        for add_c, add_bias, relu in itertools.product((False, True), repeat=3):
+        for add_c, add_bias in itertools.product((False, True), repeat=2):
             gemm = _gemm(sizes, 1, False)._replace(precision=precision)
-            _check_product(queue, gemm._replace(add_c=add_c, add_bias=add_bias, relu=relu))
+            _check_gemm(queue, gemm._replace(add_c=add_c, add_bias=add_bias))
 
 
 def multiply_narrow_types(queue: Queue) -> None:
     gemm = _gemm(_ALIGNED, 1, True)
-    _check_product(queue, gemm._replace(operands=I8, result=I32))
+    _check_gemm(queue, gemm._replace(operands=I8, result=I32))
     for half in (F16, BF16) if int(queue.gpu.arch[3:]) >= 80 else (F16,):
-        _check_product(queue, gemm._replace(operands=half))
-        _check_product(queue, gemm._replace(operands=half, result=half, add_c=True, add_bias=True))
+        _check_gemm(queue, gemm._replace(operands=half))
+        _check_gemm(queue, gemm._replace(operands=half, result=half, add_c=True, add_bias=True))
 
 
 def _adder(queue: Queue, amount: int) -> tuple[CudaTensor, Callable[..., None]]:
     """A tensor, and a function of a stream and shared bytes that launches a kernel to add to it."""
-    gpu, x = queue.gpu, put(queue, _NUMBERS)
-    cubin, _ = gpu.libraries.compile(_ADD, compiler_options(gpu.arch))
-    return x, partial(gpu.launch, gpu.load(cubin, ["add"])["add"], 1, x.size, [x.address, amount])
+    gpu, x = queue.gpu, upload(queue, _NUMBERS)
+    return x, partial(gpu.launch, gpu.compile(_ADD, "add"), 1, x.size, [x.address, amount])
 
 
 def _gemm(sizes: tuple[int, int, int], batch: int, transposed: bool) -> Gemm:
@@ -185,10 +176,10 @@ def _gemm(sizes: tuple[int, int, int], batch: int, transposed: bool) -> Gemm:
         Layout(rows, columns, rows, rows * columns * (batch > 1))
         for rows, columns in ((k, n) if transposed else (n, k), (k, m), (n, m))
     )
-    return Gemm(a, b, d, batch, transposed, False, False, False, "fp32")
+    return Gemm(a, b, d, batch, transposed)
 
 
-def _check_product(queue: Queue, gemm: Gemm) -> None:
+def _check_gemm(queue: Queue, gemm: Gemm) -> None:
     """By the first of the library's algorithms directly, and by its last from a graph."""
     gpu, random = queue.gpu, np.random.default_rng(0)
 
@@ -202,13 +193,12 @@ def _check_product(queue: Queue, gemm: Gemm) -> None:
     wanted += c.astype(float) * gemm.add_c + biases[0, 0].astype(float) * gemm.add_bias
     is_exact = gemm.precision == "fp32" and gemm.result.itemsize == 4
     tolerance = np.abs(wanted).max() * (1e-5 if is_exact else 1e-2)
-    wanted = np.maximum(wanted, 0) if gemm.relu else wanted
 
-    tensors = [put(queue, each) for each in (w, x, c, d, biases[0, 0])]
+    tensors = [upload(queue, each) for each in (w, x, c, d, biases[0, 0])]
     out, addresses = tensors[3], [each.address for each in tensors]
     addresses[2] = addresses[2] if gemm.add_c else out.address
     if (algorithms := gpu.algorithms(gemm, addresses)) == 0 and gemm.d.rows % 2:
-        return  # At odd sizes the library may have none, and our tiles then take the product.
+        return  # At odd sizes the library may have none, and our own kernels then run.
     gpu.gemm(gemm, addresses, queue.stream)
     _expect_numbers(out, wanted, tolerance, f" in {gemm}")
     gemm = gemm._replace(algorithm=algorithms - 1)

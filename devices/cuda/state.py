@@ -41,14 +41,14 @@ class _Flags(threading.local):
         self.unread: list[tuple[Array, Callable[[], None], Sequence[str]]] = []
 
 
-class Session:
+class ContextState:
     def __init__(self, queue: Queue, allocator: Allocator) -> None:
         self.queue, self.allocator = queue, allocator
         self.graph_budget = int(queue.gpu.capacity * GRAPH_SHARE)
         self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()  # Least recently used first.
         self._flags = _Flags()
         # A block that waits to be reclaimed would keep all of its allocator's memory.
-        weakref.finalize(self, queue.hasten).atexit = False
+        weakref.finalize(self, queue.expedite_frees).atexit = False
 
     def allocate(self, nbytes: int, kind: type[Block] = Block) -> Block:
         """Raises OutOfMemoryError only if there is no room even without the graphs."""
@@ -78,7 +78,7 @@ class Session:
             ):
                 graphs.popitem(last=False)
 
-    def forgetter(self, key: Hashable) -> Callable[[], object]:
+    def graph_dropper(self, key: Hashable) -> Callable[[], object]:
         """For finalisers: drops a graph. It takes no lock, and keeps nothing alive."""
         reference = weakref.ref(self._graphs)
         return lambda: (graphs := reference()) and graphs.pop(key, None)
@@ -87,7 +87,7 @@ class Session:
         with self.queue.lock:
             self._graphs.clear()
 
-    def watch(self, flag: int, messages: Sequence[str]) -> None:
+    def watch_faults(self, flag: int, messages: Sequence[str]) -> None:
         """Has this thread's next `synchronize` look at what the int32 at `flag` holds now."""
         code = np.zeros(1, np.int32)
         self._flags.unread.append((code, self.queue.download(code, flag), messages))

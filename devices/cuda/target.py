@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from devices.cache import DiskCache, source_digest
-from devices.cuda.bindings import BLAS_WORKSPACE, Libraries
+from devices.cuda.bindings import BLAS_WORKSPACE, Libraries, compiler_options
 from devices.cuda.codegen import Code, Unit, generate
 from devices.cuda.workspace import aligned, graph_block, workspace_bytes
 from devices.device import DeviceError, Footprint, Progress, Target, counters
@@ -25,13 +25,6 @@ _COMPILER_THREADS = 8
 #: The most that one launch adds to the table of sizes in a stream's graph.
 _TABLE_BYTES = 256
 _PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
-
-
-def compiler_options(arch: str) -> tuple[str, ...]:
-    # Contraction would round one product differently in two places, so that `x * s - max(x * s)`
-    # need not reach zero. The product kernels ask for fused multiply-adds by name.
-    # NVRTC 12 and 13.0 take a generic lambda for host code, unless the default is device code.
-    return (f"--gpu-architecture={arch}", "--std=c++17", "--fmad=false", "-default-device")
 
 
 class CudaTarget(Target):
@@ -89,13 +82,19 @@ class CudaTarget(Target):
         return Footprint(block, graph[1] if graph else 0)
 
     def source(self, kernel: Kernel) -> str:
-        return "\n".join(unit.text(wide=False) for unit in self.code(kernel).fixed_units)
+        return "\n".join(unit.text(wide=False) for unit in self.code(kernel).default_units)
 
     def compile(
         self, kernels: Sequence[Kernel], cache: DiskCache, progress: Progress | None = None
     ) -> None:
         codes = map(self.code, dict.fromkeys(kernels))
-        texts = [unit.text(wide=False) for code in codes for unit in code.fixed_units]
+        self.compile_units([unit for code in codes for unit in code.default_units], cache, progress)
+
+    def compile_units(
+        self, units: Iterable[Unit], cache: DiskCache, progress: Progress | None = None
+    ) -> None:
+        """Compiles several at once."""
+        texts = [unit.text(wide=False) for unit in units]
         missing = [text for text in texts if cache.get(self._cache_key(text)) is None]
         counters["cache_hits"] += len(texts) - len(missing)
         if not missing:
@@ -110,14 +109,6 @@ class CudaTarget(Target):
                     progress(done, len(missing))
         finally:
             pool.shutdown(cancel_futures=True)
-
-    def compile_ahead(self, units: Sequence[Unit], cache: DiskCache) -> None:
-        """Compiles several at once. One that fails is left for `machine_code` to report."""
-        texts = [unit.text(wide=False) for unit in units]
-        missing = [text for text in texts if cache.get(self._cache_key(text)) is None]
-        with ThreadPoolExecutor(_COMPILER_THREADS) as pool:
-            builds = [pool.submit(self._build, text, cache) for text in missing]
-        counters["compiles"] += sum(build.exception() is None for build in builds)
 
     def machine_code(self, unit: Unit, wide: bool, cache: DiskCache) -> bytes:
         """`wide` code has 64-bit indexes, and is compiled only when a tensor needs them."""

@@ -1,4 +1,4 @@
-"""Runs a kernel's candidates on seeded data, in memory of their own, to check and to time them."""
+"""Runs a kernel's algorithms on seeded data, in memory of their own, to check and to time them."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from devices.cuda.calls import Call, Place, enqueue
-from devices.cuda.codegen import FAULT, SCRATCH
-from devices.cuda.memory.tensor import Block, CudaTensor
-from devices.cuda.state import Session
-from devices.device import DeviceError
+from devices.cuda.calls import enqueue
+from devices.cuda.codegen import FAULT, SCRATCH, Call
+from devices.cuda.state import ContextState
 from devices.kernel.dtypes import BOOL, F16, F32, I8, U8, U16, Array, DType
 from devices.kernel.expr import COMPARISONS, Expr, walk
 from devices.kernel.kernels import Kernel, Product, Store, stored_slots
@@ -19,8 +17,6 @@ from devices.kernel.kernels import Kernel, Product, Store, stored_slots
 _PERIOD = 65521
 # An element may be off by this share of itself plus the result's root mean square.
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 4e-2
-# Short work is repeated in a graph until it takes this long, so that launching it is not timed.
-_SECONDS_TO_FILL, _MOST_REPEATS, _ROUNDS = 1e-3, 16, 3
 
 
 class Operand(NamedTuple):
@@ -40,29 +36,28 @@ class Trial:
 
     def __init__(
         self,
-        session: Session,
+        state: ContextState,
         kernel: Kernel,
         operands: Sequence[Operand],
         scratch: int,
         exact: bool,
     ) -> None:
-        """Unless it is `exact`, candidates may round their operands."""
-        self._session, self._queue, self._kernel = session, session.queue, kernel
+        """Unless it is `exact`, algorithms may round their operands."""
+        self._queue, self._kernel = state.queue, kernel
         self._stored = sorted(set(stored_slots(kernel.body)))
         rounds = isinstance(kernel.body, Product) and kernel.body.arithmetic.endswith("float16")
         is_exact = exact and not rounds and U16 not in kernel.buffers
         self._tolerance = _TOLERANCE if is_exact else _ROUNDED_TOLERANCE
-        self._blocks = {SCRATCH: session.allocate(scratch), FAULT: session.allocate(4)}
+        self._blocks = {SCRATCH: state.allocate(scratch), FAULT: state.allocate(4)}
         for slot, (operand, dtype) in enumerate(zip(operands, kernel.buffers)):
             is_data = dtype.kind == "f" or dtype in (U16, I8, U8)
             if slot in self._stored or (is_data and not operand.is_constant):
-                self._blocks[slot] = session.allocate(operand.nbytes)
+                self._blocks[slot] = state.allocate(operand.nbytes)
                 self._seed(slot)
         addresses = {slot: operand.address for slot, operand in enumerate(operands)}
         addresses |= {slot: block.address for slot, block in self._blocks.items()}
         #: For `bind`. The one base is zero.
-        self.places: dict[int, Place] = {slot: (0, address) for slot, address in addresses.items()}
-        self._nbytes = [operand.nbytes for operand in operands]
+        self.places = {slot: (0, address) for slot, address in addresses.items()}
 
     def results(self, calls: Sequence[Call]) -> list[Array]:
         """What they store. What they should have stored, but did not, stays as it was seeded."""
@@ -72,8 +67,9 @@ class Trial:
         return [self._fetch(slot) for slot in self._stored]
 
     def disagreement(self, got: Sequence[Array], wanted: Sequence[Array]) -> str | None:
+        stores: Sequence[Store] = getattr(self._kernel.body, "stores", ())
         for slot, a, b in zip(self._stored, got, wanted):
-            values = [store.value for store in self._stores() if store.slot == slot]
+            values = [store.value for store in stores if store.slot == slot]
             with np.errstate(all="ignore"):
                 a, b = (_as_numbers(each, values) for each in (a, b))
                 same = (a == b) | (np.isnan(a) & np.isnan(b))
@@ -89,24 +85,7 @@ class Trial:
         return None
 
     def seconds(self, calls: Sequence[Call], to_beat: float) -> float:
-        """For one run of calls that have run before."""
-        queue, gpu = self._queue, self._queue.gpu
-        once = gpu.time(queue.stream, partial(enqueue, gpu, calls, [0], queue.stream))
-        if once > max(2 * to_beat, _SECONDS_TO_FILL):
-            return once
-        repeats = int(min(max(_SECONDS_TO_FILL / max(once, 1e-9), 1), _MOST_REPEATS))
-        try:
-            graph = queue.capture(partial(enqueue, gpu, list(calls) * repeats, [0]))
-        except DeviceError:
-            return once
-        try:
-            replay = partial(gpu.replay, graph, queue.stream)
-            return min(gpu.time(queue.stream, replay) for _ in range(_ROUNDS)) / repeats
-        finally:
-            gpu.destroy_graph(graph)
-
-    def _stores(self) -> tuple[Store, ...]:
-        return getattr(self._kernel.body, "stores", ())
+        return self._queue.time(partial(enqueue, self._queue.gpu, calls, [0]), to_beat)
 
     def _seed(self, slot: int) -> None:
         block, queue = self._blocks[slot], self._queue
@@ -122,10 +101,8 @@ class Trial:
             done += more
 
     def _fetch(self, slot: int) -> Array:
-        block: Block = self._blocks[slot]
-        dtype = self._kernel.buffers[slot]
-        shape = (self._nbytes[slot] // dtype.itemsize,)
-        return CudaTensor(self._queue.name, block, block.address, dtype, shape).numpy()
+        block, dtype = self._blocks[slot], self._kernel.buffers[slot]
+        return block.view(dtype, (block.nbytes // dtype.itemsize,)).numpy()
 
 
 def _seeded(dtype: DType, seed: int) -> Array:

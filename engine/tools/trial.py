@@ -17,8 +17,6 @@ from engine.tools.peer import Runner
 
 T = TypeVar("T")
 
-_WARM_UPS, _LEAST_CALLS = 2, 5
-
 
 @dataclass(frozen=True)
 class Trial:
@@ -53,12 +51,14 @@ def measure(start: Callable[[], Runner], feed: Mapping[str, Any], seconds: float
     return Trial(first_answer, times, peak_resident(), reserved)
 
 
-def time_calls(call: Callable[[], object], seconds: float) -> list[float]:
-    for _ in range(_WARM_UPS):
+def time_calls(
+    call: Callable[[], object], seconds: float, least: int = 5, warm_ups: int = 2
+) -> list[float]:
+    for _ in range(warm_ups):
         call()
     times: list[float] = []
     deadline = (began := time.perf_counter()) + seconds
-    while len(times) < _LEAST_CALLS or began < deadline:
+    while len(times) < least or began < deadline:
         began = time.perf_counter()
         call()
         times.append(time.perf_counter() - began)

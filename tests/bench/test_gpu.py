@@ -37,7 +37,6 @@ def test_the_decoders_bytes_are_those_that_its_products_read(tmp_path):
     assert 0.5 < logits.std() < 2
 
 
-@pytest.mark.skipif(not os.environ.get("ENGINE_TEST_THOROUGH"), reason="it takes a minute")
 @pytest.mark.needs("gcc")
 def test_the_decoder(run):
     assert run("decoder") == [False] + [True] * 6
@@ -61,7 +60,6 @@ def test_neither_a_crash_nor_a_hang_stops_the_rest_but_the_time_limit_does(capsy
     assert "FAILED crash\nthe process died" in capsys.readouterr().out
 
 
-@pytest.mark.skipif(not os.environ.get("ENGINE_TEST_THOROUGH"), reason="it takes a minute")
 @pytest.mark.needs("gcc")
 def test_models_that_overflow(run):
     assert run("overflow") == [True] * 7

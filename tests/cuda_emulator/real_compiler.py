@@ -13,16 +13,16 @@ from pathlib import Path
 import pytest
 
 from devices.cache import DiskCache
-from devices.cuda.bindings import Libraries
-from devices.cuda.target import OLDEST_ARCH, compiler_options
+from devices.cuda.bindings import Libraries, compiler_options
+from devices.cuda.target import OLDEST_ARCH
 
 _libraries = Libraries()
 needed = pytest.mark.skipif(sys.platform == "darwin", reason="NVRTC has no build for macOS")
 #: Patterns for a call in a kernel, and for the instruction that it must become.
 _INSTRUCTIONS = {
-    r"(tensor_cores|flash)<(F16|BF16|TF32)": "HMMA",
-    r"tensor_cores<Bytes": "IMMA",
-    r"multiply_on_tensor_cores<|flash<": "LDSM",
+    r"(gem[mv]_mma|flash)<(F16|BF16|TF32)": "HMMA",
+    r"gem[mv]_mma<Bytes": "IMMA",
+    r"gemm_mma<|flash<": "LDSM",
     r"copy_chunk\(": "LDGSTS",
     r"load_words<4>": "LDG.128",
 }

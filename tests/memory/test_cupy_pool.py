@@ -35,9 +35,6 @@ class Pool:
         weakref.finalize(pointer := Pointer(chunk[0]), idle.append, chunk)
         return pointer
 
-    def total_bytes(self):
-        return 0
-
     def free_all_blocks(self):
         for idle in self._idle.values():
             while idle:
@@ -52,7 +49,8 @@ def memory(request, monkeypatch, source):
             return get_device("cuda:0").memory
         except DeviceError:
             pytest.skip("no GPU")
-    cuda = SimpleNamespace(MemoryPool=Pool, PythonFunctionAllocator=Chunks)
+    runtime = SimpleNamespace(getDeviceCount=lambda: 1)
+    cuda = SimpleNamespace(MemoryPool=Pool, PythonFunctionAllocator=Chunks, runtime=runtime)
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
     return source
 

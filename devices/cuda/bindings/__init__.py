@@ -1,8 +1,8 @@
-"""Every call into CuPy and nvmath. Addresses and handles cross this seam as plain integers."""
+"""Every call into CuPy and nvmath. Callers see addresses and handles as plain integers."""
 
 from devices.cuda.bindings.cublaslt import BLAS_WORKSPACE, PRECISIONS, Gemm, Layout
 from devices.cuda.bindings.gpu import LEGACY_STREAM, Gpu
-from devices.cuda.bindings.libraries import Libraries, Refused
+from devices.cuda.bindings.libraries import Libraries, Refused, compiler_options
 
 __all__ = [
     "BLAS_WORKSPACE",
@@ -13,4 +13,5 @@ __all__ = [
     "Layout",
     "Libraries",
     "Refused",
+    "compiler_options",
 ]

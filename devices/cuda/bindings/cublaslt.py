@@ -1,4 +1,4 @@
-"""Products by cuBLASLt."""
+"""GEMM by cuBLASLt."""
 
 import functools
 import weakref
@@ -33,10 +33,11 @@ class Layout(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """`d = op(a) @ b`, plus `c` (laid out as `d`) and a bias for each row, and then ReLU.
+    """`d = op(a) @ b`, plus `c` (laid out as `d`) and a bias for each row.
 
     `a` and `b` are of the type `operands`, and the rest of the type `result`. Sums are float32, or
-    int32 for bytes. `precision` says how float32 operands may be rounded.
+    int32 for bytes. `precision` says how float32 operands may be rounded. The library's ReLU is
+    not offered, since it may turn NaN into zero.
     """
 
     a: Layout
@@ -44,10 +45,9 @@ class Gemm(NamedTuple):
     d: Layout
     batch: int
     transpose_a: bool
-    add_c: bool
-    add_bias: bool
-    relu: bool
-    precision: str
+    add_c: bool = False
+    add_bias: bool = False
+    precision: str = "fp32"
     operands: DType = F32
     result: DType = F32
     #: Which of the library's suggestions to take, counting from its best.
@@ -100,7 +100,7 @@ class Blas:
 
 
 class _GemmPlan:
-    """cuBLASLt's descriptors for one product, and the algorithms that it suggests."""
+    """cuBLASLt's descriptors for one GEMM, and the algorithms that it suggests."""
 
     def __init__(
         self, libraries: Libraries, handle: int, gemm: Gemm, alignments: tuple[int, ...]
@@ -115,8 +115,7 @@ class _GemmPlan:
         compute = "COMPUTE_32I" if sums == I32 else compute
         self.operation = self._create("matmul_desc", types.ComputeType[compute], code[sums])
         self.set_operation("TRANSA", types.Operation["T" if gemm.transpose_a else "N"])
-        epilogue = "_".join(["RELU"] * gemm.relu + ["BIAS"] * gemm.add_bias) or "DEFAULT"
-        self.set_operation("EPILOGUE", blas.Epilogue[epilogue])
+        self.set_operation("EPILOGUE", blas.Epilogue["BIAS" if gemm.add_bias else "DEFAULT"])
         if gemm.add_bias:
             self.set_operation("BIAS_POINTER", alignments[4])  # The search reads its alignment.
         matrices = [(gemm.a, gemm.operands), (gemm.b, gemm.operands), *[(gemm.d, gemm.result)] * 2]

@@ -2,13 +2,14 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Concatenate, ParamSpec, TypeVar
 
 from devices.cuda.bindings.cublaslt import Blas, Gemm
-from devices.cuda.bindings.libraries import Libraries, Refused
+from devices.cuda.bindings.libraries import Libraries, Refused, compiler_options
 from devices.device import DeviceError
 
 P = ParamSpec("P")
@@ -68,6 +69,8 @@ class Gpu:
         self.context = 0
         self._blas = Blas(libraries)
         self._peers: set[int] = set()
+        self._handles: dict[Hashable, int] = {}
+        self._loading = threading.Lock()
 
     def open(self) -> int:
         def primary_context() -> int:
@@ -181,7 +184,7 @@ class Gpu:
         self.runtime.eventDestroy(event)
 
     @_on_device
-    def time(self, stream: int, work: Callable[[], None]) -> float:
+    def time(self, stream: int, work: Callable[[], object]) -> float:
         """The seconds that the GPU takes over what `work` puts on `stream`. It waits for that."""
         runtime = self.runtime
         start, end = (runtime.eventCreateWithFlags(runtime.eventDefault) for _ in range(2))
@@ -205,9 +208,19 @@ class Gpu:
         self.runtime.memsetAsync(address, 0, nbytes, stream)
 
     @_on_device
-    def load(self, cubin: bytes, names: Sequence[str]) -> dict[str, int]:
-        module = self.driver.moduleLoadData(cubin)
-        return {name: self.driver.moduleGetFunction(module, name) for name in names}
+    def load(self, key: Hashable, cubin: Callable[[], bytes], name: str) -> int:
+        """A function of the module `key`, which stays loaded and serves every model."""
+        with self._loading:
+            if (key, name) not in self._handles:
+                if key not in self._handles:
+                    self._handles[key] = self.driver.moduleLoadData(cubin())
+                self._handles[key, name] = self.driver.moduleGetFunction(self._handles[key], name)
+            return self._handles[key, name]
+
+    def compile(self, source: str, name: str) -> int:
+        """A function of a short source, which is not worth keeping in the disk cache."""
+        options = compiler_options(self.arch)
+        return self.load(source, lambda: self.libraries.compile(source, options)[0], name)
 
     @_on_device
     def launch(
@@ -248,7 +261,7 @@ class Gpu:
         self._shared_allowed[function] = nbytes
 
     @_on_device
-    def capture(self, stream: int, work: Callable[[], None]) -> int:
+    def capture(self, stream: int, work: Callable[[], object]) -> int:
         """The graph of what `work` puts on `stream`. None of it runs.
 
         It fails, with DeviceError, if any thread synchronises the device meanwhile.

@@ -13,6 +13,13 @@ from devices.system.linking import CUDA_DRIVER, CUPY_SETS_SEARCH_PATH
 EXTRAS = 'pip install "tensor-engine[cuda13]" (or [cuda12] for a CUDA 12 driver)'
 
 
+def compiler_options(arch: str) -> tuple[str, ...]:
+    # Contraction would round one product differently in two places, so that `x * s - max(x * s)`
+    # need not reach zero. The GEMM kernels ask for fused multiply-adds by name.
+    # NVRTC 12 and 13.0 take a generic lambda for host code, unless the default is device code.
+    return (f"--gpu-architecture={arch}", "--std=c++17", "--fmad=false", "-default-device")
+
+
 class Refused(DeviceError):
     """The GPU or cuBLASLt will not do this piece of work. Nothing was queued, and nothing broke."""
 

@@ -1,7 +1,7 @@
 """Writes the body of one CUDA function: expressions, indexes and stores, each computed once."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 
 from devices.cuda.codegen.scalars import c_type, literal, operation
@@ -16,16 +16,16 @@ class CudaFunction:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.slots: set[int] = set()
-        self.stored: set[int] = set()
+        #: The buffers that it uses, and whether it stores to each.
+        self.slots: dict[int, bool] = {}
         self.faults = False
         #: The sizes that the host works out and passes in, with their names.
         self.parameters: dict[Sym, str] = {}
         self.indexes: dict[Dim, None] = {}
         #: The names of the values that are in scope.
         self.known: dict[Expr | Sym, str] = {}
-        #: Writes a fold as the work of a group of threads. Set only where they all go one way.
-        self.group_fold: Callable[[Expr], str] | None = None
+        #: Writes a reduction as the work of a group of threads. Set only where they all go one way.
+        self.group_reduce: Callable[[Expr], str] | None = None
         self._depth, self._names = 1, 0
 
     def line(self, text: str) -> None:
@@ -47,14 +47,27 @@ class CudaFunction:
 
     @contextmanager
     def block(self, opening: str, closing: str = "}") -> Iterator[None]:
-        outer = self.known, self.group_fold
+        outer = self.known, self.group_reduce
         self.known = dict(self.known)
         self.line(f"{opening} {{")
         self._depth += 1
         yield
         self._depth -= 1
         self.line(closing)
-        self.known, self.group_fold = outer
+        self.known, self.group_reduce = outer
+
+    def lambda_(self, name: str, parameters: str) -> AbstractContextManager[None]:
+        return self.block(f"auto {name} = [&]({parameters})", "};")
+
+    def reader(self, name: str, value: Expr, *groups: Counters, takes: DType | None = None) -> None:
+        """A `closure` that returns the value."""
+        with self.closure(name, *groups, produced=takes):
+            self.line(f"return {self.value(value)};")
+
+    def writer(self, stores: Sequence[Store], *groups: Counters, takes: DType) -> None:
+        """A `closure` called `write`, which does the stores."""
+        with self.closure("write", *groups, produced=takes):
+            self.store(stores)
 
     @contextmanager
     def closure(
@@ -65,7 +78,7 @@ class CudaFunction:
         arguments = [f"idx {position}" for position in positions]
         if produced is not None:
             arguments.append(f"{c_type(produced)} produced")
-        with self.block(f"auto {name} = [&]({', '.join(arguments)})", "};"):
+        with self.lambda_(name, ", ".join(arguments)):
             for position, counters in zip(positions, groups):
                 self.locate(position, counters)
             if produced is not None:
@@ -106,9 +119,13 @@ class CudaFunction:
             self.known[x] = name
         return self.known[x]
 
-    def element(self, slot: int, offset: Dim) -> str:
-        self.slots.add(slot)
-        return f"b{slot}[{self.dim(offset)}]"
+    def buffer(self, slot: int, stored: bool = False) -> str:
+        """The name of a slot's pointer, which becomes a parameter."""
+        self.slots[slot] = stored or self.slots.get(slot, False)
+        return f"b{slot}"
+
+    def element(self, slot: int, offset: Dim, stored: bool = False) -> str:
+        return f"{self.buffer(slot, stored)}[{self.dim(offset)}]"
 
     def value(self, expr: Expr) -> str:
         if expr.op == "const":
@@ -120,13 +137,12 @@ class CudaFunction:
 
     def store(self, stores: Sequence[Store]) -> None:
         """Computes every value and place before it stores any."""
-        pairs = [(self.element(s.slot, s.offset), self.value(s.value)) for s in stores]
-        self.stored.update(store.slot for store in stores)
+        pairs = [(self.element(s.slot, s.offset, True), self.value(s.value)) for s in stores]
         for element, value in pairs:
             self.line(f"{element} = {value};")
 
     def hoist(self, roots: Iterable[Expr], unbound: frozenset[Sym] = NO_VARS) -> None:
-        """Computes now the folds of `roots` that no counter of a coming loop can change."""
+        """Computes now the reductions of `roots` that no counter of a coming loop can change."""
         pending, seen = [(root, unbound) for root in roots], set()
         while pending:
             expr, hidden = item = pending.pop()
@@ -164,7 +180,7 @@ class CudaFunction:
             case "when":
                 return self._when(expr)
             case "fold":
-                return self._fold(expr)
+                return self._reduction(expr)
             case "iterate":
                 return self._iterate(expr)
             case "fault":
@@ -194,18 +210,18 @@ class CudaFunction:
                 self.line(f"{chosen} = {self.value(side)};")
         return chosen
 
-    def _fold(self, expr: Expr) -> str:
+    def _reduction(self, expr: Expr) -> str:
         self.hoist(expr.args, frozenset(counters_of(expr)))
-        if self.group_fold is not None:
-            return self.group_fold(expr)
+        if self.group_reduce is not None:
+            return self.group_reduce(expr)
         total = self.variable(expr.dtype, self.value(neutral(expr.attr, expr.dtype)))
         with self._loops(counters_of(expr)):
             self.accumulate(total, expr)
         return total
 
-    def accumulate(self, total: str, fold: Expr) -> None:
-        term = self.value(fold.args[0])
-        self.line(f"{total} = {operation(fold.attr, fold.dtype, [total, term])};")
+    def accumulate(self, total: str, reduction: Expr) -> None:
+        term = self.value(reduction.args[0])
+        self.line(f"{total} = {operation(reduction.attr, reduction.dtype, [total, term])};")
 
     def _iterate(self, expr: Expr) -> str:
         state = self.variable(expr.dtype, self.value(expr.args[0]))
@@ -224,6 +240,10 @@ class CudaFunction:
             self.bind(counters[0], at)
             with self._loops(counters[1:]):
                 yield
+
+
+def template_arguments(*constants: object) -> str:
+    return ", ".join(str(x).lower() if isinstance(x, bool) else str(x) for x in constants)
 
 
 def certain_parts(expr: Expr) -> list[Expr]:
@@ -245,7 +265,7 @@ def certainly_computed(roots: Sequence[Expr]) -> list[Expr]:
 
 
 def counters_of(expr: Expr) -> Counters:
-    """The counters that a fold or an iterate binds."""
+    """The counters that a reduction or an iterate binds."""
     return tuple(dim for dim in expr.dims if isinstance(dim, Sym))
 
 

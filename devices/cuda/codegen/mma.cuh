@@ -1,6 +1,6 @@
 // Tensor cores and staged copies, alike on every architecture. `ARCH` is defined before.
 //
-// A warp's `Kind::mma` adds to 16 x 8 sums the products of 16 rows and 8 columns of 32 bytes each.
+// A warp's `Mma::mma` adds to 16 x 8 sums the products of 16 rows and 8 columns of 32 bytes each.
 // With g = lane / 4 and t = lane % 4, and counting words of 4 bytes along the terms, a lane holds:
 //   a.at[0..3]  word t of rows g and g + 8, and then word t + 4 of the same two
 //   b0, b1      words t and t + 4 of column g

@@ -1,8 +1,9 @@
 """Collects the functions, the steps and the scratch memory of one kernel."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -10,10 +11,10 @@ from devices.cuda.codegen.code import (
     FAULT,
     PLAIN,
     SCRATCH,
+    Algorithm,
     Code,
     KernelStep,
     Pointer,
-    Route,
     Step,
     Unit,
 )
@@ -36,24 +37,10 @@ from devices.kernel.symbolic import (
     total,
 )
 
+THREADS = 256
 _ALIGNMENT = 256
 # This allows 128 registers a thread. Left to itself, the compiler spills to fit more threads.
 _RESIDENT_THREADS = 512
-
-
-@dataclass
-class _Source:
-    headers: dict[str, None] = field(default_factory=lambda: {"scalars": None, "ptx": None})
-    functions: dict[str, str] = field(default_factory=dict)
-    live: dict[str, str] = field(default_factory=dict)
-
-    def unit(self, arch: int) -> Unit:
-        known = f"#define ARCH {arch}\n" if "mma" in self.headers else ""
-        usual, live = (
-            known + "\n".join([*map(_header, self.headers), *texts.values()])
-            for texts in (self.functions, self.live)
-        )
-        return Unit(usual, tuple(self.functions), Unit(live, tuple(self.functions)))
 
 
 class Module:
@@ -63,28 +50,28 @@ class Module:
         self.kernel, self.precision, self.arch = kernel, precision, arch
         self.dtypes = list(kernel.buffers)
         self._pointers = [Pointer(slot) for slot in range(len(kernel.buffers))]
-        self._scratch: Dim = 0
-        self._source = _Source()
-        self._sources = [self._source]
-        self._steps: list[Step] = []
-        self._routes: list[Route] = []
+        self._algorithms: list[Algorithm] = []
         self._most_scratch: Dim = 0
+        self._numbers = itertools.count()
 
     @contextmanager
-    def candidate(self, name: str, usable: Dim = 1, preferred: Dim = 1) -> Iterator[None]:
-        """What is defined and run inside is one `Route`, with its own unit and scratch memory.
+    def algorithm(self, name: str, usable: Dim = 1, preferred: Dim = 1) -> Iterator[None]:
+        """What is defined and run inside is one `Algorithm`, with its own unit and scratch memory.
 
-        A kernel has all its steps in candidates, the last being PLAIN, or else has none in any.
+        The last must be PLAIN.
         """
-        self._source, self._scratch = _Source(), 0
-        self._sources.append(self._source)
+        self._headers = ["scalars", "ptx"]
+        # The text of each function, in its usual form and in its dynamic one.
+        self._functions: tuple[list[str], list[str]] = [], []
+        self._steps: list[Step] = []
+        self._scratch: Dim = 0
         yield
-        if usable != 0:
-            self._routes.append(Route(name, usable, preferred, tuple(self._steps)))
-            self._most_scratch = larger(self._most_scratch, self._scratch * usable)
-        else:
-            self._sources.pop()
-        self._steps = []
+        arch = [f"#define ARCH {self.arch}"] * ("mma" in self._headers)
+        headers = [*arch, *map(_header, dict.fromkeys(self._headers))]
+        unit = Unit(*("\n".join(headers + functions) for functions in self._functions))
+        steps = (replace(s, unit=unit) if isinstance(s, KernelStep) else s for s in self._steps)
+        self._algorithms.append(Algorithm(name, usable, preferred, tuple(steps)))
+        self._most_scratch = larger(self._most_scratch, self._scratch * usable)
 
     def temporary(self, dtype: DType, count: Dim) -> int:
         """A new slot, for `count` elements of scratch memory."""
@@ -97,16 +84,16 @@ class Module:
         base, offset = self._pointers[slot]
         return Pointer(base, offset + element * self.dtypes[slot].itemsize)
 
-    def include(self, header: str) -> None:
-        self._source.headers[header] = None
+    def include(self, *headers: str) -> None:
+        self._headers += headers
 
     def define(
         self,
         label: str,
         function: CudaFunction,
         blocks: Dim,
-        threads: Dim,
-        most_threads: int,
+        threads: Dim = THREADS,
+        most_threads: int = THREADS,
         *,
         shared: int = 0,
         resident: int | None = None,
@@ -115,13 +102,12 @@ class Module:
 
         It has `shared` bytes of dynamic shared memory, and registers for `resident` blocks at once.
         """
-        number = sum(len(source.functions) for source in self._sources)
-        name = f"{label}{number}_{self.kernel.digest[:9]}"
+        name = f"{label}{next(self._numbers)}_{self.kernel.digest[:9]}"
         slots = sorted(function.slots)
         # Only in a kernel of plain loops may a stored buffer share memory with another.
         qualifier = "" if isinstance(self.kernel.body, Loops) else " __restrict__"
         arguments = [
-            f"{'' if slot in function.stored else 'const '}{c_type(self.dtypes[slot])}*"
+            f"{'' if function.slots[slot] else 'const '}{c_type(self.dtypes[slot])}*"
             f"{qualifier} b{slot}"
             for slot in slots
         ]
@@ -136,38 +122,42 @@ class Module:
             signature = f"{name}({', '.join([*arguments, *parameters])}) {{"
             return "\n".join([bounds, signature, *opening, *function.lines, "}\n"])
 
-        self._source.functions[name] = text(
-            [f"long long {size}_" for size in sizes],
-            [f"  const idx {size} = {size}_;" for size in sizes],
-        )
-        self._source.live[name] = text(
-            ["const long long* __restrict__ live"], _read_row(sizes, [slots[n] for n in shifted])
-        )
-        reaches = tuple({_reach(index): 0 for index in function.indexes})
+        usual, dynamic = self._functions
+        narrowed = [f"  const idx {size} = {size}_;" for size in sizes]
+        usual.append(text([f"long long {size}_" for size in sizes], narrowed))
+        from_table = _read_row(sizes, [slots[n] for n in shifted])
+        dynamic.append(text(["const long long* __restrict__ table"], from_table))
+        index_bounds = tuple({_index_bound(index): 0 for index in function.indexes})
         values = tuple(function.parameters)
-        return KernelStep(1, name, blocks, threads, pointers, values, reaches, shared, shifted)
+        return KernelStep(1, name, blocks, threads, pointers, values, index_bounds, shared, shifted)
+
+    @contextmanager
+    def each(self, label: str, counters: Counters, enabled: Dim = 1) -> Iterator[CudaFunction]:
+        """Defines and runs a function with a thread for each value of the counters."""
+        function, size = CudaFunction(), count(counters) * enabled
+        function.line(f"if (thread_index() >= {function.dim(size)}) return;")
+        function.locate(function.let("idx", "thread_index()"), counters)
+        yield function
+        self.run(self.define(label, function, ceil_div(size, THREADS)))
 
     def run(self, step: Step, enabled: Dim = 1) -> None:
         if enabled != 0:
             self._steps.append(replace(step, enabled=enabled))
 
     def code(self) -> Code:
-        units = [source.unit(self.arch) for source in self._sources if source.functions]
-        if self._routes:
-            assert not self._steps and self._routes[-1].name == PLAIN
-            return Code(units, self._routes, self.kernel.sizes, self._most_scratch)
-        only = Route(PLAIN, 1, 1, tuple(self._steps))
-        return Code(units, [only], self.kernel.sizes, self._scratch)
+        assert self._algorithms[-1].name == PLAIN
+        usable = [algorithm for algorithm in self._algorithms if algorithm.usable != 0]
+        return Code(usable, self.kernel.sizes, self._most_scratch)
 
 
-def given(step: KernelStep, values: Mapping[Sym, Dim]) -> KernelStep:
+def with_sizes(step: KernelStep, values: Mapping[Sym, Dim]) -> KernelStep:
     """The step, with values for symbols that its function has beside the kernel's sizes."""
     return replace(
         step,
         blocks=substitute(step.blocks, values),
         threads=substitute(step.threads, values),
         values=tuple(substitute(value, values) for value in step.values),
-        reach=tuple(substitute(reach, values) for reach in step.reach),
+        index_bounds=tuple(substitute(index_bounds, values) for index_bounds in step.index_bounds),
     )
 
 
@@ -181,11 +171,11 @@ def position_of(counters: Counters) -> Dim:
 
 
 def _read_row(sizes: list[str], shifted: list[int]) -> list[str]:
-    """How a live function starts. Its grid may have blocks to spare, so none may read gridDim."""
-    lines = ["  if (blockIdx.x >= live[0]) return;"]
-    lines += [f"  const idx {size} = live[{n}];" for n, size in enumerate(sizes, 1)]
+    """How a dynamic function starts. Its grid may have spare blocks, so none may read gridDim."""
+    lines = ["  if (blockIdx.x >= table[0]) return;"]
+    lines += [f"  const idx {size} = table[{n}];" for n, size in enumerate(sizes, 1)]
     return lines + [
-        f"  b{slot} += live[{n}] / sizeof(*b{slot});" for n, slot in enumerate(shifted, len(lines))
+        f"  b{slot} += table[{n}] / sizeof(*b{slot});" for n, slot in enumerate(shifted, len(lines))
     ]
 
 
@@ -195,21 +185,23 @@ def _header(name: str) -> str:
 
 
 @lru_cache(maxsize=1 << 14)
-def _reach(x: Dim) -> Dim:
+def _index_bound(x: Dim) -> Dim:
     """A bound, in sizes alone, on the magnitude of `x` and of every partial sum of its terms."""
     if not isinstance(x, Sym):
         return abs(x)
     if x.op == "sum":
-        return total(product((abs(scale), *map(_reach, part))) for part, scale in terms(x).items())
+        return total(
+            product((abs(scale), *map(_index_bound, part))) for part, scale in terms(x).items()
+        )
     if not x.varies:
         return larger(x, -x) if x.signed else x
     if x.op in ("var", "data"):
-        return _reach(x.extent)
+        return _index_bound(x.extent)
     if x.op in CONDITIONS:
         return 1
     a, b = x.args
     if x.op == "div":
         fixed = not (isinstance(b, Sym) and b.varies) and nonnegative(b)
-        return _reach(a) // b + 1 if fixed else _reach(a)
+        return _index_bound(a) // b + 1 if fixed else _index_bound(a)
     tighter = smaller if x.op == "min" and nonnegative(a) and nonnegative(b) else larger
-    return tighter(_reach(a), _reach(b))
+    return tighter(_index_bound(a), _index_bound(b))

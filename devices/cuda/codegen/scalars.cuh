@@ -40,7 +40,7 @@ template <class T> INLINE T quotient(T a, T b) {
   return b == 0 ? T(0) : is_minus_one(b) ? T(0 - u64(a)) : T(a / b);
 }
 
-template <class T> INLINE T leftover(T a, T b) {
+template <class T> INLINE T remainder_of(T a, T b) {
   return b == 0 || is_minus_one(b) ? T(0) : T(a % b);
 }
 

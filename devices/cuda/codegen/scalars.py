@@ -18,7 +18,7 @@ _FLOAT_FUNCTIONS |= {"abs": "fabs", "round": "rint", "rem": "fmod"}
 _EXTREMES = {"min": "least", "max": "greatest"}
 _INTEGER_FUNCTIONS = {
     "div": "quotient",
-    "rem": "leftover",
+    "rem": "remainder_of",
     "pow": "power",
     "shl": "shift_left",
     "shr": "shift_right",

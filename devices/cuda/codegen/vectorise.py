@@ -59,7 +59,7 @@ class Packs:
                 whole = f"*reinterpret_cast<const Pack<{c_type(load.dtype)}>*>({address})"
                 text = f"{aligned} ? {whole} : {text}"
             loaded[load] = function.let("auto", text)
-        places = [function.element(store.slot, store.offset) for store in self._packed]
+        places = [function.element(store.slot, store.offset, True) for store in self._packed]
         results = [function.name() for _ in self._packed]
         for store, name in zip(self._packed, results):
             function.line(f"Pack<{c_type(store.value.dtype)}> {name} = {{}};")
@@ -72,12 +72,11 @@ class Packs:
             for store, name in zip(self._packed, results):
                 function.line(f"{name}.at[{n}] = {function.value(store.value)};")
             function.store([store for store in self._stores if store not in self._packed])
-        for store, place, name in zip(self._packed, places, results):
-            function.stored.add(store.slot)
+        for place, name in zip(places, results):
             function.line(f"store_pack(&{place}, {name}, {filled});")
 
 
-class Sweep:
+class VectorLoop:
     """Shares out the values of some counters, in packs where memory is contiguous."""
 
     def __init__(
@@ -104,7 +103,7 @@ class Sweep:
         at, end = function.name("p"), function.dim(self.steps)
         opening = f"for (idx {at} = {start}; {at} < {end}; {at} += {step})"
         with function.block(opening if step else f"if (const idx {at} = {start}; {at} < {end})"):
-            function.group_fold = None
+            function.group_reduce = None
             if self._packs:
                 outer, pack = function.split(at, self._in_a_row) if self._outer else (at, at)
                 function.locate(outer, self._outer)

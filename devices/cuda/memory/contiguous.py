@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 
 from devices.cuda.memory.queue import Queue
 from devices.cuda.memory.tensor import Block, CudaTensor
-from devices.cuda.target import compiler_options
 from memory import PooledAllocator
 
 _THREADS = 256
@@ -30,13 +28,12 @@ class _Copy(Block):
     original: CudaTensor
 
 
-class Gatherer:
+class ContiguousCopier:
     """An array is adopted before any model is known, so this has a pool of its own."""
 
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
         self._pool = PooledAllocator(queue.memory, idle_limit=_IDLE_BYTES)
-        self._function = cache(self._compile)
 
     def dense(self, tensor: CudaTensor, strides: Sequence[int]) -> CudaTensor:
         """`tensor` has the address of the first element, and `strides` count bytes."""
@@ -48,21 +45,15 @@ class Gatherer:
         block = _Copy(queue, self._pool, tensor.nbytes)
         block.original, count = tensor, tensor.nbytes // word
         arguments = [block.address, tensor.address, count, *numbers]
-        function = self._function(word, len(numbers) // 2)
+        function = queue.gpu.compile(_source(word, len(numbers) // 2), "gather")
         queue.gpu.launch(function, -(-count // _THREADS), _THREADS, arguments, queue.stream)
-        return CudaTensor(tensor.device, block, block.address, tensor.dtype, tensor.shape)
+        return block.view(tensor.dtype, tensor.shape)
 
     def trim(self) -> None:
         self._pool.trim()
 
-    def _compile(self, word: int, rank: int) -> int:
-        source = _SOURCE.format(
-            word=_WORDS[word],
-            parameters="".join(f", long long size{n}, long long step{n}" for n in range(rank)),
-            axes="".join(
-                f"  from += rest % size{n} * step{n}, rest /= size{n};\n" for n in range(rank)
-            ),
-        )
-        gpu = self._queue.gpu
-        cubin, _ = gpu.libraries.compile(source, compiler_options(gpu.arch))
-        return gpu.load(cubin, ["gather"])["gather"]
+
+def _source(word: int, rank: int) -> str:
+    sizes = "".join(f", long long size{n}, long long step{n}" for n in range(rank))
+    axes = "".join(f"  from += rest % size{n} * step{n}, rest /= size{n};\n" for n in range(rank))
+    return _SOURCE.format(word=_WORDS[word], parameters=sizes, axes=axes)

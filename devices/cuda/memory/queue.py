@@ -5,6 +5,7 @@ A freed block can therefore be handed out again at once: its next use is queued 
 """
 
 import ctypes
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -22,13 +23,15 @@ from devices.tensor import Storage
 from memory import Allocator, NaiveAllocator, OutOfMemoryError, PooledAllocator
 
 #: Exported blocks wait, until they are this many or this large, to share one synchronisation.
-MOST_RETURNED_BLOCKS, MOST_RETURNED_BYTES = 16, 64 << 20
+MOST_DEFERRED_BLOCKS, MOST_DEFERRED_BYTES = 16, 64 << 20
 # Larger copies go through the driver's own staging, so that pinned memory stays bounded.
 _LARGEST_STAGED = 64 << 20
 _MOST_STAGED_BYTES, _MOST_STAGED_BLOCKS = 128 << 20, 4096
 # Pinning is slow, and unpinning waits for the GPU. So that an input which grows at each step seldom
 # needs either, blocks up to this size come in powers of two.
 _LARGEST_ROUNDED = 1 << 20
+# Short work is repeated in a graph until it takes this long, so that launching it is not timed.
+_SECONDS_TO_FILL, _MOST_REPEATS, _ROUNDS = 1e-3, 16, 3
 
 
 class Memory:
@@ -74,7 +77,7 @@ class Queue:
         self._pinned_for_good = NaiveAllocator(pinned)
         self._lock = threading.RLock()
         self._stream = 0
-        self._returned: deque[tuple[Allocator, int, int]] = deque()
+        self._deferred: deque[tuple[Allocator, int, int]] = deque()
         self._is_overdue = False
         # Pinned blocks that queued copies still use.
         self._staged: list[Storage] = []
@@ -110,11 +113,11 @@ class Queue:
         self.gpu.synchronize(self.stream)
         staged.clear()
 
-    def follow(self, stream: int, gpu: Gpu | None = None) -> None:
+    def wait_for(self, stream: int, gpu: Gpu | None = None) -> None:
         """Makes our later work wait for the work so far of a stream, by default of this GPU."""
         self.gpu.wait(self.stream, (gpu or self.gpu).record(stream))
 
-    def lead(self, stream: int) -> None:
+    def signal(self, stream: int) -> None:
         """Makes the later work of another stream of this GPU wait for ours so far."""
         self.gpu.wait(stream, self.gpu.record(self.stream))
 
@@ -144,13 +147,13 @@ class Queue:
         if nbytes and other is not self:
             self.gpu.reach(other.gpu)
             other.gpu.reach(self.gpu)
-            self.follow(other.stream, other.gpu)
+            self.wait_for(other.stream, other.gpu)
             self.gpu.copy(target, source, nbytes, self.stream)
-            other.follow(self.stream, self.gpu)
+            other.wait_for(self.stream, self.gpu)
         elif nbytes:
             self.gpu.copy(target, source, nbytes, self.stream)
 
-    def capture(self, work: Callable[[int], None]) -> int:
+    def capture(self, work: Callable[[int], object]) -> int:
         """The graph of what `work` puts on the stream that it is given."""
         with self.lock:
             stream = self._capture_stream
@@ -161,28 +164,47 @@ class Queue:
                 self._capturing.discard(self)
                 self._run_disposals()
 
+    def time(self, work: Callable[[int], object], to_beat: float = math.inf) -> float:
+        """The seconds that the GPU takes over what `work` puts on the stream that it is given.
+
+        The work must have run before. It is timed just once if it is far slower than `to_beat`.
+        """
+        once = self.gpu.time(self.stream, partial(work, self.stream))
+        if once > max(2 * to_beat, _SECONDS_TO_FILL):
+            return once
+        repeats = int(min(max(_SECONDS_TO_FILL / max(once, 1e-9), 1), _MOST_REPEATS))
+        try:
+            graph = self.capture(lambda stream: [work(stream) for _ in range(repeats)])
+        except DeviceError:
+            return once
+        try:
+            replay = partial(self.gpu.replay, graph, self.stream)
+            return min(self.gpu.time(self.stream, replay) for _ in range(_ROUNDS)) / repeats
+        finally:
+            self.gpu.destroy_graph(graph)
+
     def dispose(self, release: Callable[[], None]) -> None:
         """For finalisers, which may run amid a capture, or in a child that owns nothing here."""
         self._disposals.append((self.gpu, release))
         self._run_disposals()
 
-    def take_back(self, allocator: Allocator, address: int, nbytes: int) -> None:
+    def defer_free(self, allocator: Allocator, address: int, nbytes: int) -> None:
         """For finalisers: notes a block that other libraries' streams may still be reading."""
-        self._returned.append((allocator, address, nbytes))
+        self._deferred.append((allocator, address, nbytes))
         self._is_overdue |= not allocator.caches
 
-    def hasten(self) -> None:
+    def expedite_frees(self) -> None:
         """For finalisers: has the next `reclaim` leave no block waiting."""
-        self._is_overdue = bool(self._returned)
+        self._is_overdue = bool(self._deferred)
 
     def reclaim(self, everything: bool = False) -> bool:
-        """Frees the blocks of `take_back` if they are due, and says whether it did."""
-        if not self._returned:
+        """Frees the blocks of `defer_free` if they are due, and says whether it did."""
+        if not self._deferred:
             return False
         with self.lock:
-            blocks = list(self._returned.copy())
+            blocks = list(self._deferred.copy())
             nbytes = sum(size for *_, size in blocks)
-            is_due = len(blocks) >= MOST_RETURNED_BLOCKS or nbytes >= MOST_RETURNED_BYTES
+            is_due = len(blocks) >= MOST_DEFERRED_BLOCKS or nbytes >= MOST_DEFERRED_BYTES
             if not (everything or is_due or self._is_overdue):
                 return False
             try:
@@ -192,7 +214,7 @@ class Queue:
                 return False
             self._is_overdue = False
             for _ in blocks:
-                self._returned.popleft()
+                self._deferred.popleft()
         for allocator, address, _ in blocks:
             allocator.free(address)
         return True

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from devices.cuda.bindings import LEGACY_STREAM
 from devices.cuda.memory.queue import Queue
 from devices.kernel.dtypes import BF16, U16, Array, DType
 from devices.tensor import Storage, Tensor
-from memory import Allocator
+from memory import Allocator, NaiveAllocator
 
 _DLPACK_CUDA, _DLPACK_BFLOAT = 2, 4
 _DLPACK_NO_WAIT = -1
@@ -29,15 +29,18 @@ class Block(Storage):
         self.queue, self.exported = queue, False
         super().__init__(allocator, nbytes)
 
+    def view(self, dtype: DType, shape: tuple[int, ...], offset: int = 0) -> "CudaTensor":
+        return CudaTensor(self.queue.name, self, self.address + offset, dtype, shape)
+
     def __del__(self) -> None:
         if self.exported:
-            self.queue.take_back(self.allocator, self.address, self.nbytes)
+            self.queue.defer_free(self.allocator, self.address, self.nbytes)
         else:
             super().__del__()
 
 
-class Buffer(Block):
-    """A stream's, which stays where it is from step to step."""
+class StateBuffer(Block):
+    """Holds state, such as a KV cache, which stays at one address from step to step."""
 
     __slots__ = ()
 
@@ -111,7 +114,7 @@ class CudaTensor(Tensor):
         if self.dtype == BF16:
             header.code = _DLPACK_BFLOAT
         if stream != _DLPACK_NO_WAIT:
-            self.base.queue.lead(stream or LEGACY_STREAM)
+            self.base.queue.signal(stream or LEGACY_STREAM)
         self.base.exported = True
         return capsule
 
@@ -140,17 +143,21 @@ def _header_of(capsule: object) -> _DLTensor:
     return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
-class Adopted(NamedTuple):
-    """`strides` count bytes, and are None if the array is C-contiguous, as `tensor` claims."""
+#: A tensor, and its strides in bytes. They are None if it is C-contiguous, as the tensor claims.
+Adopted: TypeAlias = tuple[CudaTensor, Sequence[int] | None]
 
-    tensor: CudaTensor
-    strides: Sequence[int] | None = None
+
+def upload(queue: Queue, array: Array) -> CudaTensor:
+    """A copy in memory that belongs to no model."""
+    block = Block(queue, NaiveAllocator(queue.memory), array.nbytes)
+    queue.upload(block.address, array)
+    return block.view(array.dtype, array.shape)
 
 
 def adopt(array: Any, queues: Sequence[Queue]) -> Adopted:
     """A view of another library's GPU array. Our later work waits for the work that writes it."""
     if isinstance(array, CudaTensor):
-        return Adopted(array)
+        return array, None
     if hasattr(array, "__dlpack_device__"):
         return _from_dlpack(array, _queue_of(array.__dlpack_device__()[1], queues))
     return _from_interface(array, queues)
@@ -186,7 +193,7 @@ def _from_interface(array: Any, queues: Sequence[Queue]) -> Adopted:
     view = _view(Borrowed(queue, array), address, dtype, shape, interface.get("strides"))
     # Before version 3 there was no such key, and producers used the default stream.
     if (writer := interface.get("stream", LEGACY_STREAM)) is not None:
-        queue.follow(writer)
+        queue.wait_for(writer)
     return view
 
 
@@ -209,5 +216,5 @@ def _view(
     if strides is not None and all(shape):
         for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
             if size > 1 and stride != math.prod(shape[axis + 1 :]) * dtype.itemsize:
-                return Adopted(tensor, strides)
-    return Adopted(tensor)
+                return tensor, strides
+    return tensor, None

@@ -1,4 +1,4 @@
-"""Sends weights that live in host memory to the GPU, while it works on the launches before."""
+"""Sends weights that live in host memory to the GPU, while it works on earlier launches."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from devices.cuda.memory.queue import Queue
 from devices.segment import Fetch
 
 
-class Fetcher:
+class Prefetcher:
     """For one run. `constants` are in pinned memory, and temps lie at `offsets` from `start`."""
 
     def __init__(
@@ -30,7 +30,7 @@ class Fetcher:
         """Starts the copies whose temps are now free, and has the step wait for its own."""
         queue, gpu = self._queue, self._queue.gpu
         if step in self._starting:
-            queue.lead(queue.second_stream)
+            queue.signal(queue.second_stream)
             for fetch in self._starting[step]:
                 source, target = self._constants[fetch.constant], self._offsets[fetch.temp]
                 gpu.copy(self._start + target, source.address, source.nbytes, queue.second_stream)
@@ -44,7 +44,7 @@ class Fetcher:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         """After an error, no copy may outlive the workspace."""
         if error is not None and self._starting:
-            self._queue.follow(self._queue.second_stream)
+            self._queue.wait_for(self._queue.second_stream)
             while self._events:
                 for event in self._events.popitem()[1]:
                     self._queue.gpu.wait(self._queue.stream, event)

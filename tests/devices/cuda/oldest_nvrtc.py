@@ -11,8 +11,9 @@ import pytest
 
 import engine
 from devices import cuda
-from devices.cuda.bindings import Libraries
-from devices.cuda.target import OLDEST_ARCH, CudaTarget, compiler_options
+from devices.cuda.bindings import Libraries, compiler_options
+from devices.cuda.codegen import Unit
+from devices.cuda.target import OLDEST_ARCH, CudaTarget
 from engine.tools.doctor.samples import FAMILIES
 
 PACKAGE = Path(cuda.__file__).parent
@@ -23,6 +24,10 @@ def test_the_compiler_is_at_a_lower_bound(pytestconfig):
     (major, minor), _ = Libraries().compiler()
     (bound,) = (x for x in project["optional-dependencies"][f"cuda{major}"] if "nvrtc" in x)
     assert f">={major}.{minor}." in bound
+
+
+def labels_of(unit):
+    return re.findall(r"__launch_bounds__.*\n([a-z]+)", unit.source)
 
 
 def units(arch, monkeypatch):
@@ -37,8 +42,7 @@ def units(arch, monkeypatch):
             for unit in executable.target(device).code(kernel).units:
                 kernels = unit.source.split("__global__", 1)[1]
                 templates = re.findall(r"\b(\w+<(?:F16|BF16|TF32|Bytes)?)", kernels)
-                labels = (re.match("[a-z]+", name)[0] for name in unit.functions)
-                found.setdefault(frozenset((*templates, *labels)), unit)
+                found.setdefault(frozenset((*templates, *labels_of(unit))), unit)
     return list(found.values())
 
 
@@ -46,11 +50,11 @@ def units(arch, monkeypatch):
 @pytest.mark.parametrize(("arch", "is_usual"), [("sm_90", True), (f"sm_{OLDEST_ARCH}", False)])
 def test_generated_kernels(arch, is_usual, monkeypatch):
     libraries, found = Libraries(), units(arch, monkeypatch)
-    texts = [unit.text(wide=False) if is_usual else unit.live.text(wide=True) for unit in found]
+    texts = [unit.text(False) if is_usual else Unit(unit.dynamic).text(True) for unit in found]
     for header in PACKAGE.rglob("*.cuh"):
         assert any(header.read_text() in text for text in texts), f"no sample needs {header.name}"
     generators = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
-    labels = set(re.findall(r"\.(?:define|run|launch)\(\s*\"([a-z]+)\"", generators))
-    assert labels == {re.match("[a-z]+", name)[0] for unit in found for name in unit.functions}
+    labels = set(re.findall(r"\.(?:define|run|each)\(\s*\"([a-z]+)\"", generators))
+    assert labels == {label for unit in found for label in labels_of(unit)}
     for text in texts:
         libraries.compile(text, compiler_options(arch))

@@ -14,8 +14,7 @@ from packaging.requirements import Requirement
 
 import engine
 from devices import DeviceError, get_device
-from devices.cuda.bindings import Gemm, Layout, Libraries, Refused
-from devices.cuda.target import compiler_options
+from devices.cuda.bindings import Gemm, Layout, Libraries, Refused, compiler_options
 from devices.kernel.dtypes import BF16, F16, F32, I8, I32
 from devices.registry import adopt, get_backend, survey
 from tests.cuda_emulator import bindings, blas, real_compiler
@@ -45,7 +44,7 @@ def product(x, w, result, **changes):
     context, device = open_context(), get_device("cuda:0")
     (m, k), n = x.shape, len(w)
     layouts = Layout(k, n, k, 0), Layout(k, m, k, 0), Layout(n, m, n, 0)
-    gemm = Gemm(*layouts, 1, True, False, False, False, "fp32", x.dtype, result)
+    gemm = Gemm(*layouts, 1, True, False, False, "fp32", x.dtype, result)
     tensors = [context.receive(w), context.receive(x), *[context.empty(result, (m, n))] * 3]
     addresses = [tensor.address for tensor in tensors]
     device.gpu.gemm(gemm._replace(**changes), addresses, device.queue.stream)

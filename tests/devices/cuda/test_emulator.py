@@ -29,7 +29,7 @@ def emulator():
 def launch(source, threads, *arguments):
     device = get_device("cuda:0")
     name = re.search(r"(\w+)\([^()]*\) {", source[source.index("__global__") :])[1]
-    function = device.gpu.load(source.encode(), [name])[name]
+    function = device.gpu.load(source, source.encode, name)
     device.gpu.launch(function, 1, threads, arguments, device.queue.stream)
     device.queue.synchronize()
 

@@ -1,4 +1,4 @@
-"""The checks of the seam, and the measurement of a GPU's ceiling."""
+"""The checks of the bindings, and the measurement of a GPU's ceiling."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from tests import cuda_emulator
 from tests.cuda_emulator import blas
 
 
-def test_the_checks_pass_and_make_every_call_of_the_seam(gpu, monkeypatch):
+def test_the_checks_pass_and_make_every_call_of_the_bindings(gpu, monkeypatch):
     def spy(name, method):
         return lambda *arguments, **keywords: (
             uncalled.discard(name) or method(*arguments, **keywords)
@@ -55,9 +55,9 @@ def test_the_ceiling_grows_its_work_until_it_is_long_enough_or_does_not_fit(emul
     small = device.ceiling(None)
     assert small.rates == pytest.approx(dict.fromkeys(("fp32", "bf16", "int8"), 2 * 128**3 / 1e-3))
     assert small.bytes_per_second == pytest.approx((128 << 10) / 1e-3)
-    # Three rounds of five calls, each of which really moves what it is credited with.
+    # A warm-up, a first timing and three replays each really move what they are credited with.
     matrices = 128**2 * (3 * 4 + 3 * 2 + 2 + 4)
-    assert emulator.counts["bytes_moved"] == 15 * ((128 << 10) + matrices)
+    assert emulator.counts["bytes_moved"] == 5 * ((128 << 10) + matrices)
 
     emulator.duration = lambda what: 1.0 if "GEMM" in what else 0.1
     emulator.capacity = emulator.used[0] + (1 << 20)

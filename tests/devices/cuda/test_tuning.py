@@ -52,19 +52,17 @@ def plant(monkeypatch, **changes):
 
     def generate(*arguments):
         code = codegen.generate(*arguments)
-        if len(code.routes) == 1:
+        if len(code.algorithms) == 1:
             return code
-        plain, units, routes = code.routes[-1], [], []
+        plain, planted = code.algorithms[PLAIN], []
         (step,) = plain.steps
         for name, change in changes.items():
             function = f"{name}_{step.function}"
-            source = code.unit(step.function).source.replace(step.function, function)
-            source, planted = change(source, replace(step, function=function))
-            units.append(Unit(source, (function,)))
-            routes.append(replace(plain, name=name, steps=(planted,), preferred=name != "broken"))
-        return Code(
-            [*units, *code.units], [*routes, *code.routes], arguments[0].sizes, code.scratch
-        )
+            source = step.unit.source.replace(step.function, function)
+            source, changed = change(source, replace(step, function=function))
+            steps = (replace(changed, unit=Unit(source)),)
+            planted.append(replace(plain, name=name, steps=steps, preferred=name != "broken"))
+        return Code([*planted, *code.algorithms.values()], arguments[0].sizes, code.scratch)
 
     monkeypatch.setattr(target, "generate", generate)
 
@@ -105,7 +103,7 @@ def test_wrong_and_refused_candidates_are_dropped(load, monkeypatch, caplog):
         assert caplog.messages == lines
 
 
-def test_a_refused_fixed_choice_gives_way_without_tuning(load, monkeypatch, caplog):
+def test_a_refused_default_gives_way_without_tuning(load, monkeypatch, caplog):
     plant(monkeypatch, greedy=greedy)
     with cuda_emulator.install(), caplog.at_level(logging.WARNING):
         check(model := load(tune=False))
@@ -136,9 +134,9 @@ def test_a_candidate_that_breaks_the_gpu_is_not_tried_again(load, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("quickest", "winner"), [("algorithm 2", "cublaslt #3"), ("right", "right"), ("tile", "right")]
+    ("quickest", "winner"), [("algorithm 2", "cublaslt #3"), ("right", "right"), ("simt", "right")]
 )
-def test_the_quickest_wins_and_the_fixed_choice_wins_a_tie(load, monkeypatch, quickest, winner):
+def test_the_quickest_wins_and_the_default_wins_a_tie(load, monkeypatch, quickest, winner):
     plant(monkeypatch, right=right)
     with cuda_emulator.install() as emulator:
         favour(emulator, quickest)
@@ -174,7 +172,7 @@ def test_findings_are_kept_by_gpu_driver_and_class_of_size(load):
         assert trials(emulator, load())
 
 
-def test_past_its_budget_a_model_takes_the_fixed_choice(load, monkeypatch):
+def test_past_its_budget_a_model_takes_the_default(load, monkeypatch):
     monkeypatch.setattr(tuning, "BUDGET", 1e-9)
     with cuda_emulator.install() as emulator:
         for _ in range(2):  # The next load goes on from there.
@@ -216,7 +214,7 @@ def test_the_profile_names_the_winner_and_its_margin(tmp_path, monkeypatch):
         return done.stdout
 
     with cuda_emulator.install() as emulator:
-        emulator.duration = lambda what: 4.0 if "right" in what else 5.0 if "tile" in what else 9.0
+        emulator.duration = lambda what: 4.0 if "right" in what else 5.0 if "simt" in what else 9.0
         assert "right (not timed)" in profile("--no-tune")
         assert f"right (1.25x {PLAIN})" in profile("--tune")
         (product,) = (

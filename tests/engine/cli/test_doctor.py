@@ -1,6 +1,5 @@
 """`engine doctor`. Its checks run in another process, where `set_up` plants what a test needs."""
 
-import os
 import signal
 from functools import partial
 
@@ -66,12 +65,12 @@ def plant_faults(emulator):
 
     def built(source, *others):
         source = source.replace("erff(", "tanhf(")
-        if "vector0_" in source:
+        if "gemv0_" in source:
             source = source.replace("tanhf(", "sinf(")
         return build(source, *others)
 
     def launched(driver, function, *others):
-        if emulator.objects[function][1].name.startswith("rows"):
+        if emulator.objects[function][1].name.startswith("reduce"):
             signal.raise_signal(signal.SIGKILL)
         launch(driver, function, *others)
 
@@ -92,17 +91,16 @@ def test_each_fault_of_a_gpu_is_reported_and_the_rest_goes_on(examine):
     assert "CUDA driver 13.0, NVRTC" in "\n".join(lines) and after("ok capture and replay")
     assert after("FAILED maps and gathers").startswith("the output 'y' is off by")
     assert after("FAILED folds of rows").startswith("the process died (Killed")
-    assert after("WARNING products in fp32").startswith('dropped the candidate "vector')
+    assert after("WARNING products in fp32").startswith('dropped the candidate "gemv')
     # 2 * 80 * 64 * 72 operations in half a millisecond and in one, beside 2 * 128^3 in a half.
     assert after("product rows") == "float32 80 x 64 x 72 cublaslt 1.5 GOP/s 18%"
     assert after("float32 80 x 64 x 72 cublaslt") == "float32 80 x 64 x 72 plain 0.7 GOP/s 9%"
     assert lines[-2].endswith("2 failed, 1 warning")
 
 
-@pytest.mark.skipif(not os.environ.get("ENGINE_TEST_THOROUGH"), reason="it takes minutes")
 def test_every_check_of_an_emulated_gpu(examine):
     report = examine(emulated=True).json("doctor --device cuda")
     assert [check for check in report["checks"] if check["outcome"] != "ok"] == []
     assert {check["name"] for check in report["checks"]} > set(samples.FAMILIES)
     kinds = {(speed["product"], speed["code"].split()[0]) for speed in report["speeds"]}
-    assert kinds > {("float16", "mma"), ("float16", "cublaslt"), ("int4 weights", "vector")}
+    assert kinds > {("float16", "mma"), ("float16", "cublaslt"), ("int4 weights", "gemv")}

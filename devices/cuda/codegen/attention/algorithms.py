@@ -1,4 +1,4 @@
-"""Attention's candidates. The kernels are in headers; this fills in their operands.
+"""Attention's algorithms. The kernels are in headers; this fills in their operands.
 
 Query heads that share a key/value head arrive as more rows of one batch, so they share its reads.
 """
@@ -8,10 +8,9 @@ from functools import reduce
 
 from devices.cuda.codegen.attention.masks import bounds_of
 from devices.cuda.codegen.code import PLAIN
-from devices.cuda.codegen.elementwise.loops import THREADS
-from devices.cuda.codegen.function import CudaFunction
+from devices.cuda.codegen.function import CudaFunction, template_arguments
 from devices.cuda.codegen.halves import stored_bits
-from devices.cuda.codegen.module import Module, count
+from devices.cuda.codegen.module import Module, count, position_of
 from devices.cuda.codegen.vectorise import PACK, Packs, roots_of, starts_at_multiples
 from devices.kernel.dtypes import F32
 from devices.kernel.expr import Expr, Rewriter, index, result, walk
@@ -21,7 +20,6 @@ from devices.kernel.symbolic import (
     Sym,
     ceil_div,
     estimate,
-    flatten,
     larger,
     smaller,
     substitute,
@@ -39,75 +37,69 @@ _FLOATS_A_PART = 8
 def attention(module: Module, body: Attention) -> None:
     depth, width, queries = estimate(body.d.extent), estimate(body.e.extent), body.m.extent
     if width == 0:
-        return
-    bounds, kind = bounds_of(body.score, body.n), _tensor_kind(module, body)
+        with module.algorithm(PLAIN):
+            return
+    bounds, mma = bounds_of(body.score, body.n), _mma_type(module, body)
     if depth > 0 and (queries <= _MOST_FEW) != 0:
-        with module.candidate("few queries", queries <= _MOST_FEW, queries <= _FEW):
-            _few_queries(module, body)
-    for tile in _tiles(kind, depth, width, module.arch) if kind and depth > 0 else ():
+        with module.algorithm("decode", queries <= _MOST_FEW, queries <= _FEW):
+            _decode(module, body)
+    for tile in _tiles(mma, depth, width, module.arch) if mma and depth > 0 else ():
         usable = {16: queries <= 64, 64: 1, 128: queries > 64}[tile.rows]
         if usable != 0:
-            with module.candidate(f"flash {tile.rows}", usable, int(tile.rows == 64)):
+            with module.algorithm(f"flash {tile.rows}", usable, int(tile.rows == 64)):
                 _flash(module, body, tile)
     if bounds.starts or bounds.stops:
-        with module.candidate("visible keys"):
+        with module.algorithm("plain, bounded"):
             _plain(module, body, skips=True)
-    with module.candidate(PLAIN):
+    with module.algorithm(PLAIN):
         _plain(module, body, skips=False)
 
 
 def _plain(module: Module, body: Attention, skips: bool) -> None:
-    module.include("attention/online_softmax")
-    module.include("attention/plain")
+    module.include("attention/online_softmax", "attention/plain")
     depth, width = estimate(body.d.extent), estimate(body.e.extent)
     # Wide heads take fewer queries at a time, to stay within 48 KiB of shared memory.
     rows = 4 if max(depth, width) <= 128 else 2
     m, n, d, e = (body.m,), (body.n,), (body.d,), (body.e,)
     function, first, blocks = _start(body, rows * _WARPS)
-    for name, groups, operand in (
-        ("query", (m, d), body.query),
-        ("key", (n, d), body.key),
-        ("value", (n, e), body.value),
-    ):
-        with function.closure(name, *groups):
-            function.line(f"return {function.value(operand)};")
-    with function.closure("score", m, n, produced=F32):
-        function.line(f"return {function.value(body.score)};")
-    with function.closure("write", m, e, produced=F32):
-        function.store(body.stores)
+    function.reader("query", body.query, m, d)
+    function.reader("key", body.key, n, d)
+    function.reader("value", body.value, n, e)
+    function.reader("score", body.score, m, n, takes=F32)
+    function.writer(body.stores, m, e, takes=F32)
     queries, keys = function.dim(body.m.extent), function.dim(body.n.extent)
-    span = f"Span{{0, {keys}}}"
+    span = f"KeyRange{{0, {keys}}}"
     if skips:
         _define_visible(function, body)
-        span = f"seen_by<{rows * _WARPS}>({first}, {queries}, visible).by_some"
-    shape = _arguments(depth, width, rows, _WARPS, body.nan_to_zero)
+        span = f"visibility<{rows * _WARPS}>({first}, {queries}, visible).by_some"
+    shape = template_arguments(depth, width, rows, _WARPS, body.nan_to_zero)
     function.line(
         f"attend<{shape}>({first}, {queries}, {keys}, {span}, query, key, value, score, write);"
     )
     module.run(module.define("attention", function, blocks, 32 * _WARPS, 32 * _WARPS))
 
 
-def _few_queries(module: Module, body: Attention) -> None:
+def _decode(module: Module, body: Attention) -> None:
     depth, width = estimate(body.d.extent), estimate(body.e.extent)
     # With one new token, there are as many queries as heads that share their keys.
     fewest = substitute(body.m.extent, dict.fromkeys(symbols_of(body.m.extent), 1))
     fewest = max(estimate(fewest), 1)
     rows = -(-fewest // -(-fewest // 4))
     lanes = 1 << ((max(depth, width) - 1) // (2 * PACK)).bit_length()
-    kernel = _SplitKernel(module, body, rows, wanted_blocks=512)
+    kernel = _SplitKV(module, body, rows, wanted_blocks=512)
     module.include("attention/decode")
     # Many keys at a time keep many loads under way, but a bias or a scale takes registers too.
     loads = sum(part.op == "load" for part in walk(body.key, body.value))
     keys = 1 if loads > 4 else 2 if rows > 2 or loads > 2 else 4
-    shape = _arguments(depth, width, rows, keys, lanes, 32 * _WARPS)
-    kernel.run(f"attend_few<{shape}>", "query, key, value", 32 * _WARPS, resident=3)
+    shape = template_arguments(depth, width, rows, keys, lanes, 32 * _WARPS)
+    kernel.run(f"decode_attention<{shape}>", "query, key, value", 32 * _WARPS, resident=3)
 
 
 @dataclass(frozen=True)
 class _Tile:
-    """A block of flash.cuh. `kind` is one of mma.cuh's."""
+    """A block of flash.cuh. `mma` is its MMA type."""
 
-    kind: str
+    mma: str
     depth: int
     width: int
     warps: int
@@ -120,7 +112,7 @@ class _Tile:
 
     @property
     def items_a_chunk(self) -> int:
-        return 4 if self.kind == "TF32" else 8
+        return 4 if self.mma == "TF32" else 8
 
     @property
     def pitches(self) -> list[int]:
@@ -140,38 +132,37 @@ class _Tile:
         return self.strips * (self.keys + self.width) // 2
 
 
-def _tiles(kind: str, depth: int, width: int, arch: int) -> list[_Tile]:
+def _tiles(mma: str, depth: int, width: int, arch: int) -> list[_Tile]:
     """Each takes as many keys at a time as fit in the registers, and in any GPU of `arch`."""
     most_shared = (64 if arch < 80 else 99) << 10
     found = []
     for warps, strips in ((4, 1), (4, 2) if width <= 64 else (8, 1), (1, 1)):
-        tiles = [_Tile(kind, depth, width, warps, strips, keys) for keys in (64, 32, 16)]
+        tiles = [_Tile(mma, depth, width, warps, strips, keys) for keys in (64, 32, 16)]
         fitting = [tile for tile in tiles if tile.shared <= most_shared and tile.sums <= 136]
         # A lone warp has few loads under way, so many must share a multiprocessor.
         found += [tile for tile in fitting if tile.keys <= 32 * warps][:1]
     return found
 
 
-def _tensor_kind(module: Module, body: Attention) -> str | None:
+def _mma_type(module: Module, body: Attention) -> str | None:
     """That of the tensors, if they are all of 16 bits; or else what the precision allows."""
     stored = [
         {bits[0] for part in walk(operand) if row in part.vars and (bits := stored_bits(part))}
         for operand, row in ((body.query, body.d), (body.key, body.n), (body.value, body.n))
     ]
     allowed = {"fp16": "F16", "bf16": "BF16", "tf32": "TF32"}.get(module.precision)
-    kind = min(set.intersection(*stored), default=allowed)
-    return kind if module.arch >= 80 or kind == "F16" else None
+    mma = min(set.intersection(*stored), default=allowed)
+    return mma if module.arch >= 80 or mma == "F16" else None
 
 
 def _flash(module: Module, body: Attention, tile: _Tile) -> None:
     body = replace(body, score=Rewriter(change=_without_division).expr(body.score))
-    kernel = _SplitKernel(module, body, tile.rows, wanted_blocks=(1 << 14) // tile.rows)
-    module.include("mma")
-    module.include("attention/flash")
+    kernel = _SplitKV(module, body, tile.rows, wanted_blocks=(1 << 14) // tile.rows)
+    module.include("mma", "attention/flash")
     function, sources = kernel.function, []
     for name, operand, row, along in _operands(body):
-        kind, stored = stored_bits(operand) or ("TF32", operand)
-        copied = (kind, stored.op) == (tile.kind, "load")
+        mma, stored = stored_bits(operand) or ("TF32", operand)
+        copied = (mma, stored.op) == (tile.mma, "load")
         if copied and starts_at_multiples(stored.dims[0], along, tile.items_a_chunk):
             with function.closure(f"{name}_address", (row,), (along,)):
                 function.line(f"return &{function.element(stored.attr, stored.dims[0])};")
@@ -179,12 +170,12 @@ def _flash(module: Module, body: Attention, tile: _Tile) -> None:
         else:
             sources.append(f"source_of<false>({name}, 0)")
     is_masked = any(part.op == "load" and body.n in part.vars for part in walk(body.score))
-    shape = _arguments(
+    shape = template_arguments(
         tile.depth, tile.width, *tile.pitches, tile.warps, tile.strips, tile.keys, is_masked
     )
     threads = 32 * tile.warps
     resident = max((384 if tile.sums <= 64 else 256) // threads, 1)
-    kernel.run(f"flash<{tile.kind}, {shape}>", ", ".join(sources), threads, resident, tile.shared)
+    kernel.run(f"flash<{tile.mma}, {shape}>", ", ".join(sources), threads, resident, tile.shared)
 
 
 def _without_division(expr: Expr) -> Expr:
@@ -195,8 +186,8 @@ def _without_division(expr: Expr) -> Expr:
     return expr if divisor.vars or result(F32) in walk(divisor) else dividend * (1 / divisor)
 
 
-class _SplitKernel:
-    """A kernel whose blocks each have `rows` queries and, if that leaves too few, a share of the
+class _SplitKV:
+    """Split-KV: each block has `rows` queries and, if that leaves too few blocks, a share of the
     keys. Their parts then go to scratch memory, and a second launch merges them in order."""
 
     def __init__(self, module: Module, body: Attention, rows: int, wanted_blocks: int) -> None:
@@ -214,16 +205,16 @@ class _SplitKernel:
         self.function = function
         packs = [_define_operand(function, *operand) for operand in _operands(body)]
         self._whole_slots = sorted({load.attr for each in packs for load in each.whole})
-        with function.closure("score", (body.m,), (body.n,), produced=F32):
-            function.line(f"return {function.value(bounds_of(body.score, body.n).rest)};")
+        function.reader(
+            "score", bounds_of(body.score, body.n).rest, (body.m,), (body.n,), takes=F32
+        )
         _define_visible(function, body)
-        with function.block("auto emit = [&](idx row, idx column, const Part& part)", "};"):
+        with function.lambda_("emit", "idx row, idx column, const Partial& part"):
             function.bind(body.m, "row")
             if splits != 1:
                 function.bind(self._pack, function.let("idx", f"column / {PACK}"))
                 with function.block(f"if ({function.dim(splits)} > 1)"):
-                    function.stored.add(self._parts)
-                    function.line(f"*({self._part(function)}) = part;")
+                    function.line(f"*({self._part(function, stored=True)}) = part;")
                     function.line("return;")
             _finish(function, body)
 
@@ -240,26 +231,20 @@ class _SplitKernel:
         if split.extent != 1:
             self._merge()
 
-    def _part(self, function: CudaFunction) -> str:
-        counters = (*self._body.batch, self._body.m, self._split, self._pack)
-        offset = flatten(counters, [counter.extent for counter in counters]) * _FLOATS_A_PART
-        return f"(Part*)&{function.element(self._parts, offset)}"
+    def _part(self, function: CudaFunction, stored: bool = False) -> str:
+        at = position_of((*self._body.batch, self._body.m, self._split, self._pack))
+        return f"(Partial*)&{function.element(self._parts, at * _FLOATS_A_PART, stored)}"
 
     def _merge(self) -> None:
-        body, function, splits = self._body, CudaFunction(), self._split.extent
-        counters = (*body.batch, body.m, self._pack)
+        body, splits = self._body, self._split.extent
         # A graph that was captured for many keys launches this for few keys too.
-        size = count(counters) * (splits > 1)
-        function.line(f"if (thread_index() >= {function.dim(size)}) return;")
-        function.locate(function.let("idx", "thread_index()"), counters)
-        function.bind(self._split, "idx(0)")
-        _define_operand(function, "value", body.value, body.n, body.e)
-        layout = f"{self._part(function)}, {function.dim(splits)}, {self._pack.extent}"
-        function.line(f"const Part part = merged({layout});")
-        function.line(f"const idx column = {function.dim(self._pack * PACK)};")
-        _finish(function, body)
-        step = self._module.define("merge", function, ceil_div(size, THREADS), THREADS, THREADS)
-        self._module.run(step)
+        with self._module.each("merge", (*body.batch, body.m, self._pack), splits > 1) as function:
+            function.bind(self._split, "idx(0)")
+            _define_operand(function, "value", body.value, body.n, body.e)
+            layout = f"{self._part(function)}, {function.dim(splits)}, {self._pack.extent}"
+            function.line(f"const Partial part = merged({layout});")
+            function.line(f"const idx column = {function.dim(self._pack * PACK)};")
+            _finish(function, body)
 
 
 def _start(body: Attention, rows: int, *inner: Sym) -> tuple[CudaFunction, str, Dim]:
@@ -282,7 +267,7 @@ def _operands(body: Attention) -> list[tuple[str, Expr, Sym, Sym]]:
 def _define_operand(function: CudaFunction, name: str, item: Expr, row: Sym, along: Sym) -> Packs:
     """A lambda that gives a pack of a row, with zeros past the row's end."""
     packs = Packs(function, along, [item], ())
-    with function.block(f"auto {name} = [&](auto flag, idx row, idx column)", "};"):
+    with function.lambda_(name, "auto flag, idx row, idx column"):
         function.bind(row, "row")
         function.line("Pack<float> got = {};")
         packs.write(
@@ -295,24 +280,22 @@ def _define_operand(function: CudaFunction, name: str, item: Expr, row: Sym, alo
 
 
 def _define_visible(function: CudaFunction, body: Attention) -> None:
-    """A lambda that gives the span of the keys that a query may see."""
+    """A lambda that gives the range of the keys that a query may see."""
     _, starts, stops = bounds_of(body.score, body.n)
     keys = index(body.n.extent)
     start = reduce(lambda a, b: Expr.apply("max", a, b), starts, index(0))
     stop = reduce(lambda a, b: Expr.apply("min", a, b), stops, keys)
     with function.closure("visible", (body.m,)):
         arguments = ", ".join(map(function.value, (start, stop, keys)))
-        function.line(f"return clipped_span({arguments});")
+        function.line(f"return clipped_range({arguments});")
 
 
 def _finish(function: CudaFunction, body: Attention) -> None:
     """Stores the results of `part`, from `column` on."""
     values = "[&](idx n) { return value(Flag<false>{}, n, column); }"
     arguments = f"part, {function.dim(body.n.extent)}, {values}"
-    results = function.let("auto", f"normalised<{_arguments(body.nan_to_zero)}>({arguments})")
+    results = function.let(
+        "auto", f"normalised<{template_arguments(body.nan_to_zero)}>({arguments})"
+    )
     packs = Packs(function, body.e, roots_of(body.stores), body.stores)
     packs.write("column", lambda n: function.known.update({result(F32): f"{results}.at[{n}]"}))
-
-
-def _arguments(*constants: int) -> str:
-    return ", ".join(str(constant).lower() for constant in constants)

@@ -4,13 +4,13 @@
 
 template <int DEPTH, int WIDTH, int ROWS, int KEYS, int LANES, int THREADS,
           class Query, class Key, class Value, class Score, class Visible, class Emit>
-INLINE void attend_few(idx first, idx queries, idx split, idx splits, bool aligned,
+INLINE void decode_attention(idx first, idx queries, idx split, idx splits, bool aligned,
                        Query query, Key key, Value value, Score score, Visible visible, Emit emit) {
   constexpr int GROUPS = THREADS / LANES, PACKS = 2 * LANES;
-  __shared__ Part parts[GROUPS * ROWS * PACKS];
+  __shared__ Partial parts[GROUPS * ROWS * PACKS];
   const int lane = threadIdx.x % LANES, group = threadIdx.x / LANES;
-  const Span span =
-      share_of<GROUPS * KEYS>(seen_by<ROWS>(first, queries, visible).by_some, split, splits);
+  const KeyRange span =
+      share_of<GROUPS * KEYS>(visibility<ROWS>(first, queries, visible).by_some, split, splits);
 
   // Reads past the last query, key or column are of the last one, so that none is under a branch.
   const auto read = [&](auto operand, auto flag, idx row, int pack, int size) {
@@ -19,7 +19,7 @@ INLINE void attend_few(idx first, idx queries, idx split, idx splits, bool align
     return 4 * LANES * (pack + 1) <= size || column < size ? got : Pack<float>{};
   };
   Pack<float> own[ROWS][2], sums[ROWS][2] = {};
-  Span seen[ROWS];
+  KeyRange seen[ROWS];
   float highest[ROWS], total[ROWS] = {};
 #pragma unroll
   for (int r = 0; r < ROWS; ++r) {

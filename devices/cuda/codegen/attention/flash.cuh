@@ -17,8 +17,8 @@ INLINE Source<COPIED, Read, Address> source_of(Read read, Address address) {
 }
 
 // Shared rows of SIZE items, padded with zeros to a multiple of 16, and PITCH chunks apart.
-template <class Kind, int SIZE, int PITCH> struct Rows {
-  static constexpr int ITEMS = sizeof(Chunk) / sizeof(typename Kind::Item);
+template <class Mma, int SIZE, int PITCH> struct Rows {
+  static constexpr int ITEMS = sizeof(Chunk) / sizeof(typename Mma::Item);
   static constexpr int CHUNKS = (SIZE + 15) / 16 * 16 / ITEMS;
 
   // Starts to fill ROWS of them from `first` on. Those from `stop` on are zeros.
@@ -40,8 +40,8 @@ template <class Kind, int SIZE, int PITCH> struct Rows {
         Pack<float> high = {};
         if (SIZE % 8 == 0 || column + 4 < SIZE) high = source.read(flag, from, column + 4);
         const Chunk got = {{
-            Kind::pair(low.at[0], low.at[1]), Kind::pair(low.at[2], low.at[3]),
-            Kind::pair(high.at[0], high.at[1]), Kind::pair(high.at[2], high.at[3])}};
+            Mma::pair(low.at[0], low.at[1]), Mma::pair(low.at[2], low.at[3]),
+            Mma::pair(high.at[0], high.at[1]), Mma::pair(high.at[2], high.at[3])}};
         *to = wanted ? got : Chunk{};
       }
     };
@@ -62,11 +62,11 @@ template <class Kind, int SIZE, int PITCH> struct Rows {
 };
 
 // Adds the values of a tile, times the weights, to the sums.
-template <class Kind, int PITCH, int STRIPS, int KEY_TILES, int COLUMN_TILES>
+template <class Mma, int PITCH, int STRIPS, int KEY_TILES, int COLUMN_TILES>
 INLINE void weigh(const float (&weights)[STRIPS][KEY_TILES][4], const Chunk* values,
                   float (&sums)[STRIPS][COLUMN_TILES][4]) {
   Chunk rows[STRIPS];
-  if constexpr (sizeof(typename Kind::Item) == 2) {
+  if constexpr (sizeof(typename Mma::Item) == 2) {
 #pragma unroll
     for (int k = 0; k < KEY_TILES; k += 2) {
 #pragma unroll
@@ -74,15 +74,15 @@ INLINE void weigh(const float (&weights)[STRIPS][KEY_TILES][4], const Chunk* val
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
           const float (&tile)[4] = weights[s][k + n / 2];
-          rows[s].at[n] = Kind::pair(tile[n % 2 * 2], tile[n % 2 * 2 + 1]);
+          rows[s].at[n] = Mma::pair(tile[n % 2 * 2], tile[n % 2 * 2 + 1]);
         }
 #pragma unroll
       for (int c = 0; c < COLUMN_TILES; c += 2) {
         const Chunk columns = load_columns_across<PITCH>(values, 8 * k, c);
 #pragma unroll
         for (int s = 0; s < STRIPS; ++s) {
-          Kind::mma(sums[s][c], rows[s], columns.at[0], columns.at[1]);
-          Kind::mma(sums[s][c + 1], rows[s], columns.at[2], columns.at[3]);
+          Mma::mma(sums[s][c], rows[s], columns.at[0], columns.at[1]);
+          Mma::mma(sums[s][c + 1], rows[s], columns.at[2], columns.at[3]);
         }
       }
     }
@@ -100,20 +100,20 @@ INLINE void weigh(const float (&weights)[STRIPS][KEY_TILES][4], const Chunk* val
         const u32 even = values[swizzled<PITCH>(8 * k + 2 * t, 2 * c + g / 4)].at[g % 4];
         const u32 odd = values[swizzled<PITCH>(8 * k + 2 * t + 1, 2 * c + g / 4)].at[g % 4];
 #pragma unroll
-        for (int s = 0; s < STRIPS; ++s) Kind::mma(sums[s][c], rows[s], even, odd);
+        for (int s = 0; s < STRIPS; ++s) Mma::mma(sums[s][c], rows[s], even, odd);
       }
     }
   }
 }
 
 // With MASK_IS_DATA, a warp looks whether its scores leave it anything to weigh.
-template <class Kind, int DEPTH, int WIDTH, int DEPTH_PITCH, int WIDTH_PITCH, int WARPS, int STRIPS,
+template <class Mma, int DEPTH, int WIDTH, int DEPTH_PITCH, int WIDTH_PITCH, int WARPS, int STRIPS,
           int KEYS, bool MASK_IS_DATA,
           class Query, class Key, class Value, class Score, class Visible, class Emit>
 INLINE void flash(idx first, idx queries, idx split, idx splits, bool aligned,
                   Query query, Key key, Value value, Score score, Visible visible, Emit emit) {
-  typedef Rows<Kind, DEPTH, DEPTH_PITCH> Deep;
-  typedef Rows<Kind, WIDTH, WIDTH_PITCH> Wide;
+  typedef Rows<Mma, DEPTH, DEPTH_PITCH> Deep;
+  typedef Rows<Mma, WIDTH, WIDTH_PITCH> Wide;
   constexpr int THREADS = 32 * WARPS, ROWS = 16 * STRIPS * WARPS;
   constexpr int KEY_TILES = KEYS / 8, COLUMN_TILES = (WIDTH + 15) / 16 * 2;
   constexpr float LOG2_E = 1.44269504f, NEGLIGIBLE = 88;  // exp(-88) is flushed to zero.
@@ -123,8 +123,8 @@ INLINE void flash(idx first, idx queries, idx split, idx splits, bool aligned,
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int own = threadIdx.x / 32 * 16 * STRIPS;
 
-  const Seen seen = seen_by<ROWS>(first, queries, visible);
-  const Span span = share_of<KEYS>(seen.by_some, split, splits);
+  const Visibility seen = visibility<ROWS>(first, queries, visible);
+  const KeyRange span = share_of<KEYS>(seen.by_some, split, splits);
   if (span.start < span.stop) {
     Deep::template fill<ROWS, THREADS>(query_tile, first, queries, aligned, query);
     Deep::template fill<KEYS, THREADS>(key_tile, span.start, span.stop, aligned, key);
@@ -156,8 +156,8 @@ INLINE void flash(idx first, idx queries, idx split, idx splits, bool aligned,
           const Chunk columns = load_columns<DEPTH_PITCH>(key_tile, 8 * k, chunk);
 #pragma unroll
           for (int s = 0; s < STRIPS; ++s) {
-            Kind::mma(scores[s][k], rows[s], columns.at[0], columns.at[1]);
-            Kind::mma(scores[s][k + 1], rows[s], columns.at[2], columns.at[3]);
+            Mma::mma(scores[s][k], rows[s], columns.at[0], columns.at[1]);
+            Mma::mma(scores[s][k + 1], rows[s], columns.at[2], columns.at[3]);
           }
         }
       }
@@ -173,7 +173,7 @@ INLINE void flash(idx first, idx queries, idx split, idx splits, bool aligned,
 #pragma unroll
       for (int r = 0; r < 2 * STRIPS; ++r) {
         const idx row = row_of(r);
-        const Span own_span = decltype(all_seen)::holds ? Span{} : visible(row);
+        const KeyRange own_span = decltype(all_seen)::holds ? KeyRange{} : visible(row);
 #pragma unroll
         for (int k = 0; k < 2 * KEY_TILES; ++k) {
           const idx n = start + k / 2 * 8 + 2 * t + k % 2;
@@ -219,7 +219,7 @@ INLINE void flash(idx first, idx queries, idx split, idx splits, bool aligned,
 #pragma unroll
       for (int c = 0; c < 2 * COLUMN_TILES; ++c) sums[r / 2][c / 2][r % 2 * 2 + c % 2] *= shrink;
     }
-    weigh<Kind, WIDTH_PITCH>(scores, value_tile, sums);
+    weigh<Mma, WIDTH_PITCH>(scores, value_tile, sums);
   }
 
   // Eight rows at a time go through shared memory, so that neighbouring lanes store neighbouring
@@ -246,7 +246,7 @@ INLINE void flash(idx first, idx queries, idx split, idx splits, bool aligned,
       const float* const from = staged + at / PACKS * PITCH;
       const Pack<float> pack = reinterpret_cast<const Pack<float>*>(from)[at % PACKS];
       if (const idx row = first + own + 8 * turn + at / PACKS; row < queries)
-        emit(row, 4 * (at % PACKS), Part{pack, from[PITCH - 8], from[PITCH - 7]});
+        emit(row, 4 * (at % PACKS), Partial{pack, from[PITCH - 8], from[PITCH - 7]});
     }
     __syncwarp();
   }

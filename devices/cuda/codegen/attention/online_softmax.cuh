@@ -6,28 +6,28 @@
 // A constant as an argument, for which a lambda is compiled again.
 template <bool HOLDS> struct Flag { static constexpr bool holds = HOLDS; };
 
-struct Span { idx start, stop; };
+struct KeyRange { idx start, stop; };
 
-INLINE bool is_within(idx key, Span span) { return key >= span.start && key < span.stop; }
+INLINE bool is_within(idx key, KeyRange span) { return key >= span.start && key < span.stop; }
 
-INLINE Span clipped_span(i64 start, i64 stop, idx keys) {
+INLINE KeyRange clipped_range(i64 start, i64 stop, idx keys) {
   return {idx(least<i64>(greatest<i64>(start, 0), keys)),
           idx(least<i64>(greatest<i64>(stop, 0), keys))};
 }
 
 // The keys that some query of a block sees, and those that all of them see.
-struct Seen { Span by_some, by_all; };
+struct Visibility { KeyRange by_some, by_all; };
 
 // For ROWS queries from `first` on. Every warp works it out for itself, so there is no barrier.
-template <int ROWS, class Visible> INLINE Seen seen_by(idx first, idx queries, Visible visible) {
-  Span some = visible(first), all = some;
-  const auto join = [&](Span more, Span fewer) {
+template <int ROWS, class Visible> INLINE Visibility visibility(idx first, idx queries, Visible visible) {
+  KeyRange some = visible(first), all = some;
+  const auto join = [&](KeyRange more, KeyRange fewer) {
     some = {least(some.start, more.start), greatest(some.stop, more.stop)};
     all = {greatest(all.start, fewer.start), least(all.stop, fewer.stop)};
   };
 #pragma unroll 1
   for (int row = threadIdx.x & 31; row < ROWS && first + row < queries; row += 32) {
-    const Span own = visible(first + row);
+    const KeyRange own = visible(first + row);
     join(own, own);
   }
 #pragma unroll 1
@@ -39,14 +39,14 @@ template <int ROWS, class Visible> INLINE Seen seen_by(idx first, idx queries, V
 }
 
 // One of `splits` shares of a span, each a whole number of steps.
-template <int STEP> INLINE Span share_of(Span span, idx split, idx splits) {
+template <int STEP> INLINE KeyRange share_of(KeyRange span, idx split, idx splits) {
   const idx steps = (greatest<idx>(span.stop - span.start, 0) + STEP - 1) / STEP;
   const idx each = (steps + splits - 1) / splits * STEP, start = span.start + split * each;
   return {start, least(start + each, span.stop)};
 }
 
 // Four columns of one query, over some of the keys. Each key's weight is exp(score - highest).
-struct Part {
+struct Partial {
   Pack<float> sums;
   float highest, total;
 };
@@ -55,13 +55,13 @@ struct Part {
 // weight of NaN, which stays in the total.
 INLINE float base_for(float highest) { return highest == -INFINITE ? 0 : highest; }
 
-INLINE Part merged(const Part* parts, int count, int stride) {
-  Part whole = {{}, -INFINITE, 0};
+INLINE Partial merged(const Partial* parts, int count, int stride) {
+  Partial whole = {{}, -INFINITE, 0};
 #pragma unroll 4
   for (int n = 0; n < count; ++n) whole.highest = fmaxf(whole.highest, parts[n * stride].highest);
 #pragma unroll 4
   for (int n = 0; n < count; ++n) {
-    const Part part = parts[n * stride];
+    const Partial part = parts[n * stride];
     const float scale = expf(part.highest - base_for(whole.highest));
     whole.total = fmaf(part.total, scale, whole.total);
 #pragma unroll
@@ -72,7 +72,7 @@ INLINE Part merged(const Part* parts, int count, int stride) {
 
 // The results, from the part for all the keys. `value(n)` gives the same columns of a value.
 template <bool NAN_TO_ZERO, class Value>
-INLINE Pack<float> normalised(const Part& part, idx keys, Value value) {
+INLINE Pack<float> normalised(const Partial& part, idx keys, Value value) {
   Pack<float> results = {};
   if (NAN_TO_ZERO && part.total != part.total) {  // Weights of zero still pass NaN on.
 #pragma unroll 1

@@ -4,7 +4,7 @@
 
 template <int DEPTH, int WIDTH, int ROWS, int WARPS, bool NAN_TO_ZERO,
           class Query, class Key, class Value, class Score, class Write>
-INLINE void attend(idx first, idx queries, idx keys, Span span,
+INLINE void attend(idx first, idx queries, idx keys, KeyRange span,
                    Query query, Key key, Value value, Score score, Write write) {
   constexpr int THREADS = 32 * WARPS, PACKS = DEPTH ? (DEPTH + 3) / 4 : 1;
   constexpr int COLUMNS = (WIDTH + 31) / 32;

@@ -1,4 +1,4 @@
-// Folds and scans by a group of `lanes` neighbouring threads, where `lanes` is a power of two.
+// Reductions and scans by a group of `lanes` neighbouring threads, where `lanes` is a power of two.
 // A group of more than 32 is a whole block.
 
 INLINE u32 group_mask(int lanes) {
@@ -11,7 +11,7 @@ template <class T> INLINE T from_lane(u32 mask, T value, int source) {
 }
 
 // Every thread of the group gets the result.
-template <class T, class Combine> INLINE T group_fold(T value, int lanes, Combine combine) {
+template <class T, class Combine> INLINE T group_reduce(T value, int lanes, Combine combine) {
   const u32 mask = group_mask(lanes);
   const int in_warp = threadIdx.x & 31;
 #pragma unroll
@@ -28,7 +28,7 @@ template <class T, class Combine> INLINE T group_fold(T value, int lanes, Combin
   return value;
 }
 
-// Calls write(i, the fold of `carry` and of read(first) to read(i)) for each i below `length`.
+// Calls write(i, the reduction of `carry` and of read(first) to read(i)) for each i below `length`.
 template <class T, class Read, class Write, class Combine>
 INLINE void group_scan(idx first, idx length, int lanes, T neutral, T carry,
                        Read read, Write write, Combine combine) {

@@ -1,15 +1,14 @@
 """Scans along rows, such as a cumulative sum. Results repeat exactly."""
 
 from devices.cuda.codegen.elementwise.loops import (
-    THREADS,
     RowGroups,
     combiner,
-    is_cut,
+    is_split,
     is_strided,
     lanes_for,
     pieces_of,
 )
-from devices.cuda.codegen.module import Module, count, position_of
+from devices.cuda.codegen.module import THREADS, Module, count, position_of
 from devices.cuda.codegen.scalars import c_type
 from devices.kernel.expr import Expr, Rewriter, load, neutral
 from devices.kernel.kernels import Scan
@@ -17,34 +16,33 @@ from devices.kernel.symbolic import Dim, Sym, ceil_div, smaller, var
 
 
 def scan(module: Module, body: Scan) -> None:
-    """Rows that are cut take two launches: the fold of each piece, and the scans from those."""
+    """Split rows take two launches: the reduction of each piece, and the scans from those."""
     rows, length, dtype = body.rows, body.along.extent, body.value.dtype
-    cut = is_cut(rows, length)
-    if cut != 1:
+    split = is_split(rows, length)
+    if split != 1:
         lanes = lanes_for(rows, length, is_strided([body.value], (body.along,)), 1)
-        _scan_part(RowGroups(module, rows, lanes), body, 0, length, None, 1 - cut)
-    if cut == 0:
+        _scan_part(RowGroups(module, rows, lanes), body, 0, length, None, 1 - split)
+    if split == 0:
         return
     piece = pieces_of(rows, length)
     pieces, span = (*rows, piece), ceil_div(length, piece.extent)
-    parts = module.temporary(dtype, count(pieces) * cut)
+    parts = module.temporary(dtype, count(pieces) * split)
     start, step, other = piece * span, var("step", span), var("other piece", piece.extent)
 
-    def fold(counter: Sym, counts: Dim, item: Expr) -> Expr:
+    def reduction(counter: Sym, counts: Dim, item: Expr) -> Expr:
         item = Expr.apply("when", counts, item, neutral(body.kind, dtype))
         return Expr("fold", dtype, (item,), (counter,), body.kind)
 
     groups = RowGroups(module, pieces, THREADS)
     item = Rewriter({body.along: start + step}).expr(body.value)
-    part = groups.function.value(fold(step, start + step < length, item))
-    groups.function.stored.add(parts)
-    place = groups.function.element(parts, position_of(pieces))
+    part = groups.function.value(reduction(step, start + step < length, item))
+    place = groups.function.element(parts, position_of(pieces), stored=True)
     groups.function.line(f"if (lane == 0) {place} = {part};")
-    groups.run("pieces", cut)
+    groups.run("partial", split)
 
-    carry = fold(other, other < piece, load(parts, dtype, position_of((*rows, other))))
+    carry = reduction(other, other < piece, load(parts, dtype, position_of((*rows, other))))
     stop = smaller(start + span, length)
-    _scan_part(RowGroups(module, pieces, THREADS), body, start, stop, carry, cut)
+    _scan_part(RowGroups(module, pieces, THREADS), body, start, stop, carry, split)
 
 
 def _scan_part(
@@ -53,11 +51,9 @@ def _scan_part(
     function, along, dtype = groups.function, (body.along,), body.value.dtype
     nothing = function.value(neutral(body.kind, dtype))
     before = nothing if carry is None else function.value(carry)
-    function.group_fold = None
-    with function.closure("read", along):
-        function.line(f"return {function.value(body.value)};")
-    with function.closure("write", along, produced=dtype):
-        function.store(body.stores)
+    function.group_reduce = None
+    function.reader("read", body.value, along)
+    function.writer(body.stores, along, takes=dtype)
     function.line(
         f"group_scan<{c_type(dtype)}>({function.dim(start)}, {function.dim(stop)}, lanes, "
         f"{nothing}, {before}, read, write, {combiner(body.kind, dtype)});"

@@ -78,7 +78,7 @@ INLINE void select_least(idx first, idx length, int wanted, int lanes, Read read
   int ties = wanted;
 #pragma unroll 1
   for (Bits bit = Bits(1) << (8 * sizeof(Bits) - 1); bit; bit >>= 1)
-    if (const int less = group_fold(below(last | bit), lanes, add); less < wanted)
+    if (const int less = group_reduce(below(last | bit), lanes, add); less < wanted)
       last |= bit, ties = wanted - less;
 
   // One scan counts the lesser keys in its low 16 bits, and the equal ones above them.

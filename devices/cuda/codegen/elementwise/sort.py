@@ -1,9 +1,9 @@
 """A stable merge sort, and top-k by selection."""
 
 from devices.cuda.codegen.code import KernelStep
-from devices.cuda.codegen.elementwise.loops import THREADS, RowGroups, loops
-from devices.cuda.codegen.function import CudaFunction
-from devices.cuda.codegen.module import Module, count, given, position_of
+from devices.cuda.codegen.elementwise.loops import RowGroups, loops
+from devices.cuda.codegen.function import CudaFunction, template_arguments
+from devices.cuda.codegen.module import THREADS, Module, count, position_of, with_sizes
 from devices.kernel.dtypes import I64, U32, U64
 from devices.kernel.kernels import Loops, Sort, Store
 from devices.kernel.symbolic import Dim, Sym, ceil_div, larger, smaller, symbol, total, var
@@ -35,11 +35,12 @@ def sort_all(module: Module, body: Sort) -> int:
     # Each pass writes to the other buffer, and the last must write to `out`.
     spare = module.temporary(I64, size * (length > _FIRST_RUN))
     function = CudaFunction()
-    function.slots.add(keys)
     _alternate(function, body.out, spare)
-    with function.block("auto write = [&](idx row, idx place, idx position)", "};"):
+    with function.lambda_("write", "idx row, idx place, idx position"):
         function.line(f"to[row * {function.dim(length)} + place] = position;")
-    _merge(module, function, f"b{keys}", body.descending, count(body.rows), length, length)
+    _merge(
+        module, function, function.buffer(keys), body.descending, count(body.rows), length, length
+    )
     return keys
 
 
@@ -59,7 +60,7 @@ def _sort_best(module: Module, body: Sort, kept: Dim) -> None:
     for n, needed in enumerate([1, *repeats]):
         source, target = halves[1 - n % 2], halves[n % 2]
         values = {_IS_FIRST: int(n == 0), _CANDIDATES: lengths[n], _FROM: source, _TO: target}
-        module.run(given(step, values), needed * (kept > 0))
+        module.run(with_sizes(step, values), needed * (kept > 0))
         length += needed * (lengths[n + 1] - lengths[n])
         start += needed * (target - source)
 
@@ -67,15 +68,14 @@ def _sort_best(module: Module, body: Sort, kept: Dim) -> None:
     length, start = (Sym("max", 0, x) if isinstance(x, Sym) else x for x in (length, start))
     spares = [module.temporary(I64, rows * length * (length > _FIRST_RUN)) for _ in range(2)]
     function = CudaFunction()
-    function.slots |= {keys, positions, body.out}
-    function.stored.add(body.out)
     _alternate(function, *spares)
     at, pitch = function.dim(start), function.dim(length)
-    with function.block("auto write = [&](idx row, idx place, idx position)", "};"):
+    with function.lambda_("write", "idx row, idx place, idx position"):
         function.line(f"if ({function.dim(_LEFT)}) to[row * {pitch} + place] = position;")
-        found = f"b{positions}[{at} + row * {pitch} + position]"
-        function.line(f"else b{body.out}[row * {function.dim(kept)} + place] = {found};")
-    _merge(module, function, f"b{keys} + {at}", False, rows, length, kept)
+        found = f"{function.buffer(positions)}[{at} + row * {pitch} + position]"
+        out = function.buffer(body.out, stored=True)
+        function.line(f"else {out}[row * {function.dim(kept)} + place] = {found};")
+    _merge(module, function, f"{function.buffer(keys)} + {at}", False, rows, length, kept)
 
 
 def _selection(module: Module, body: Sort, each: Dim, keys: int, positions: int) -> KernelStep:
@@ -85,18 +85,17 @@ def _selection(module: Module, body: Sort, each: Dim, keys: int, positions: int)
     groups = RowGroups(module, (*body.rows, piece), lanes)
     module.include("elementwise/sort")
     function = groups.function
-    function.group_fold = None
-    function.slots |= {keys, positions}
-    function.stored |= {keys, positions}
+    function.group_reduce = None
+    function.slots |= {keys: True, positions: True}
     is_first, length = function.dim(_IS_FIRST), function.dim(_CANDIDATES)
     source = function.dim(_FROM + position_of(body.rows) * _CANDIDATES)
     target = function.dim(_TO + position_of((*body.rows, piece)) * each)
     with function.closure("own_key", (body.along,)):
         key = function.value(body.key)
-        function.line(f"return ordered_bits<{str(body.descending).lower()}>({key});")
-    with function.block("auto read = [&](idx n)", "};"):
+        function.line(f"return ordered_bits<{template_arguments(body.descending)}>({key});")
+    with function.lambda_("read", "idx n"):
         function.line(f"return {is_first} ? own_key(n) : b{keys}[{source} + n];")
-    with function.block("auto keep = [&](int place, idx n, auto key)", "};"):
+    with function.lambda_("keep", "int place, idx n, auto key"):
         function.line(f"b{keys}[{target} + place] = key;")
         position = f"{is_first} || n >= {length} ? n : b{positions}[{source} + n]"
         function.line(f"b{positions}[{target} + place] = {position};")
@@ -107,8 +106,7 @@ def _selection(module: Module, body: Sort, each: Dim, keys: int, positions: int)
 
 def _alternate(function: CudaFunction, last: int, other: int) -> None:
     """Declares `from` and `to`, which change places with each pass."""
-    function.slots |= {last, other}
-    function.stored |= {last, other}
+    function.slots |= {last: True, other: True}
     function.line(f"const bool odd = {function.dim(_LEFT)} & 1;")
     function.line(f"i64 *from = odd ? b{last} : b{other}, *to = odd ? b{other} : b{last};")
 
@@ -123,15 +121,14 @@ def _merge(
     kept: Dim,
 ) -> None:
     """Finishes a function that has `from` and `write`, and runs it once for each pass."""
-    module.include("elementwise/reduce")
-    module.include("elementwise/sort")
+    module.include("elementwise/reduce", "elementwise/sort")
     widths, width = [_FIRST_RUN << n for n in range(_MOST_MERGES)], symbol("run width")
     merges = total(1 * (length > run) for run in widths)
     sizes = ", ".join(map(function.dim, (rows * length, length, kept, width)))
-    order = f"{str(descending).lower()}, {_FIRST_RUN}"
+    order = template_arguments(descending, _FIRST_RUN)
     function.line(f"sort_pass<{order}>({sizes}, {keys}, from, write);")
-    step = module.define("sort", function, ceil_div(rows * length, THREADS), THREADS, THREADS)
-    module.run(given(step, {width: 0, _LEFT: merges}))
+    step = module.define("sort", function, ceil_div(rows * length, THREADS))
+    module.run(with_sizes(step, {width: 0, _LEFT: merges}))
     for done, run in enumerate(widths, 1):
         if (needed := 1 * (length > run)) != 0:
-            module.run(given(step, {width: run, _LEFT: merges - done}), needed)
+            module.run(with_sizes(step, {width: run, _LEFT: merges - done}), needed)

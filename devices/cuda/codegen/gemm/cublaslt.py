@@ -1,18 +1,20 @@
-"""Fits a product to cuBLASLt: its operands to strided matrices, and its stores to an epilogue.
+"""Fits a GEMM to cuBLASLt: its operands to strided matrices, and its stores to an epilogue.
 
-A kind is a type of mma.cuh, or None for true float32.
+`mma` is an MMA type of mma.cuh, or None for true float32.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from devices.cuda.codegen.code import GemmStep, Matrix
+from devices.cuda.bindings import Gemm
+from devices.cuda.codegen.code import GemmStep, Pointer
 from devices.cuda.codegen.elementwise.loops import loops
-from devices.cuda.codegen.gemm.problem import Sums
+from devices.cuda.codegen.gemm.problem import GemmProblem
 from devices.cuda.codegen.halves import DTYPES, as_stored, loaded, unrounded
 from devices.cuda.codegen.module import Module, count, position_of
-from devices.kernel.dtypes import F32
-from devices.kernel.expr import Expr, const, result
+from devices.kernel.dtypes import F32, dtype_named
+from devices.kernel.expr import Expr, result
 from devices.kernel.kernels import Counters, Loops, Store
 from devices.kernel.symbolic import Dim, Sym, nonnegative, stride_of, substitute
 
@@ -29,12 +31,13 @@ class _Strided(NamedTuple):
     stride: Dim
     length: Dim
 
-    def in_slot(self, module: Module, slot: int) -> Matrix:
-        return Matrix(module.pointer(slot, self.start), self.lead, self.stride)
+    def layout(self, rows: Dim) -> tuple[Dim, ...]:
+        """cuBLASLt reads column by column, so it sees each matrix as its transpose."""
+        return self.length, rows, self.lead, self.stride
 
 
 class _Operands(NamedTuple):
-    """`half` is the kind that both are stored in, or None for float32."""
+    """`half` is the MMA type that both are stored in, or None for float32."""
 
     a: _Strided
     b: _Strided
@@ -52,101 +55,97 @@ class _Destination(NamedTuple):
     half: str | None
 
 
-def library_condition(product: Sums, kind: str | None) -> Dim:
+def cublaslt_condition(problem: GemmProblem, mma: str | None) -> Dim:
     """The condition on the sizes under which cuBLASLt can read both operands."""
-    operands = _operands(product, kind)
+    operands = _operands(problem, mma)
     if operands is None:
         return 0
-    usable: Dim = 1 * (count(product.depth) > 0) * (count(product.batch) <= _MOST_BATCHES)
+    usable: Dim = 1 * (count(problem.depth) > 0) * (count(problem.batch) <= _MOST_BATCHES)
     for matrix in (operands.a, operands.b):
         usable = usable * (matrix.lead >= matrix.length) * (matrix.stride >= 0)
     return usable
 
 
-def fuses_epilogue(module: Module, product: Sums, kind: str | None) -> bool:
-    return _in_one_call(module, product, kind) is not None
+def fuses_epilogue(module: Module, problem: GemmProblem, mma: str | None) -> bool:
+    return _epilogue(module, problem, mma) is not None
 
 
-def by_library(module: Module, product: Sums, kind: str | None) -> None:
-    """One call, and then one map unless the library's own epilogues can do the stores."""
-    if (step := _in_one_call(module, product, kind)) is not None:
-        module.run(step)
-        return
-    operands = _operands(product, kind)
+def cublaslt_gemm(module: Module, problem: GemmProblem, mma: str | None) -> None:
+    """One call, and then one map unless the library's own epilogue can do the stores."""
+    operands, epilogue = _operands(problem, mma), _epilogue(module, problem, mma)
     assert operands is not None
-    out = _destination(product, operands.half) or _scratch(module, product)
-    module.run(_call(module, product, kind, operands, out))
+    out = _destination(problem, operands.half) or _scratch(module, problem)
+    bias, residual = epilogue or (None, None)
+    gemm = partial(
+        Gemm,
+        transpose_a=operands.transposed,
+        add_c=residual is not None,
+        add_bias=bias is not None,
+        precision=_PRECISIONS[mma],
+        operands=dtype_named(DTYPES[operands.half] if operands.half else "float32"),
+        result=dtype_named(DTYPES[out.half] if out.half else "float32"),
+    )
+    # The transposes are multiplied, so the operands change places.
+    rows, lines = count(problem.rows), (problem.column,) if operands.transposed else problem.depth
+    layouts = operands.b.layout(count(lines)), operands.a.layout(rows), out.matrix.layout(rows)
+    a, b = map(module.pointer, operands.slots, (operands.a.start, operands.b.start))
+    d = module.pointer(out.store.slot, out.matrix.start)
+    module.run(
+        GemmStep(1, gemm, layouts, count(problem.batch), (b, a, residual or d, d, bias or d))
+    )
+    if epilogue is not None:
+        return
     total = loaded(out.store.slot, out.store.offset, out.half)
     # A plain copy of the result to where it already lies is done.
     done = [out.store] * (out.value == result(F32))
-    remaining = replace(product, stores=tuple(s for s in product.stores if s not in done))
-    loops(module, Loops(product.counters, remaining.stores_of(total)))
+    remaining = replace(problem, stores=tuple(s for s in problem.stores if s not in done))
+    loops(module, Loops(problem.counters, remaining.stores_of(total)))
 
 
-def _call(
-    module: Module, product: Sums, kind: str | None, operands: _Operands, out: _Destination
-) -> GemmStep:
-    return GemmStep(
-        1,
-        (count(product.batch), count(product.rows), product.column.extent, count(product.depth)),
-        operands.a.in_slot(module, operands.slots[0]),
-        operands.b.in_slot(module, operands.slots[1]),
-        operands.transposed,
-        out.matrix.in_slot(module, out.store.slot),
-        _PRECISIONS[kind],
-        DTYPES[operands.half] if operands.half else "float32",
-        DTYPES[out.half] if out.half else "float32",
-    )
-
-
-def _operands(product: Sums, kind: str | None) -> _Operands | None:
-    left, right = (as_stored(operand.value) for operand in (product.a, product.b))
-    if not left or not right or left[0] != right[0] or left[0] not in (None, kind):
+def _operands(problem: GemmProblem, mma: str | None) -> _Operands | None:
+    left, right = (as_stored(operand.value) for operand in (problem.a, problem.b))
+    if not left or not right or left[0] != right[0] or left[0] not in (None, mma):
         return None
     (half, x), (_, w) = left, right
-    batch, column, depth = product.batch, (product.column,), product.depth
-    a = _strided(x.dims[0], batch, product.rows, depth)
+    batch, column, depth = problem.batch, (problem.column,), problem.depth
+    a = _strided(x.dims[0], batch, problem.rows, depth)
     plain = _strided(w.dims[0], batch, depth, column)
     b = plain or _strided(w.dims[0], batch, column, depth)
     return _Operands(a, b, (x.attr, w.attr), plain is None, half) if a and b else None
 
 
-def _destination(product: Sums, half: str | None) -> _Destination | None:
+def _destination(problem: GemmProblem, half: str | None) -> _Destination | None:
     """A store that is a plain matrix, of float32 or of the operands' type."""
-    rows, length = count(product.rows), product.column.extent
-    for store in product.stores:
-        out = _strided(store.offset, product.batch, product.rows, (product.column,))
+    rows, length = count(problem.rows), problem.column.extent
+    for store in problem.stores:
+        out = _strided(store.offset, problem.batch, problem.rows, (problem.column,))
         own, value = unrounded(store.value) or (None, store.value)
         if out and value.dtype == F32 and own in (None, half) and nonnegative(out.lead - length):
-            apart = count(product.batch) == 1 or nonnegative(out.stride - rows * out.lead)
+            apart = count(problem.batch) == 1 or nonnegative(out.stride - rows * out.lead)
             if apart:
                 return _Destination(store, out, value, own)
     return None
 
 
-def _scratch(module: Module, product: Sums) -> _Destination:
-    rows, length = count(product.rows), product.column.extent
-    slot = module.temporary(F32, count(product.counters))
-    store = Store(slot, position_of(product.counters), result(F32))
+def _scratch(module: Module, problem: GemmProblem) -> _Destination:
+    rows, length = count(problem.rows), problem.column.extent
+    slot = module.temporary(F32, count(problem.counters))
+    store = Store(slot, position_of(problem.counters), result(F32))
     return _Destination(store, _Strided(0, length, rows * length, length), store.value, None)
 
 
-def _in_one_call(module: Module, product: Sums, kind: str | None) -> GemmStep | None:
-    """The call with the one store's bias, residual and ReLU, if that is all that it has."""
-    operands = _operands(product, kind)
-    assert operands is not None
-    out = _destination(product, operands.half)
-    if out is None or len(product.stores) != 1:
+def _epilogue(
+    module: Module, problem: GemmProblem, mma: str | None
+) -> tuple[Pointer | None, Pointer | None] | None:
+    """The bias and the residual, if adding those is all that the one store does."""
+    operands = _operands(problem, mma)
+    out = _destination(problem, operands.half) if operands else None
+    if out is None or len(problem.stores) != 1:
         return None
-    step, value, zero = _call(module, product, kind, operands, out), out.value, const(0, F32)
-    if value == result(F32):
-        return step
-    if count(product.batch) != 1:
+    if out.value != result(F32) and count(problem.batch) != 1:
         return None
-    # The library's ReLU is not promised to keep NaN, so true fp32 does without it.
-    if value.op == "max" and zero in value.args and kind is not None:
-        value, step = value.args[value.args[0] == zero], replace(step, relu=True)
-    addends = _addends(value)
+    bias = residual = None
+    addends = _addends(out.value)
     if addends.count(result(F32)) != 1:
         return None
     for addend in addends:
@@ -155,17 +154,17 @@ def _in_one_call(module: Module, product: Sums, kind: str | None) -> GemmStep | 
         stored = as_stored(addend)
         if stored is None or stored[0] != out.half:
             return None
-        found = _strided(stored[1].dims[0], product.batch, product.rows, (product.column,))
+        found = _strided(stored[1].dims[0], problem.batch, problem.rows, (problem.column,))
         if found is None:
             return None
         pointer = module.pointer(stored[1].attr, found.start)
-        if step.bias is None and (found.lead == 0 or count(product.rows) == 1):
-            step = replace(step, bias=pointer)
-        elif step.residual is None and found.lead == out.matrix.lead:
-            step = replace(step, residual=pointer)
+        if bias is None and (found.lead == 0 or count(problem.rows) == 1):
+            bias = pointer
+        elif residual is None and found.lead == out.matrix.lead:
+            residual = pointer
         else:
             return None
-    return step
+    return bias, residual
 
 
 def _addends(value: Expr, levels: int = 2) -> list[Expr]:

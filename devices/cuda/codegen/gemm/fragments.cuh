@@ -1,4 +1,4 @@
-// A run of an operand's terms is loaded into words, from which its items are then taken.
+// A fragment of an operand's terms is loaded into words, from which its items are then taken.
 
 template <class T> INLINE u32 word_of(T item) {
   u32 word = 0;

@@ -1,6 +1,6 @@
-"""Reads neighbouring terms of an operand together, with the widest loads that its offsets allow.
+"""A fragment is the neighbouring terms of an operand that one thread reads, with wide loads.
 
-The operand's expression is written out for each term of a run, so this serves any weight format.
+The operand's expression is written out for each term, so this serves any weight format.
 Loading and decoding are apart, so that a kernel can do other work while the loads are under way.
 """
 
@@ -42,7 +42,7 @@ class Field(NamedTuple):
     zero: Expr
 
 
-class Run:
+class Fragment:
     """The `elements` for each value of `counter`. Unless `inside` holds, they are all the fill.
 
     Terms past the last are zero.
@@ -50,7 +50,7 @@ class Run:
 
     def __init__(self, operand: Operand, term: Sym, length: int) -> None:
         self.operand, self.length = operand, length
-        self.counter = var("run", ceil_div(term.extent, length))
+        self.counter = var("fragment", ceil_div(term.extent, length))
         places = [self.counter * length + n for n in range(length)]
         is_whole = term.extent % length == 0
         clamped = places if is_whole else [smaller(place, term.extent - 1) for place in places]
@@ -82,8 +82,7 @@ class Run:
         slots = {load.items[0].attr for load in self.loads if len(load.items) > 1}
         if self.operand.packed or not slots:
             return "true"
-        function.slots |= slots
-        return " && ".join(f"u64(b{slot}) % {CHUNK_BYTES} == 0" for slot in sorted(slots))
+        return " && ".join(f"u64({function.buffer(n)}) % {CHUNK_BYTES} == 0" for n in sorted(slots))
 
     def fetch(self, function: CudaFunction) -> None:
         """Writes the loads into the array `raw`. The variable `aligned` has the `alignment`."""
@@ -101,7 +100,7 @@ class Run:
             function.known[item] = f"item_of<{c_type(item.dtype)}>(raw[{bit // 32}], {bit % 32})"
         for expr in certainly_computed(self.elements):
             if (code := self.code(expr)) is not None:
-                # This sum is exact, and serves the whole run.
+                # This sum is exact, and serves the whole fragment.
                 offset = function.value(code.zero + (1 << 23 - code.bit % 16))
                 biased = f"biased_code<{code.bit}, {code.bits}>({code.word})"
                 function.known[expr] = f"({biased} - {offset})"
@@ -128,14 +127,14 @@ class Run:
 
 
 @lru_cache(maxsize=256)
-def run_of(operand: Operand, term: Sym, length: int) -> Run:
-    return Run(operand, term, length)
+def fragment_of(operand: Operand, term: Sym, length: int) -> Fragment:
+    return Fragment(operand, term, length)
 
 
 def best_length(operand: Operand, term: Sym, least: int, most: int) -> int:
-    """The power of two at which a run's densest part fills a chunk, if the terms divide so."""
+    """The power of two at which a fragment's densest part fills a chunk, if the terms divide so."""
     in_slot: dict[int, list[Expr]] = defaultdict(list)
-    for load in run_of(operand, term, _SAMPLED_LENGTH).loads:
+    for load in fragment_of(operand, term, _SAMPLED_LENGTH).loads:
         in_slot[load.items[0].attr] += load.items
     densest = max(in_slot.values(), key=len, default=[])
     nbytes, length = sum(item.dtype.itemsize for item in densest) or CHUNK_BYTES, least
@@ -146,16 +145,16 @@ def best_length(operand: Operand, term: Sym, least: int, most: int) -> int:
     return length
 
 
-def _is_look_up(expr: Expr, run: Sym) -> bool:
-    """Whether data chooses a load's place for each run, and not once for all, as of an expert."""
-    return expr.op == "load" and any(run in data.vars for data in children(expr))
+def _is_look_up(expr: Expr, fragment: Sym) -> bool:
+    """Whether data chooses a load's place for each fragment, and not once, as for an expert."""
+    return expr.op == "load" and any(fragment in data.vars for data in children(expr))
 
 
-def _neighbours(parts: list[Expr], run: Sym) -> Iterator[list[Expr]]:
+def _neighbours(parts: list[Expr], fragment: Sym) -> Iterator[list[Expr]]:
     """Groups that one aligned instruction can load. What is looked up is read when it is used."""
     rows: dict[tuple[int, Dim], dict[int, Expr]] = defaultdict(dict)
     for load in parts:
-        if load.op == "load" and not _is_look_up(load, run) and load.dtype.itemsize <= 4:
+        if load.op == "load" and not _is_look_up(load, fragment) and load.dtype.itemsize <= 4:
             place = terms(load.dims[0]).get((), 0)
             rows[load.attr, load.dims[0] - place][place] = load
     for (_, start), row in rows.items():

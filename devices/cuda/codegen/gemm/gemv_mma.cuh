@@ -1,31 +1,32 @@
 // A block multiplies up to 8 rows by 16 columns of packed weights on tensor cores, with no stop in
 // shared memory. The weights are the instruction's left operand, so that they fill it.
 //
-// A sum may take its terms in any order. So each of four lanes loads a whole run of its columns and
-// the same run of its row, and offers them word by word. Warps take turns along the terms.
+// A sum may take its terms in any order. So each of four lanes loads a whole fragment of its
+// columns and the same fragment of its row, and offers them word by word. Warps take turns along
+// the terms.
 
-constexpr int MOST_VECTOR_WARPS = 8;
+constexpr int MOST_GEMV_WARPS = 8;
 
-// Sums the runs from `begin` to `end`.
-template <class Kind, class Left, class Right, class Write>
-INLINE void multiply_vectors_on_tensor_cores(idx down, idx across, idx begin, idx end, Left left,
+// Sums the fragments from `begin` to `end`.
+template <class Mma, class Left, class Right, class Write>
+INLINE void gemv_mma(idx down, idx across, idx begin, idx end, Left left,
                                              Right right, Write write) {
-  typedef typename Kind::Sum Sum;
+  typedef typename Mma::Sum Sum;
   constexpr int CHUNKS = Right::CHUNKS, WORDS = Right::WORDS;
   const int warp = threadIdx.x >> 5, warps = blockDim.x >> 5;
   const int group = threadIdx.x >> 2 & 7, member = threadIdx.x & 3;
   const idx row = least<idx>(8 * down + group, left.lines - 1);
   auto column_of = [&](int low) { return least<idx>(16 * across + group + 8 * low, right.lines - 1); };
 
-  // By the first or second four runs of the warp's eight, and by the column. A run past the end is
-  // decoded from zeros: a branch would keep all of its terms in registers at once.
+  // By the first or second four fragments of the warp's eight, and by the column. A fragment past
+  // the end is decoded from zeros: a branch would keep all of its terms in registers at once.
   u32 raw[2][2][WORDS], next[2][2][WORDS];
   auto fetch_next = [&](idx first) {
     memset(next, 0, sizeof next);
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
-      const idx run = first + n / 2 * 4 + member;
-      right.fetch(next[n / 2][n % 2], nullptr, column_of(n % 2), run, run < end, true);
+      const idx fragment = first + n / 2 * 4 + member;
+      right.fetch(next[n / 2][n % 2], nullptr, column_of(n % 2), fragment, fragment < end, true);
     }
   };
 
@@ -37,12 +38,12 @@ INLINE void multiply_vectors_on_tensor_cores(idx down, idx across, idx begin, id
     fetch_next(first + 8 * warps);
 #pragma unroll
     for (int four = 0; four < 2; ++four) {
-      const idx run = first + 4 * four + member;
+      const idx fragment = first + 4 * four + member;
       u32 own[Left::WORDS] = {};
-      if (left.aligned) left.fetch(own, nullptr, row, run, run < end, true);
-      else left.fetch(own, nullptr, row, run, run < end, false);
+      if (left.aligned) left.fetch(own, nullptr, row, fragment, fragment < end, true);
+      else left.fetch(own, nullptr, row, fragment, fragment < end, false);
       Chunk x[CHUNKS] = {}, high[CHUNKS] = {}, low[CHUNKS] = {};
-      const idx real = least<idx>(run, end - 1);
+      const idx real = least<idx>(fragment, end - 1);
       left.decode(own, x, row, real, true);
       right.decode(raw[four][0], high, column_of(0), real, true);
       right.decode(raw[four][1], low, column_of(1), real, true);
@@ -52,12 +53,12 @@ INLINE void multiply_vectors_on_tensor_cores(idx down, idx across, idx begin, id
         const Chunk a = {{high[chunk].at[at], low[chunk].at[at], high[chunk].at[at + 1],
                           low[chunk].at[at + 1]}};
         // Two sets of sums halve the chain of instructions that wait for one another.
-        Kind::mma(sums[at / 2], a, x[chunk].at[at], x[chunk].at[at + 1]);
+        Mma::mma(sums[at / 2], a, x[chunk].at[at], x[chunk].at[at + 1]);
       }
     }
   }
 
-  __shared__ Sum of_warp[MOST_VECTOR_WARPS][8 * 16];
+  __shared__ Sum of_warp[MOST_GEMV_WARPS][8 * 16];
 #pragma unroll
   for (int n = 0; n < 4; ++n)
     of_warp[warp][(2 * member + n % 2) * 16 + group + n / 2 * 8] = plus(sums[0][n], sums[1][n]);

@@ -1,19 +1,20 @@
 // What brings an operand to the tensor cores. A line is a row of the left one, or a column of the
-// right, and is read in runs of terms.
+// right, and is read in fragments of terms.
 
-// fetch(raw, to, line, run, exists, aligned) loads WORDS words, from which decode(raw, made, line,
-// run, exists) makes CHUNKS chunks. If WORDS is 0, `fetch` starts a copy of one chunk instead.
-template <int CHUNKS_, int WORDS_, class Fetch, class Decode> struct Feed {
+// fetch(raw, to, line, fragment, exists, aligned) loads WORDS words, from which decode(raw, made,
+// line, fragment, exists) makes CHUNKS chunks. If WORDS is 0, `fetch` starts a copy of one chunk
+// instead.
+template <int CHUNKS_, int WORDS_, class Fetch, class Decode> struct Loader {
   static constexpr int CHUNKS = CHUNKS_, WORDS = WORDS_;
-  const idx lines, runs;
+  const idx lines, fragments;
   const bool aligned;
   Fetch fetch;
   Decode decode;
 };
 
 template <int CHUNKS, int WORDS, class Fetch, class Decode>
-INLINE auto feed(idx lines, idx runs, bool aligned, Fetch fetch, Decode decode) {
-  return Feed<CHUNKS, WORDS, Fetch, Decode>{lines, runs, aligned, fetch, decode};
+INLINE auto loader(idx lines, idx fragments, bool aligned, Fetch fetch, Decode decode) {
+  return Loader<CHUNKS, WORDS, Fetch, Decode>{lines, fragments, aligned, fetch, decode};
 }
 
 // Copies a chunk, which is all `fill` unless it is `wanted`.
@@ -30,12 +31,12 @@ INLINE void copy_chunk(Chunk* to, const T* from, bool wanted, bool aligned, u32 
 }
 
 // (code - zero) * scale for the codes at two bits of a word, as a pair of 16-bit floats. Each code
-// goes into the fraction of Kind::BIAS, whose last bit is worth one, and the zero point is whole.
-template <class Kind, int LOW, int HIGH, int BITS>
+// goes into the fraction of Mma::BIAS, whose last bit is worth one, and the zero point is whole.
+template <class Mma, int LOW, int HIGH, int BITS>
 INLINE u32 scaled_codes(u32 word, float zero, float scale) {
   const u32 bytes = __byte_perm(word >> LOW % 8, word >> HIGH % 8, LOW / 8 | 4 + HIGH / 8 << 8);
-  const u32 biased = and_or(bytes, ((1 << BITS) - 1) * 0x10001, Kind::BIAS_BITS * 0x10001u);
-  const float offset = -Kind::BIAS - zero;
-  const u32 steps = Kind::fma(biased, Kind::ONE_BITS * 0x10001u, Kind::pair(offset, offset));
-  return Kind::fma(steps, Kind::pair(scale, scale), 0x80008000u);
+  const u32 biased = and_or(bytes, ((1 << BITS) - 1) * 0x10001, Mma::BIAS_BITS * 0x10001u);
+  const float offset = -Mma::BIAS - zero;
+  const u32 steps = Mma::fma(biased, Mma::ONE_BITS * 0x10001u, Mma::pair(offset, offset));
+  return Mma::fma(steps, Mma::pair(scale, scale), 0x80008000u);
 }

@@ -1,4 +1,4 @@
-"""A product as sums over one counter of terms, and how to split those sums among blocks."""
+"""A matrix product or a convolution as an implicit GEMM, and split-K. Terms are counted along K."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Sums:
+class GemmProblem:
     """For each batch, row and column, `result` is the sum of `a * b` over `depth`."""
 
     batch: Counters
@@ -54,14 +54,14 @@ class Sums:
         return rewrite(self.stores, Rewriter(change=lambda e: value if e.op == "result" else e))
 
     @cached_property
-    def flat(self) -> "Sums":
+    def flat(self) -> "GemmProblem":
         """The same with one counter of rows and one of terms. Dense offsets need no division."""
         row, term = var("row", count(self.rows)), var("term", count(self.depth))
         values: dict[Sym, Dim] = {}
         for joint, counters in ((row, self.rows), (term, self.depth)):
             values |= zip(counters, unflatten(joint, [counter.extent for counter in counters]))
         a, b, stores = rewrite((self.a, self.b, self.stores), Rewriter(values))
-        return Sums(self.batch, (row,), self.column, (term,), a, b, stores)
+        return GemmProblem(self.batch, (row,), self.column, (term,), a, b, stores)
 
 
 def span_of(function: CudaFunction, piece: Sym, steps: Dim) -> str:
@@ -70,18 +70,18 @@ def span_of(function: CudaFunction, piece: Sym, steps: Dim) -> str:
     return f"{number} * {each}, least<idx>(({number} + 1) * {each}, {function.dim(steps)})"
 
 
-def in_pieces(
-    module: Module, product: Sums, pieces: Dim, multiply: Callable[[Sums, Sym], None]
+def split_k(
+    module: Module, problem: GemmProblem, pieces: Dim, multiply: Callable[[GemmProblem, Sym], None]
 ) -> None:
     """`multiply` sums each piece of the terms. A last launch adds the pieces, always in order."""
     piece = var("piece", pieces)
     if pieces == 1:
-        multiply(product, piece)
+        multiply(problem, piece)
         return
-    counters = (piece, *product.counters)
-    slot, at = module.temporary(product.dtype, count(counters)), position_of(counters)
-    multiply(replace(product, stores=(Store(slot, at, result(product.dtype)),)), piece)
-    so_far = Expr("state", product.dtype, dims=(piece,))
-    steps = const(0, product.dtype), so_far + load(slot, product.dtype, at)
-    total = Expr("iterate", product.dtype, steps, (piece,))
-    loops(module, Loops(product.counters, product.stores_of(total)))
+    counters = (piece, *problem.counters)
+    slot, at = module.temporary(problem.dtype, count(counters)), position_of(counters)
+    multiply(replace(problem, stores=(Store(slot, at, result(problem.dtype)),)), piece)
+    so_far = Expr("state", problem.dtype, dims=(piece,))
+    steps = const(0, problem.dtype), so_far + load(slot, problem.dtype, at)
+    total = Expr("iterate", problem.dtype, steps, (piece,))
+    loops(module, Loops(problem.counters, problem.stores_of(total)))

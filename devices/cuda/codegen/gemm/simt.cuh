@@ -3,7 +3,7 @@
 // left(row, term) and right(term, column) give the operands, and are only asked for elements that
 // exist. BY_ROWS says that neighbouring columns of `right` are neighbours in memory.
 template <class T, bool BY_ROWS, class Left, class Right, class Write>
-INLINE void multiply_tile(idx down, idx across, idx rows, idx columns, idx depth,
+INLINE void gemm_simt(idx down, idx across, idx rows, idx columns, idx depth,
                           Left left, Right right, Write write) {
   constexpr int ROWS = 128, COLUMNS = 64, TERMS = 16, THREADS = 256;
   // The lengths of shared rows, in packs. The extra pack spreads a column over the banks.

@@ -5,8 +5,8 @@
 
 constexpr int TILE_THREADS = 128;
 
-// Brings the stages of LINES lines of a `Feed` to shared memory, from the line `first` on.
-template <int LINES, int WIDTH, class Source> struct Stager {
+// Brings the stages of LINES lines of a `Loader` to shared memory, from the line `first` on.
+template <int LINES, int WIDTH, class Source> struct Pipeline {
   static constexpr int CHUNKS = Source::CHUNKS, WORDS = Source::WORDS;
   static constexpr int ACROSS = WIDTH / CHUNKS, DOWN = TILE_THREADS / ACROSS, TURNS = LINES / DOWN;
   static_assert(TURNS * DOWN == LINES && DOWN % 8 == 0, "turns are whole, and swizzled alike");
@@ -17,11 +17,11 @@ template <int LINES, int WIDTH, class Source> struct Stager {
   // Lines past the edge are clamped, not skipped: the work of finding a line is then
   // unconditional, and the compiler can lift it out of the loop over stages.
   template <class Visit> __device__ __forceinline__ void each(idx stage, bool wanted, Visit visit) {
-    const idx run = stage * ACROSS + threadIdx.x % ACROSS;
+    const idx fragment = stage * ACROSS + threadIdx.x % ACROSS;
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {
       const idx line = first + threadIdx.x / ACROSS + turn * DOWN;
-      visit(turn, least<idx>(line, source.lines - 1), run, wanted && run < source.runs);
+      visit(turn, least<idx>(line, source.lines - 1), fragment, wanted && fragment < source.fragments);
     }
   }
 
@@ -32,8 +32,8 @@ template <int LINES, int WIDTH, class Source> struct Stager {
 
   __device__ __forceinline__ void start(Chunk* tile, idx stage, bool wanted) {
     auto fetch = [&](bool aligned) {
-      each(stage, wanted, [&](int turn, idx line, idx run, bool exists) {
-        source.fetch(raw[turn], place(tile, turn, 0), line, run, exists, aligned);
+      each(stage, wanted, [&](int turn, idx line, idx fragment, bool exists) {
+        source.fetch(raw[turn], place(tile, turn, 0), line, fragment, exists, aligned);
       });
     };
     if (source.aligned) fetch(true);
@@ -42,9 +42,9 @@ template <int LINES, int WIDTH, class Source> struct Stager {
 
   __device__ __forceinline__ void finish(Chunk* tile, idx stage, bool wanted) {
     if constexpr (WORDS > 0)
-      each(stage, wanted, [&](int turn, idx line, idx run, bool exists) {
+      each(stage, wanted, [&](int turn, idx line, idx fragment, bool exists) {
         Chunk made[CHUNKS] = {};
-        source.decode(raw[turn], made, line, run, exists);
+        source.decode(raw[turn], made, line, fragment, exists);
 #pragma unroll
         for (int n = 0; n < CHUNKS; ++n) *place(tile, turn, n) = made[n];
       });
@@ -52,18 +52,18 @@ template <int LINES, int WIDTH, class Source> struct Stager {
 };
 
 // Sums the stages from `begin` to `end`. write(row, pack, sums) gets four neighbouring columns.
-template <class Kind, int ROWS, int COLUMNS, int WARPS_DOWN, int WIDTH, int STAGES, class Left,
+template <class Mma, int ROWS, int COLUMNS, int WARPS_DOWN, int WIDTH, int STAGES, class Left,
           class Right, class Write>
-INLINE void multiply_on_tensor_cores(idx down, idx across, idx begin, idx end, Left rows,
+INLINE void gemm_mma(idx down, idx across, idx begin, idx end, Left rows,
                                      Right columns, Write write) {
-  typedef typename Kind::Sum Sum;
+  typedef typename Mma::Sum Sum;
   constexpr int WARPS_ACROSS = TILE_THREADS / 32 / WARPS_DOWN, STAGE = (ROWS + COLUMNS) * WIDTH;
   constexpr int TALL = ROWS / WARPS_DOWN, WIDE = COLUMNS / WARPS_ACROSS;
   const int lane = threadIdx.x & 31, warp = threadIdx.x >> 5;
   const int top = warp / WARPS_ACROSS * TALL, side = warp % WARPS_ACROSS * WIDE;
   Chunk* const shared = shared_chunks();
-  Stager<ROWS, WIDTH, Left> left = {rows, down * ROWS, {}};
-  Stager<COLUMNS, WIDTH, Right> right = {columns, across * COLUMNS, {}};
+  Pipeline<ROWS, WIDTH, Left> left = {rows, down * ROWS, {}};
+  Pipeline<COLUMNS, WIDTH, Right> right = {columns, across * COLUMNS, {}};
 
   auto start = [&](Chunk* tile, idx stage) {
     left.start(tile, stage, stage < end);
@@ -99,7 +99,7 @@ INLINE void multiply_on_tensor_cores(idx down, idx across, idx begin, idx end, L
         const Chunk a = load_rows<WIDTH>(tile, top + 16 * i, chunk);
 #pragma unroll
         for (int j = 0; j < WIDE / 8; ++j)
-          Kind::mma(sums[i][j], a, b[j / 2].at[j % 2 * 2], b[j / 2].at[j % 2 * 2 + 1]);
+          Mma::mma(sums[i][j], a, b[j / 2].at[j % 2 * 2], b[j / 2].at[j % 2 * 2 + 1]);
       }
     }
     finish(shared + vacant * STAGE, stage + STAGES - 1);

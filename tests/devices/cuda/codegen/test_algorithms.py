@@ -3,14 +3,17 @@
 import numpy as np
 import pytest
 
+import engine
 from devices.cuda import BACKEND
 from devices.cuda.codegen import code
 from devices.kernel.dtypes import F32, I64
 from devices.kernel.expr import Expr, index, load, result
 from devices.kernel.kernels import Kernel, Loops, Store
 from devices.kernel.symbolic import var
+from tests.cuda_emulator import real_compiler
 from tests.devices.harness import S0, S1, blank, close, fold, random, run
 from tests.devices.products import dense, matmul
+from tests.engine.frontends.onnx.harness import model_of
 
 on_any_gpu = pytest.mark.usefixtures("any_gpu")
 B, M = ROW, COLUMN = var("row", S0), var("column", S1)
@@ -33,7 +36,7 @@ def test_64_bit_indexes(monkeypatch):
         Loops((ROW,), (Store(0, ROW, index(far)),)), [], [blank(9, dtype=I64)], (9, 1 << 40)
     )
     np.testing.assert_array_equal(got, np.arange(9))
-    monkeypatch.setattr(code, "NARROW_LIMIT", 0)
+    monkeypatch.setattr(code, "INT32_INDEX_LIMIT", 0)
     data = random(11, 67)
     body = Loops((ROW,), (Store(1, ROW, fold("min", load(0, F32, AT), COLUMN)),))
     np.testing.assert_array_equal(run(body, [data], [blank(11)], data.shape)[0], data.min(1))
@@ -68,6 +71,32 @@ def test_precision(precision):
         lambda bias, residual: Expr.apply("max", TOTAL + bias + residual, 0), precision
     )
     close(got, np.maximum(product + bias + residual, 0), 1e-5 if precision == "fp32" else 3e-2)
+
+
+@on_any_gpu
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+def test_relu_after_a_gemm_keeps_nan(dtype, precision):
+    """cuBLASLt's own ReLU need not, and the emulator's does not."""
+    x, w = (random(40, 64).astype("f2" if dtype == "float16" else "f4") for _ in "xw")
+    x[3, 5] = np.nan
+    text = f"g ({dtype}[M,64] x, {dtype}[64,N] w) => (y) {{ p = MatMul(x, w)  y = Relu(p) }}"
+    model = engine.load(model_of(text), device="cuda:0", precision=precision)
+    is_nan = np.isnan(model(x=x, w=w.T.copy())["y"])
+    assert is_nan[3].all() and is_nan.sum() == 40
+
+
+def test_elementwise_work_and_reductions_keep_denormals(emulator):
+    text = "g (float[N] x) => (y, total) { y = Mul(x, scale)  total = ReduceSum(x) }"
+    model = engine.load(model_of(text, weights={"scale": np.float32(0.5)}), device="cuda:0")
+    x = np.float32(2.0**-140) * np.arange(64, dtype=F32)
+    y, total = model.run({"x": x})
+    assert y.tolist() == [n * 2.0**-141 for n in range(64)] and total[0] == 2016 * 2.0**-140
+    # On a GPU it is each instruction that says whether it flushes.
+    found = {
+        name for text in emulator.sources for name in real_compiler.instructions(text, "sm_90")
+    }
+    assert {"FMUL", "FADD"} <= found and not found & {"FMUL.FTZ", "FADD.FTZ"}
 
 
 def test_each_precision_rounds_in_its_own_way(emulator):

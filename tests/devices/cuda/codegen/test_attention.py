@@ -1,7 +1,6 @@
 """Each of attention's candidates against NumPy, and what they count and compile to."""
 
 import math
-import os
 import re
 
 import ml_dtypes
@@ -104,11 +103,11 @@ def attend(monkeypatch):
 
 #: For each candidate: tokens and keys, with the last on both sides of where the keys are split.
 SIZES_OF = {
-    "few queries": [(1, 1), (1, 255), (1, 256), (3, 401), (2, 0)],
+    "decode": [(1, 1), (1, 255), (1, 256), (3, 401), (2, 0)],
     "flash 16": [(1, 1), (9, 255), (1, 256), (9, 401), (2, 0)],
     "flash 64": [(1, 1), (41, 200), (32, 64), (3, 1023), (3, 1030), (2, 0)],
     "flash 128": [(33, 1), (70, 230)],
-    "visible keys": [(9, 201), (2, 0)],
+    "plain, bounded": [(9, 201), (2, 0)],
 }
 
 
@@ -123,7 +122,7 @@ def test_each_candidate_at_ragged_sizes(attend, name):
 @pytest.mark.parametrize(
     ("name", "kind", "depth", "width", "bias"),
     [
-        ("few queries", "TF32", 21, 38, True),
+        ("decode", "TF32", 21, 38, True),
         ("flash 16", "BF16", 21, 38, True),
         ("flash 16", "TF32", 20, 36, False),
     ],
@@ -133,7 +132,7 @@ def test_other_types_odd_heads_and_computed_operands(attend, name, kind, depth, 
 
 
 @pytest.mark.usefixtures("any_gpu")
-@pytest.mark.parametrize("name", ["few queries", "flash 16"])
+@pytest.mark.parametrize("name", ["decode", "flash 16"])
 def test_undefined_rows_and_a_mask_of_the_least_float(attend, name):
     mask = np.zeros((6, 300), F32)
     mask[0], mask[1, :200], mask[2, 3], mask[3, 236] = -np.inf, -np.inf, np.nan, np.inf
@@ -218,21 +217,21 @@ def test_masks_become_the_same_bounds_or_none(emulator):
     assert np.all(run(body, [random(9), np.arange(8)[::-1] * 2 - 1], outputs, (1, 4, 9)))
 
 
-def test_the_fixed_choice_and_its_launches():
+def test_the_default_and_its_launches():
     def fixed(kind, *sizes, arch=90):
         code = code_of(body_of(kind, 64, 64, "causal"), kind, "causal", arch)
         name, calls = code.candidates(sizes)[0]
         return name, [call.blocks for call in calls]
 
-    assert fixed("F16", 8, 1, 255) == ("few queries", [8])
-    assert fixed("F16", 8, 1, 256) == ("few queries", [16, 1])
-    assert fixed("F16", 8, 1, 1 << 20) == ("few queries", [256, 1])
-    assert fixed("F16", 512, 1, 1 << 12) == ("few queries", [512])
-    assert fixed("F16", 8, 4, 100) == ("few queries", [32])
+    assert fixed("F16", 8, 1, 255) == ("decode", [8])
+    assert fixed("F16", 8, 1, 256) == ("decode", [16, 1])
+    assert fixed("F16", 8, 1, 1 << 20) == ("decode", [256, 1])
+    assert fixed("F16", 512, 1, 1 << 12) == ("decode", [512])
+    assert fixed("F16", 8, 4, 100) == ("decode", [32])
     assert fixed("F16", 8, 5, 100) == fixed("F16", 8, 5, 100, arch=75) == ("flash 64", [8])
     assert fixed("TF32", 8, 500, 500) == ("flash 64", [128])
     for kind in ("TF32", "BF16"):
-        assert fixed(kind, 8, 5, 9, arch=75) == ("visible keys", [8])
+        assert fixed(kind, 8, 5, 9, arch=75) == ("plain, bounded", [8])
 
 
 def test_float32_stays_off_tensor_cores_unless_the_precision_allows_them():
@@ -243,14 +242,13 @@ def test_float32_stays_off_tensor_cores_unless_the_precision_allows_them():
 
 
 def check_machine_code(code, name, arch):
-    (route,) = (each for each in code.routes if each.name == name)
-    source = code.unit(route.steps[0].function).text(wide=False)
+    source = code.algorithms[name].steps[0].unit.text(wide=False)
     real_compiler.check_spills(source, f"sm_{arch}")
     found = real_compiler.instructions(source, f"sm_{arch}")
     names = {instruction.split(".")[0] for instruction in found}
     assert ({"HMMA", "LDSM"} <= names) == name.startswith("flash"), (name, names)
     assert ("LDGSTS" in names) == (name.startswith("flash") and arch >= 80), (name, names)
-    if name == "few queries":
+    if name == "decode":
         assert any(re.match(r"LDG.*\.(64|128)", instruction) for instruction in found), found
 
 
@@ -267,14 +265,16 @@ def test_the_machine_code(arch):
 
 
 @real_compiler.needed
-@pytest.mark.skipif(not os.environ.get("ENGINE_TEST_THOROUGH"), reason="it takes minutes")
-@pytest.mark.parametrize("arch", [75, 80, 90, "newest"])
 @pytest.mark.parametrize(
-    ("kind", "head", "mask"),
-    [("F16", 64, "data"), ("F16", 128, "causal"), ("BF16", 256, "causal"), ("TF32", 80, "data")],
+    ("kind", "head", "mask", "arch"),
+    [
+        ("F16", 128, "causal", 75),
+        ("BF16", 256, "causal", 90),
+        ("TF32", 80, "data", "newest"),
+    ],
 )
 def test_the_machine_code_of_every_candidate(kind, head, mask, arch):
     arch = number_of(arch)
     code = code_of(body_of(kind, head, head, mask), kind, mask, arch)
-    for route in code.routes:
-        check_machine_code(code, route.name, arch)
+    for name in code.algorithms:
+        check_machine_code(code, name, arch)

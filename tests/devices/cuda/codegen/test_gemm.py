@@ -1,6 +1,6 @@
-"""Every candidate for a product, on the path that models take, at sizes that fill no tile."""
+"""Every GEMM algorithm, on the path that models take, at sizes that fill no tile."""
 
-import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,12 +14,10 @@ from tests.cuda_emulator import real_compiler
 from tests.engine.frontends.onnx.harness import model_of, normal
 from tests.engine.passes.weights import samples
 
-#: Set it to run each case on every architecture and with every candidate, which takes minutes.
-THOROUGH = bool(os.environ.get("ENGINE_TEST_THOROUGH"))
 TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 3e-3, "bf16": 2e-2, "exact": 0}
-TILES = {"mma 128x128", "mma 128x64", "mma 64x64", "mma 64x64 split"}
-FLAT = {"mma 16x64", "mma 16x64 split"}
-VECTORS = {"vector 1x4", "vector 1x16", "mma vector 8x16"}
+TILES = {"mma 128x128", "mma 128x64", "mma 64x64", "mma 64x64 split-k"}
+FLAT = {"mma 16x64", "mma 16x64 split-k"}
+VECTORS = {"gemv 1x4", "gemv 1x16", "mma gemv 8x16"}
 
 
 @pytest.fixture
@@ -32,11 +30,11 @@ def check(monkeypatch):
         offered.update(each.name for each in found)
         return sorted(found, key=lambda each: each.name not in chosen)
 
-    def run_on(arch, load, x, wanted, rounding, names):
+    def run(load, x, wanted, rounding, names, arch=90):
+        offered.clear()
         with cuda_emulator.install(arch=arch) as emulator:
-            pending, done = set(names), set()
-            while pending:
-                chosen[:] = [name := pending.pop()]
+            for name in sorted(names):
+                chosen[:] = [name]
                 model = load(device="cuda:0")
                 for emulator.warp_order in ("forward", "backward"):
                     emulator.counts.clear()
@@ -44,19 +42,9 @@ def check(monkeypatch):
                     error = np.abs(got.astype(float) - wanted).max()
                     assert error <= TOLERANCES[rounding] * np.abs(wanted).max(), (name, arch)
                     assert not emulator.counts["bank_conflicts"]
-                    if name.startswith("mma") and name in offered:
-                        assert emulator.counts["tensor_operations"], name
-                done.add(name)
-                pending |= offered - done if THOROUGH else set()
-        real_compiler.check(emulator.sources)
-
-    def run(load, x, wanted, rounding, names, arch=90):
-        offered.clear()
-        run_on(arch, load, x, wanted, rounding, names)
+                    assert emulator.counts["tensor_operations"] or not name.startswith("mma"), name
         assert offered >= set(names)
-        for other in {75, 80, 120} - {arch} if THOROUGH else ():
-            offered.clear()
-            run_on(other, load, x, wanted, rounding, ["plain"])
+        real_compiler.check(emulator.sources)
 
     monkeypatch.setattr(Code, "candidates", forced)
     return run
@@ -80,12 +68,12 @@ def layer(k, n, precision):
     [
         ("fp16", 90, 131, 520, 70, TILES | {"cublaslt"}),
         ("fp16", 90, 1, 520, 70, FLAT | VECTORS),
-        ("fp16", 75, 131, 520, 70, {"mma 128x128", "mma 64x64 split"}),
+        ("fp16", 75, 131, 520, 70, {"mma 128x128", "mma 64x64 split-k"}),
         ("fp16", 90, 67, 77, 9, {"mma 64x64", "plain"}),
         ("bf16", 80, 19, 136, 66, {"mma 16x64", "cublaslt"}),
         ("tf32", 120, 67, 100, 66, {"mma 128x128"}),
-        ("fp32", 90, 6, 100, 66, {"vector 4x4", "cublaslt"}),
-        ("fp32", 90, 1, 2053, 9, {"vector 1x4"}),
+        ("fp32", 90, 6, 100, 66, {"gemv 4x4", "cublaslt"}),
+        ("fp32", 90, 1, 2053, 9, {"gemv 1x4"}),
     ],
 )
 def test_a_layer(check, precision, arch, m, k, n, names):
@@ -97,7 +85,7 @@ def test_a_layer(check, precision, arch, m, k, n, names):
 @pytest.mark.parametrize(
     ("make", "names"),
     [
-        (lambda: samples.n_bits(576, 70, level=4), {"mma 128x128", "mma 64x64 split"}),
+        (lambda: samples.n_bits(576, 70, level=4), {"mma 128x128", "mma 64x64 split-k"}),
         (lambda: samples.n_bits(72, 66, zeros="packed", level=4), {"mma 64x64"}),
     ],
 )
@@ -110,7 +98,7 @@ def test_codes_on_tensor_cores(check, make, names):
 @pytest.mark.parametrize(("level", "rows", "rounding"), [(0, 130, "fp32"), (4, 513, "bf16")])
 def test_codes_by_many_rows(check, level, rows, rounding):
     sample, x = samples.n_bits(96, 33, level=level), normal(rows, 96)
-    check(sample.load, x, x @ sample.numbers, rounding, {"cublaslt, written out"})
+    check(sample.load, x, x @ sample.numbers, rounding, {"cublaslt, staged"})
 
 
 FORMATS = {
@@ -128,12 +116,15 @@ FORMATS = {
 def test_a_vector_by_each_format(check, format):
     sample = FORMATS[format]()
     x = normal(1, len(sample.numbers))
-    check(sample.load, x, x @ sample.numbers, "fp32", {"vector 1x16"})
-    if THOROUGH or format == "4 bits":
-        x = normal(7, len(sample.numbers))
-        check(sample.load, x, x @ sample.numbers, "fp32", {"vector 4x4"})
-        load = lambda **settings: sample.load(**settings, precision="fp16")  # noqa: E731
-        check(load, x, x @ sample.numbers, "fp16", {"mma 16x64", "mma vector 8x16"})
+    check(sample.load, x, x @ sample.numbers, "fp32", {"gemv 1x16"})
+
+
+def test_a_few_rows_by_codes(check):
+    sample = FORMATS["4 bits"]()
+    x = normal(7, len(sample.numbers))
+    check(sample.load, x, x @ sample.numbers, "fp32", {"gemv 4x4"})
+    load = partial(sample.load, precision="fp16")
+    check(load, x, x @ sample.numbers, "fp16", {"mma 16x64", "mma gemv 8x16"})
 
 
 def convolved(x, w, stride, pad, groups, fill=0):
@@ -147,10 +138,10 @@ def convolved(x, w, stride, pad, groups, fill=0):
 @pytest.mark.parametrize(
     ("precision", "channels", "filters", "groups", "stride", "names"),
     [
-        ("fp16", 64, 70, 1, 1, {"mma 128x128", "mma 64x64 split"}),
+        ("fp16", 64, 70, 1, 1, {"mma 128x128", "mma 64x64 split-k"}),
         ("fp16", 3, 16, 1, 2, {"mma 64x64"}),
         ("tf32", 20, 18, 2, 1, {"mma 128x64"}),
-        ("fp32", 8, 9, 1, 2, {"cublaslt, written out"}),
+        ("fp32", 8, 9, 1, 2, {"cublaslt, staged"}),
     ],
 )
 def test_windows(check, precision, channels, filters, groups, stride, names):
@@ -184,7 +175,7 @@ def bytes_product():
 
 
 @pytest.mark.parametrize(
-    ("m", "names"), [(67, {"mma 64x64 split"}), (1, {"vector 1x4"}), (11, {"mma vector 8x16"})]
+    ("m", "names"), [(67, {"mma 64x64 split-k"}), (1, {"gemv 1x4"}), (11, {"mma gemv 8x16"})]
 )
 def test_bytes(check, m, names):
     x = extremes(m, 1040, dtype="u1")
@@ -196,7 +187,7 @@ def test_batches_of_any_size_on_both_sides(check):
     text = "g (float[B,M,K] x) => (y) { t = Transpose <perm = [0, 2, 1]> (x) y = MatMul(t, x) }"
     wanted = x.swapaxes(1, 2).astype(float) @ x
     load = loader(text, {}, precision="fp16")
-    check(load, x, wanted, "fp16", {"mma 64x64", "cublaslt, written out"})
+    check(load, x, wanted, "fp16", {"mma 64x64", "cublaslt, staged"})
 
 
 def code_of(load, arch=90):
@@ -207,39 +198,39 @@ def code_of(load, arch=90):
         return model.executable.target(model.device).code(launch.kernel)
 
 
-def fixed_choice(code, rows):
+def default(code, rows):
     name, calls = code.candidates((rows,))[0]
-    units = {code.unit(call.function) for call in calls if isinstance(call, KernelCall)}
-    assert units <= set(code.fixed_units)
+    units = {call.unit for call in calls if isinstance(call, KernelCall)}
+    assert units <= set(code.default_units)
     return name
 
 
-def test_the_fixed_choice_follows_the_rows():
+def test_the_default_follows_the_rows():
     text = "g (float[M,1024] x) => (y) { a = Abs(x) y = MatMul(a, w) }"
     bare = loader(text, {"w": normal(1024, 256)}, precision="fp16")
     fused, bare = code_of(layer(1024, 256, "fp16")[0]), code_of(bare)
-    wanted = {1: "vector 1x4", 8: "mma vector 8x16", 9: "mma 16x64 split", 16: "mma 16x64 split"}
+    wanted = {1: "gemv 1x4", 8: "mma gemv 8x16", 9: "mma 16x64 split-k", 16: "mma 16x64 split-k"}
     for rows, name in wanted.items():
-        assert fixed_choice(fused, rows) == fixed_choice(bare, rows) == name
-    wanted = {17: "mma 64x64 split", 1025: "mma 64x64", 4096: "mma 128x64", 8192: "mma 128x128"}
+        assert default(fused, rows) == default(bare, rows) == name
+    wanted = {17: "mma 64x64 split-k", 1025: "mma 64x64", 4096: "mma 128x64", 8192: "mma 128x128"}
     for rows, name in wanted.items():
-        assert (fixed_choice(fused, rows), fixed_choice(bare, rows)) == (name, "cublaslt")
+        assert (default(fused, rows), default(bare, rows)) == (name, "cublaslt")
 
 
 @pytest.mark.parametrize(("arch", "is_offered"), [(75, False), (80, True)])
 def test_windows_take_the_largest_tile_only_where_it_leaves_registers(arch, is_offered):
     text = "g (float[N,64,9,7] x) => (y) { p = Conv(x, w) y = Tanh(p) }"
     code = code_of(loader(text, {"w": normal(70, 64, 3, 3)}, precision="fp16"), arch)
-    names = {route.name for route in code.routes}
+    names = set(code.algorithms)
     assert "mma 128x64" in names and ("mma 128x128" in names) == is_offered
 
 
 def test_an_image_compiles_no_kernel_for_a_few_rows():
     text = "g (float[N,64,9,7] x) => (y) { p = Conv(x, w) y = Tanh(p) }"
     code = code_of(loader(text, {"w": normal(70, 64, 1, 1)}, precision="fp16"))
-    names = {route.name for route in code.routes}
+    names = set(code.algorithms)
     assert "mma 64x64" in names and names.isdisjoint(FLAT | VECTORS)
-    assert all(unit.functions[0].startswith("mma") for unit in code.fixed_units)
+    assert all("gemm_mma<" in unit.source for unit in code.default_units)
 
 
 @real_compiler.needed
@@ -248,12 +239,12 @@ def test_an_image_compiles_no_kernel_for_a_few_rows():
     [
         (lambda: layer(520, 70, "fp16")[0], 90, 131, "mma 128x128", {"HMMA", "LDSM", "LDGSTS"}),
         (lambda: layer(520, 70, "fp16")[0], 75, 131, "mma 128x128", {"HMMA", "LDSM", "LDG.128"}),
-        (bytes_product, 90, 67, "mma 64x64 split", {"IMMA", "LDSM", "LDGSTS"}),
-        (lambda: samples.n_bits(4160, 35).load, 90, 1, "vector 1x16", {"LDG.128"}),
+        (bytes_product, 90, 67, "mma 64x64 split-k", {"IMMA", "LDSM", "LDGSTS"}),
+        (lambda: samples.n_bits(4160, 35).load, 90, 1, "gemv 1x16", {"LDG.128"}),
     ],
 )
 def test_the_machine_code(make, arch, rows, name, wanted):
     code, arch = code_of(make(), arch), f"sm_{arch}"
-    source = code.unit(dict(code.candidates((rows,)))[name][0].function).text(wide=False)
+    source = dict(code.candidates((rows,)))[name][0].unit.text(wide=False)
     assert real_compiler.expected_instructions(source, arch) == wanted
     real_compiler.check_instructions(source, arch, wanted)

@@ -34,7 +34,8 @@ def launch(body, arch, *arrays):
     """Runs one warp, with 32 chunks of shared memory. Gives the last of three arrays."""
     device, context = get_device("cuda:0"), open_context()
     tensors = [context.receive(array) for array in (*arrays[:1] * (3 - len(arrays)), *arrays)]
-    function = device.gpu.load(source_of(body, arch).encode(), ["trial"])["trial"]
+    source = source_of(body, arch)
+    function = device.gpu.load(source, source.encode, "trial")
     device.gpu.launch(function, 1, 32, [t.address for t in tensors], device.queue.stream, 512)
     return context.to_host(tensors[-1])
 

@@ -71,7 +71,7 @@ def test_a_consumer_reads_after_our_write_and_before_our_reuse(
     emulator, monkeypatch, default_stream, named
 ):
     """PyTorch names the stream that is current, and may then read on any other."""
-    monkeypatch.setattr(queue, "MOST_RETURNED_BLOCKS", 1)
+    monkeypatch.setattr(queue, "MOST_DEFERRED_BLOCKS", 1)
     context, gpu = open_context(allocator="pooled"), get_device("cuda:0").gpu
     theirs = 1 if default_stream else gpu.create_stream()
     copy, tensor = context.empty(F32, (8,)), context.receive(random(8))
