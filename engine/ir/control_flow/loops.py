@@ -160,7 +160,7 @@ def proceeds(counter: Value, limit: Value | None, go: Value | None) -> Value:
     """Whether the trip with this number runs."""
     if limit is None:
         return constant(True) if go is None else go
-    return counter < limit if is_true(go) else (counter < limit) & go  # type: ignore[operator]
+    return counter < limit if go is None or is_true(go) else (counter < limit) & go
 
 
 def is_true(go: Value | None) -> bool:
