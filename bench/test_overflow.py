@@ -3,7 +3,7 @@
 import time
 
 from engine.config import Config
-from engine.graph.partition import Call
+from engine.graph.partition import CallShapes
 from engine.passes.overflow.search import solve
 from engine.passes.overflow.stages import Stages
 from engine.passes.place import place
@@ -13,7 +13,7 @@ from tests.engine.passes.overflow.graphs import layered
 def seconds_to_plan(nodes):
     module, shapes = layered(nodes // 4)
     config, start = Config(device="cuda:0"), time.process_time()
-    stages = Stages(module, config, ["cuda:0", "cuda:1", "cpu"], (Call(shapes),) * 2)
+    stages = Stages(module, config, ["cuda:0", "cuda:1", "cpu"], (CallShapes(shapes),) * 2)
     stages.sends = True
     choice = solve(stages.problem({}), [nodes * 20_000, nodes * 20_000, 1 << 40])
     place(module, config, stages.partition(choice))

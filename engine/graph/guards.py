@@ -25,7 +25,7 @@ class Respecialise(Exception):
         return f"{self.site} assumed {self.condition}, but {sizes}"
 
 
-class Lost(Respecialise):
+class VariantEvicted(Respecialise):
     """The cache no longer has a variant that it listed."""
 
     def __init__(self) -> None:

@@ -116,12 +116,14 @@ class Module:
         """Those that it uses, and those that they are computed from."""
         return origins_of(value for f in self.functions for value in f.body.captures())
 
-    def giving(self, positions: Sequence[int]) -> Module:
+    def with_results(self, positions: Sequence[int]) -> Module:
         """With only these results of "main"."""
         main = self["main"]
         body = replace(main.body, results=tuple(main.body.results[n] for n in positions))
-        less = replace(main, body=body, result_names=tuple(main.result_names[n] for n in positions))
-        return Module(tuple(less if f is main else f for f in self.functions))
+        narrowed = replace(
+            main, body=body, result_names=tuple(main.result_names[n] for n in positions)
+        )
+        return Module(tuple(narrowed if f is main else f for f in self.functions))
 
     def __str__(self) -> str:
         return "\n".join(f"{f.name}" + "\n".join(f.body.lines({})) for f in self.functions)

@@ -26,7 +26,7 @@ class Partition:
 
 
 @dataclass(frozen=True)
-class Call:
+class CallShapes:
     """The shape of each input. For a decoder, also the ports of its cache, and its lengths."""
 
     shapes: Mapping[str, tuple[int, ...]]
@@ -34,7 +34,7 @@ class Call:
     past: int = 0
     capacity: int = 0
 
-    def sizes(self, params: Iterable[tuple[str, Type]]) -> "Sizes":
+    def sizes(self, params: Iterable[tuple[str, Type]]) -> "SizeEvaluator":
         """For the function that has these parameters."""
         known: dict[Sym, int] = {}
         for name, declared in sorted(params, key=lambda p: not p[0].startswith(CACHE_LENGTH)):
@@ -43,10 +43,10 @@ class Call:
             for dim, size in zip(declared.shape if isinstance(declared, TensorType) else (), shape):
                 if isinstance(dim, Sym) and dim.op == "symbol":
                     known.setdefault(dim, size)
-        return Sizes(known)
+        return SizeEvaluator(known)
 
 
-class Sizes:
+class SizeEvaluator:
     """Gives sizes their values. A symbol that no input settles, as data does, counts as 1."""
 
     def __init__(self, known: Mapping[Sym, int]) -> None:

@@ -61,8 +61,8 @@ class Core:
         wanted, choice = tuple(sorted(set(positions))), (self.model, positions)
         has_room = wanted in self._models or len(self._models) < _MOST_CHOICES
         if len(wanted) < len(self._positions) and has_room and self.profiler is None:
-            less = self._models.setdefault(wanted, self.model._giving(wanted))
-            choice = less, list(map(wanted.index, positions))
+            narrowed = self._models.setdefault(wanted, self.model._with_outputs(wanted))
+            choice = narrowed, list(map(wanted.index, positions))
         if len(self._choices) < _MOST_CHOICES**2:
             self._choices[tuple(names)] = choice
         return choice

@@ -34,16 +34,16 @@ class Model:
             function.name: function for function in executable.description.functions
         }
         self._binding = Binding(executable)
-        self._usual = CallKind(interpreted=self.config.executor == "interpreter")
+        self._default_kind = CallKind(interpreted=self.config.executor == "interpreter")
         self._steppers: dict[Carrying, Stepper] = {}
         #: The variant of "main" that served the last plain call, and the names of its inputs.
-        self._hot: Invoke | None = None
+        self._last_invoke: Invoke | None = None
         main = self._signatures.get("main")
         self._names = tuple(port.name for port in main.inputs) if main else ()
         self._output_names = tuple(port.name for port in main.outputs) if main else ()
         self._is_plain = main is not None and all(map(is_plain, main.inputs))
         runner = self._open()
-        self._hot = runner.invoke if runner and self._is_plain else None
+        self._last_invoke = runner.invoke if runner and self._is_plain else None
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -80,14 +80,14 @@ class Model:
         """Runs the model, and returns its outputs in order. See `invoke` for the options."""
         # Every nanosecond here is paid by every call, so this only tries the last variant on
         # arrays that are ready. The VM checks them, and `invoke` finds out what went wrong.
-        hot = self._hot
+        invoke = self._last_invoke
         if timeout is not None:
             poll = with_deadline(timeout, poll)
         if poll is not None:
             poll()
-        if hot is not None and (arguments := ready(feed, self._names)) is not None:
+        if invoke is not None and (arguments := ready(feed, self._names)) is not None:
             try:
-                return hot("main", arguments, poll=poll)
+                return invoke("main", arguments, poll=poll)
             except (Respecialise, InputError):
                 pass
             except OutOfMemoryError as error:
@@ -114,7 +114,7 @@ class Model:
         """
         signature = self.signature(function)
         prepared = prepare(signature, feed)
-        kind = kind_of(signature, prepared, self._usual._replace(split=hooks is not None))
+        kind = kind_of(signature, prepared, self._default_kind._replace(split=hooks is not None))
         if to_host is None:
             to_host = not any(isinstance(value, Tensor) for value in prepared.values())
         if timeout is not None:
@@ -129,13 +129,13 @@ class Model:
                 function, arguments, outputs=outputs, poll=poll, hooks=hooks, to_host=to_host
             )
             if self._is_plain and function == "main" and not (kind.split or kind.overridden):
-                self._hot = runner.invoke
+                self._last_invoke = runner.invoke
             return results
 
         def samples() -> dict[str, Any]:
             return {name: self._binding.to_host(value) for name, value in prepared.items()}
 
-        build = self.executable.compiler.build_late
+        build = self.executable.compiler.build_after_load
         try:
             return self.executable.compiler.variants.run(kind, attempt, build, samples)
         except OutOfMemoryError as error:
@@ -167,15 +167,21 @@ class Model:
         pairs = tuple(pair(signature, carry).items())
         carrying = Carrying(pairs, tuple((last or {}).items()), chosen, is_atomic)
         if carrying not in self._steppers:
-            stepper = Stepper(self.executable, self._binding, self._usual, signature, carrying)
+            stepper = Stepper(
+                self.executable, self._binding, self._default_kind, signature, carrying
+            )
             self._steppers.setdefault(carrying, stepper)
         return Stream(self._steppers[carrying])
 
-    def _giving(self, positions: tuple[int, ...]) -> "Model":
+    def _with_outputs(self, positions: tuple[int, ...]) -> "Model":
         """One that computes only these outputs. It shares this model's memory."""
-        less = object.__new__(Model)
-        vars(less).update(vars(self), _usual=self._usual._replace(wanted=positions), _hot=None)
-        return less
+        narrowed = object.__new__(Model)
+        vars(narrowed).update(
+            vars(self),
+            _default_kind=self._default_kind._replace(wanted=positions),
+            _last_invoke=None,
+        )
+        return narrowed
 
     def memory_stats(self) -> dict[str, Stats]:
         """The counters of each device's allocator."""
@@ -194,9 +200,9 @@ class Model:
         return f"<Model {self.executable.description.name!r} on {self.device}>"
 
     def _open(self) -> Runner | None:
-        """Gets the usual variant ready, so that a bad model or setting fails at load."""
-        if not self._usual.interpreted:
+        """Gets the default variant ready, so that a bad model or setting fails at load."""
+        if not self._default_kind.interpreted:
             self._binding.context(self.device)
-        variant = self.executable.compiler.first(self._usual)
+        variant = self.executable.compiler.first(self._default_kind)
         is_for_streams = self.executable.compiler.budget.purpose is not None
         return self._binding.runner(variant) if variant and not is_for_streams else None

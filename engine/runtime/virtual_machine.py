@@ -145,7 +145,7 @@ def _bind(executable: Executable, devices: Sequence[str], allocators: Sequence[s
                 f"{role}: expected a list with at most one for each of {list(virtual)}"
             )
     physical = [*(get_device(device_name(name)).name for name in devices), *virtual[len(devices) :]]
-    moves = {old: new for old, new in zip(virtual, physical) if old != new}
+    device_map = {old: new for old, new in zip(virtual, physical) if old != new}
     tables, chosen = dict(config.devices), dict[str, str]()
     for name, allocator in zip(physical, allocators):
         if chosen.setdefault(name, allocator) != allocator:
@@ -154,10 +154,10 @@ def _bind(executable: Executable, devices: Sequence[str], allocators: Sequence[s
     config = replace(
         config,
         device=physical[0],
-        placement=tuple((pattern, moves.get(old, old)) for pattern, old in config.placement),
+        placement=tuple((pattern, device_map.get(old, old)) for pattern, old in config.placement),
         devices=tuple(tables.items()),
-        overflow=config.overflow and tuple(moves.get(old, old) for old in config.overflow),
+        overflow=config.overflow and tuple(device_map.get(old, old) for old in config.overflow),
     )
-    if moves:
-        return Model(Executable(executable.source, config, moves=moves))
+    if device_map:
+        return Model(Executable(executable.source, config, device_map=device_map))
     return Model(open_executable(executable, config, None, None, None, {}))

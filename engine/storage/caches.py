@@ -9,16 +9,16 @@ from devices.cache import DiskCache
 _MOST_UNSTORED = 2048
 
 
-class CarriedCache(DiskCache):
+class OverlayCache(DiskCache):
     """The disk cache, behind the entries that a saved file carries and those it could not store."""
 
-    def __init__(self, directory: Path, limit: int, carried: Mapping[str, bytes]) -> None:
+    def __init__(self, directory: Path, limit: int, bundled: Mapping[str, bytes]) -> None:
         super().__init__(directory, limit)
-        self._carried = carried
+        self._bundled = bundled
         self._unstored: dict[str, bytes] = {}
 
     def get(self, key: str) -> bytes | None:
-        return self._carried.get(key) or self._unstored.get(key) or super().get(key)
+        return self._bundled.get(key) or self._unstored.get(key) or super().get(key)
 
     def put(self, key: str, data: bytes) -> None:
         super().put(key, data)

@@ -36,7 +36,7 @@ class ProgramCache:
     def __init__(self, cache: DiskCache, key: str) -> None:
         self._cache, self._key = cache, key
         #: The pack of each checksum that has been met.
-        self._homes: dict[str, str] = {}
+        self._pack_of: dict[str, str] = {}
         self._packs: dict[str, Container] = {}
         #: For a cache that cannot be written: each constant's bytes, by checksum.
         self._unstored: WeakValueDictionary[str, Array] = WeakValueDictionary()
@@ -46,7 +46,7 @@ class ProgramCache:
         entry = self._cache.get(f"variants {self._key} {kind}")
         return None if entry is None else list(json.loads(entry))
 
-    def enlist(self, kind: str, *names: str) -> None:
+    def add_to_list(self, kind: str, *names: str) -> None:
         listed = list(dict.fromkeys([*names, *(self.listed(kind) or ())]))[:MOST_VARIANTS]
         self._cache.put(f"variants {self._key} {kind}", json.dumps(listed).encode())
 
@@ -67,7 +67,7 @@ class ProgramCache:
         sums = dict(zip(large, checksums(list(large.values()))))
         sizes = {sums[id(a)]: a.nbytes for a in arrays if id(a) in sums}
         self._write_pack(sizes, {sums[key]: a for key, a in large.items()}.__getitem__, poll)
-        if sum(size for digest, size in sizes.items() if digest not in self._homes) < _PACK_BYTES:
+        if sum(size for digest, size in sizes.items() if digest not in self._pack_of) < _PACK_BYTES:
             with suppress(UnsupportedError):  # A host function's attribute may be anything.
                 self._write_code(kind, code, sums)
         return with_constants(
@@ -80,8 +80,8 @@ class ProgramCache:
         sizes = {digest: saved.span(name)[1] for digest, name in sections.items()}
         self._write_pack(sizes, lambda digest: saved.read(sections[digest]), lambda: None)
         arrays = {
-            name: self._packs[self._homes[digest]].mapped(digest)
-            if digest in self._homes
+            name: self._packs[self._pack_of[digest]].mapped(digest)
+            if digest in self._pack_of
             else self._shared(np.frombuffer(saved.read(name), np.uint8), digest)
             for digest, name in sections.items()
         }
@@ -98,9 +98,11 @@ class ProgramCache:
     ) -> None:
         """Stores those of the arrays with these checksums and sizes that are in no pack yet."""
         evicted = [pack for pack in self._packs if self._cache.path(f"weights {pack}") is None]
-        self._homes = {digest: pack for digest, pack in self._homes.items() if pack not in evicted}
+        self._pack_of = {
+            digest: pack for digest, pack in self._pack_of.items() if pack not in evicted
+        }
         self._packs = {pack: opened for pack, opened in self._packs.items() if pack not in evicted}
-        new = sorted(sizes.keys() - self._homes.keys())
+        new = sorted(sizes.keys() - self._pack_of.keys())
         if not _PACK_BYTES <= sum(sizes[digest] for digest in new) <= self._cache.limit:
             return
         pack = checksum(" ".join(new).encode())
@@ -122,15 +124,15 @@ class ProgramCache:
 
         def place(array: Array) -> str | None:
             digest = sums.get(id(array), "")
-            if digest not in self._homes:
+            if digest not in self._pack_of:
                 return None
-            needed.setdefault(self._homes[digest], []).append(digest)
-            return f"{self._homes[digest]}/{digest}"
+            needed.setdefault(self._pack_of[digest], []).append(digest)
+            return f"{self._pack_of[digest]}/{digest}"
 
         document = encode(code, place)
         entry = json.dumps(needed).encode() + b"\n" + document
         self._cache.put(f"variant {(name := checksum(entry))}", entry)
-        self.enlist(kind, name)
+        self.add_to_list(kind, name)
 
     def _open(self, pack: str, sums: list[str], is_fresh: bool = False) -> bool:
         try:
@@ -143,10 +145,12 @@ class ProgramCache:
             self._packs[pack].check(sums)
         except ModelError:
             self._packs.pop(pack, None)
-            self._homes = {digest: home for digest, home in self._homes.items() if home != pack}
+            self._pack_of = {
+                digest: holder for digest, holder in self._pack_of.items() if holder != pack
+            }
             self._cache.discard(f"weights {pack}")
             return False
-        self._homes |= dict.fromkeys(sums, pack)
+        self._pack_of |= dict.fromkeys(sums, pack)
         return True
 
     def _fetch(self, name: str) -> Array:
@@ -154,8 +158,8 @@ class ProgramCache:
         return self._packs[pack].mapped(digest)
 
     def _shared(self, array: Array, digest: str) -> Array:
-        if digest in self._homes:
-            data = self._packs[self._homes[digest]].mapped(digest)
+        if digest in self._pack_of:
+            data = self._packs[self._pack_of[digest]].mapped(digest)
             return data.view(array.dtype).reshape(array.shape)
         first = self._unstored.get(digest)
         if first is None or (first.dtype, first.shape) != (array.dtype, array.shape):

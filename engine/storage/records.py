@@ -34,8 +34,8 @@ _COMPILED = (
     "engine.vm.code",
     "engine.vm.instructions",
 )
-_HOMES = {tag: (m, tag.partition(".")[2]) for m, tags in _STABLE.items() for tag in tags.split()}
-_TAGS = {home: tag for tag, home in _HOMES.items()}
+_CLASSES = {tag: (m, tag.partition(".")[2]) for m, tags in _STABLE.items() for tag in tags.split()}
+_TAGS = {place: tag for tag, place in _CLASSES.items()}
 
 
 def _convolution(strides: Any, dilations: Any, pads: Any) -> Any:
@@ -52,18 +52,18 @@ _FORMER: dict[str, Callable[..., Any]] = {
 
 
 def tag_of(kind: type) -> str:
-    module, name = home = kind.__module__, kind.__name__
-    if home not in _TAGS and not (module in _COMPILED and is_dataclass(kind)):
+    module, name = place = kind.__module__, kind.__name__
+    if place not in _TAGS and not (module in _COMPILED and is_dataclass(kind)):
         raise UnsupportedError(f"a value of type {name} cannot be saved")
-    return _TAGS.get(home, f"{module}:{name}")
+    return _TAGS.get(place, f"{module}:{name}")
 
 
 def record_for(tag: str) -> Callable[..., Any]:
     """What makes the record from its fields by name. Its module is imported only now."""
     if tag in _FORMER:
         return _FORMER[tag]
-    module, name = _HOMES.get(tag) or tag.partition(":")[::2]
-    is_listed = tag in _HOMES or module in _COMPILED
+    module, name = _CLASSES.get(tag) or tag.partition(":")[::2]
+    is_listed = tag in _CLASSES or module in _COMPILED
     record = vars(importlib.import_module(module)).get(name) if is_listed else None
     if not (isinstance(record, type) and is_dataclass(record)):
         raise ModelError(f"a saved program has a record of the unknown type {tag!r}")

@@ -80,7 +80,7 @@ def _operators(graph: Module | bytes) -> Iterator[str]:
 
 def report_of(code: Code) -> dict[str, Any]:
     return {
-        "placement": [_residents(code, device) for device in range(len(code.devices))],
+        "placement": [_placement(code, device) for device in range(len(code.devices))],
         "transfers": [_transfer(code, transfer) for transfer in code.transfers],
         "segments": [
             {"device": code.devices[placed.device], "steps": list(_steps(code, placed))}
@@ -109,18 +109,18 @@ def memory_of(executable: Executable, code: Code) -> dict[str, Any]:
         "planned_for": budget.sizes_text(),
         "memory": [
             {"device": name}
-            | {kind: getattr(need, kind) for kind in KINDS}
-            | {"peak": need.peak, "budget": budget.limit(name)}
-            for name, need in budget.needs(code).items()
+            | {kind: getattr(estimate, kind) for kind in KINDS}
+            | {"peak": estimate.peak, "budget": budget.limit(name)}
+            for name, estimate in budget.estimate(code).items()
         ],
         "overflowed": [
             {
-                "weights_on": home,
+                "weights_on": holder,
                 "run_on": device,
                 "bytes": sum(found["bytes"].values()),
                 "nodes": list(found["nodes"]),
             }
-            for (home, device), found in moved.items()
+            for (holder, device), found in moved.items()
         ],
         "sent": [
             {"name": constant.name, "bytes": constant.array.nbytes, "to": code.devices[s.device]}
@@ -130,7 +130,7 @@ def memory_of(executable: Executable, code: Code) -> dict[str, Any]:
     }
 
 
-def _residents(code: Code, device: int) -> dict[str, Any]:
+def _placement(code: Code, device: int) -> dict[str, Any]:
     constants = [constant for constant in code.constants if constant.device == device]
     segments = [placed.segment for placed in code.segments if placed.device == device]
     return {

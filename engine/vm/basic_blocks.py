@@ -10,9 +10,9 @@ from devices.kernel.evaluate import Formula
 from engine.vm import instructions as ins
 from engine.vm.code import FunctionCode
 from engine.vm.frames import Frame, Step, reader
-from engine.vm.handlers import Loaded, translate
+from engine.vm.handlers import LoadedCode, translate
 from engine.vm.hooks import Event
-from engine.vm.sizes import Sizes
+from engine.vm.sizes import SizeTable
 
 _ENDINGS = (ins.Jump, ins.Branch, ins.Switch, ins.Call, ins.Final)
 
@@ -38,11 +38,11 @@ class Routine:
     entry: BasicBlock
     inner_entry: BasicBlock
     arity: int
-    spare: tuple[Sizes | None, ...]
+    spare: tuple[SizeTable | None, ...]
     borrowed: tuple[int, ...]  # the results that are not fresh
 
 
-def prepare(function: FunctionCode, loaded: Loaded, hooked: bool) -> Routine:
+def prepare(function: FunctionCode, loaded: LoadedCode, hooked: bool) -> Routine:
     instructions = function.instructions
     ends = {n: i.successors(n) for n, i in enumerate(instructions) if isinstance(i, _ENDINGS)}
     starts = {0, *(target for targets in ends.values() for target in targets)}
@@ -63,12 +63,12 @@ def prepare(function: FunctionCode, loaded: Loaded, hooked: bool) -> Routine:
     borrowed = tuple(n for n, fresh in enumerate(function.fresh) if not fresh)
     # The first instruction gives the table of sizes, which is empty where it may be skipped.
     first = instructions[0].outs
-    spare = tuple(Sizes({}) if r in first else None for r in range(arity, function.registers))
+    spare = tuple(SizeTable({}) if r in first else None for r in range(arity, function.registers))
     inner_entry = replace(blocks[0], steps=blocks[0].steps[1:])
     return Routine(function, blocks[0], inner_entry, arity, spare, borrowed)
 
 
-def _with_hooks(step: Step, instruction: ins.Instruction, loaded: Loaded) -> Step:
+def _with_hooks(step: Step, instruction: ins.Instruction, loaded: LoadedCode) -> Step:
     describe = _describer(instruction, loaded)
     if describe is None:
         return step
@@ -76,19 +76,19 @@ def _with_hooks(step: Step, instruction: ins.Instruction, loaded: Loaded) -> Ste
 
     def hooked(frame: Frame) -> None:
         hooks, event = frame[-1].hooks, describe(frame)
-        loaded.residence.finish([])
+        loaded.transfer.finish([])
         if hooks.before:
             hooks.before(event)
         step(frame)
-        loaded.residence.finish([])
+        loaded.transfer.finish([])
         if hooks.after:
             hooks.after(replace(event, outputs=event.outputs or tuple(results(frame))))
 
     return hooked
 
 
-def _describer(instruction: ins.Instruction, loaded: Loaded) -> Callable[[Frame], Event] | None:
-    names = [context.device.name for context in loaded.residence.contexts]
+def _describer(instruction: ins.Instruction, loaded: LoadedCode) -> Callable[[Frame], Event] | None:
+    names = [context.device.name for context in loaded.transfer.contexts]
     read = reader(instruction.args)
     match instruction:
         case ins.DeviceCopy(device=device):

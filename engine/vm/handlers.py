@@ -25,13 +25,13 @@ from engine.vm.output_buffers import check_buffer
 from engine.vm.shape_checks import shape_check
 from engine.vm.sizes import (
     MOST_TABLES,
-    Known,
-    Sizes,
+    SizeTable,
+    SymbolValues,
     guard_query,
     segment_query,
     shapes_query,
 )
-from engine.vm.transfers import Residence
+from engine.vm.transfers import DataTransfer
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,22 +44,22 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedCode:
     """Code whose constants and segments are on their devices."""
 
     code: Code
-    residence: Residence
+    transfer: DataTransfer
     constants: Sequence[AnyTensor]
     programs: Sequence[Program]
 
 
 @singledispatch
-def translate(instruction: ins.Instruction, loaded: Loaded) -> Step:
+def translate(instruction: ins.Instruction, loaded: LoadedCode) -> Step:
     raise TypeError(f"{type(instruction).__name__} is not a step")
 
 
 @translate.register
-def _move(instruction: ins.Move, loaded: Loaded) -> Step:
+def _move(instruction: ins.Move, loaded: LoadedCode) -> Step:
     outs, read = instruction.outs, reader(instruction.args)
     pairs = list(zip(outs, instruction.args))
 
@@ -75,7 +75,7 @@ def _move(instruction: ins.Move, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _load_constant(instruction: ins.LoadConstant, loaded: Loaded) -> Step:
+def _load_constant(instruction: ins.LoadConstant, loaded: LoadedCode) -> Step:
     (out,), constant = instruction.outs, loaded.constants[instruction.constant]
 
     def step(frame: Frame) -> None:
@@ -85,7 +85,7 @@ def _load_constant(instruction: ins.LoadConstant, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _kill(instruction: ins.Kill, loaded: Loaded) -> Step:
+def _kill(instruction: ins.Kill, loaded: LoadedCode) -> Step:
     registers = instruction.registers
 
     def step(frame: Frame) -> None:
@@ -96,34 +96,34 @@ def _kill(instruction: ins.Kill, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _shape_of(instruction: ins.ShapeOf, loaded: Loaded) -> Step:
-    return shape_check(instruction, loaded.residence)
+def _shape_of(instruction: ins.ShapeOf, loaded: LoadedCode) -> Step:
+    return shape_check(instruction, loaded.transfer)
 
 
 @translate.register
-def _read_sizes(instruction: ins.ReadSizes, loaded: Loaded) -> Step:
+def _read_sizes(instruction: ins.ReadSizes, loaded: LoadedCode) -> Step:
     (out,), (source,), sizes = instruction.outs, instruction.args, _sizes(instruction)
-    tables = ShapeCache[Any, Sizes](MOST_TABLES)
+    tables = ShapeCache[Any, SizeTable](MOST_TABLES)
 
     def step(frame: Frame) -> None:
         key = (frame[sizes], *frame[source].ravel().tolist())
         table = tables.get(key)
         if table is None:
             read = dict(zip(instruction.symbols, map(int, key[1:]), strict=True))
-            table = tables.keep(key, Sizes(frame[sizes].known | read))
+            table = tables.keep(key, SizeTable(frame[sizes].known | read))
         frame[out] = table
 
     return step
 
 
 @translate.register
-def _guard(instruction: ins.Guard, loaded: Loaded) -> Step:
+def _guard(instruction: ins.Guard, loaded: LoadedCode) -> Step:
     sizes, query = _sizes(instruction), guard_query(instruction.conditions)
     return lambda frame: frame[sizes][query]
 
 
 @translate.register
-def _expect(instruction: ins.Expect, loaded: Loaded) -> Step:
+def _expect(instruction: ins.Expect, loaded: LoadedCode) -> Step:
     (source,), sizes = instruction.args, _sizes(instruction)
 
     def contents(array: Any) -> Any:
@@ -139,9 +139,9 @@ def _expect(instruction: ins.Expect, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _alloc_storage(instruction: ins.AllocStorage, loaded: Loaded) -> Step:
+def _alloc_storage(instruction: ins.AllocStorage, loaded: LoadedCode) -> Step:
     (out,), sizes = instruction.outs, _sizes(instruction)
-    storage = loaded.residence.contexts[instruction.device].storage
+    storage = loaded.transfer.contexts[instruction.device].storage
     query = shapes_query([[instruction.nbytes]], instruction.site)
 
     def step(frame: Frame) -> None:
@@ -151,9 +151,9 @@ def _alloc_storage(instruction: ins.AllocStorage, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _view(instruction: ins.View, loaded: Loaded) -> Step:
+def _view(instruction: ins.View, loaded: LoadedCode) -> Step:
     (out,), (source,), sizes = instruction.outs, instruction.args, _sizes(instruction)
-    view, dtype = loaded.residence.contexts[instruction.device].view, instruction.type.dtype
+    view, dtype = loaded.transfer.contexts[instruction.device].view, instruction.type.dtype
     query = shapes_query([instruction.type.shape], instruction.site)
 
     def step(frame: Frame) -> None:
@@ -163,9 +163,9 @@ def _view(instruction: ins.View, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _alloc_tensors(instruction: ins.AllocTensors, loaded: Loaded) -> Step:
-    outs, sizes, residence = instruction.outs, _sizes(instruction), loaded.residence
-    maker = residence.contexts[instruction.device].maker
+def _alloc_tensors(instruction: ins.AllocTensors, loaded: LoadedCode) -> Step:
+    outs, sizes, transfer = instruction.outs, _sizes(instruction), loaded.transfer
+    maker = transfer.contexts[instruction.device].maker
     shapes = shapes_query([tensor.shape for tensor in instruction.types], instruction.site)
     dtypes, may_be_given = (
         [tensor.dtype for tensor in instruction.types],
@@ -178,7 +178,7 @@ def _alloc_tensors(instruction: ins.AllocTensors, loaded: Loaded) -> Step:
     )
     distinct_shapes = shapes_query([tensor.shape for tensor in distinct], instruction.site)
 
-    def makers(known: Known) -> list[tuple[int, Callable[[], AnyTensor]]]:
+    def makers(known: SymbolValues) -> list[tuple[int, Callable[[], AnyTensor]]]:
         made = [maker(t.dtype, shape) for t, shape in zip(distinct, distinct_shapes(known))]
         return list(zip(outs, map(made.__getitem__, order)))
 
@@ -193,7 +193,7 @@ def _alloc_tensors(instruction: ins.AllocTensors, loaded: Loaded) -> Step:
             outs, dtypes, frame[sizes][shapes], instruction.results
         ):
             name, buffer = ("", None) if result is None else frame[-1].buffers[result]
-            if buffer is not None and residence.is_on(buffer, instruction.device):
+            if buffer is not None and transfer.is_on(buffer, instruction.device):
                 check_buffer(name, buffer, TensorType(dtype, shape))
                 frame[out] = buffer
             else:
@@ -203,7 +203,7 @@ def _alloc_tensors(instruction: ins.AllocTensors, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _reshape(instruction: ins.Reshape, loaded: Loaded) -> Step:
+def _reshape(instruction: ins.Reshape, loaded: LoadedCode) -> Step:
     (out,), (source,), sizes = instruction.outs, instruction.args, _sizes(instruction)
     query = shapes_query([instruction.shape], instruction.site)
 
@@ -214,9 +214,9 @@ def _reshape(instruction: ins.Reshape, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _device_copy(instruction: ins.DeviceCopy, loaded: Loaded) -> Step:
+def _device_copy(instruction: ins.DeviceCopy, loaded: LoadedCode) -> Step:
     (out,), (source,), device = instruction.outs, instruction.args, instruction.device
-    move = loaded.residence.move
+    move = loaded.transfer.move
 
     def step(frame: Frame) -> None:
         frame[out] = move(frame[source], device)
@@ -225,8 +225,8 @@ def _device_copy(instruction: ins.DeviceCopy, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _own(instruction: ins.Own, loaded: Loaded) -> Step:
-    (out,), (source,), copy = instruction.outs, instruction.args, loaded.residence.copy
+def _own(instruction: ins.Own, loaded: LoadedCode) -> Step:
+    (out,), (source,), copy = instruction.outs, instruction.args, loaded.transfer.copy
 
     def step(frame: Frame) -> None:
         holder = [frame[source]]
@@ -239,7 +239,7 @@ def _own(instruction: ins.Own, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _run_segment(instruction: ins.RunSegment, loaded: Loaded) -> Step:
+def _run_segment(instruction: ins.RunSegment, loaded: LoadedCode) -> Step:
     sizes, operands = _sizes(instruction), reader(instruction.args)
     program = loaded.programs[instruction.segment]
     query = segment_query(loaded.code.segments[instruction.segment].segment)
@@ -247,7 +247,7 @@ def _run_segment(instruction: ins.RunSegment, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _call_host(instruction: ins.CallHost, loaded: Loaded) -> Step:
+def _call_host(instruction: ins.CallHost, loaded: LoadedCode) -> Step:
     outs, read, site = instruction.outs, reader(instruction.args), instruction.site
     function, attributes = find_host_function(instruction.name), dict(instruction.attributes)
 
@@ -262,7 +262,7 @@ def _call_host(instruction: ins.CallHost, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _interpret(instruction: ins.Interpret, loaded: Loaded) -> Step:
+def _interpret(instruction: ins.Interpret, loaded: LoadedCode) -> Step:
     (out,), read, sizes = instruction.outs, reader(instruction.args), _sizes(instruction)
     op, dtype, site = instruction.op, instruction.type.dtype, instruction.site
     query, compute = shapes_query([instruction.type.shape], site), find_host_function(PRIMITIVE)
@@ -277,7 +277,7 @@ def _interpret(instruction: ins.Interpret, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _builtin(instruction: ins.Builtin, loaded: Loaded) -> Step:
+def _builtin(instruction: ins.Builtin, loaded: LoadedCode) -> Step:
     (out,), args, function = instruction.outs, instruction.args, BUILTINS[instruction.name]
     changes = instruction.name in CHANGING
     read = reader(args[changes:])
@@ -298,7 +298,7 @@ def _builtin(instruction: ins.Builtin, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _make_tuple(instruction: ins.MakeTuple, loaded: Loaded) -> Step:
+def _make_tuple(instruction: ins.MakeTuple, loaded: LoadedCode) -> Step:
     (out,), read, tag = instruction.outs, reader(instruction.args), instruction.tag
 
     def step(frame: Frame) -> None:
@@ -308,7 +308,7 @@ def _make_tuple(instruction: ins.MakeTuple, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _get_field(instruction: ins.GetField, loaded: Loaded) -> Step:
+def _get_field(instruction: ins.GetField, loaded: LoadedCode) -> Step:
     (out,), (source,) = instruction.outs, instruction.args
     index, site = instruction.index, instruction.site
 
@@ -325,7 +325,7 @@ def _get_field(instruction: ins.GetField, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _get_tag(instruction: ins.GetTag, loaded: Loaded) -> Step:
+def _get_tag(instruction: ins.GetTag, loaded: LoadedCode) -> Step:
     (out,), (source,) = instruction.outs, instruction.args
 
     def step(frame: Frame) -> None:
@@ -338,7 +338,7 @@ def _get_tag(instruction: ins.GetTag, loaded: Loaded) -> Step:
 
 
 @translate.register
-def _make_closure(instruction: ins.MakeClosure, loaded: Loaded) -> Step:
+def _make_closure(instruction: ins.MakeClosure, loaded: LoadedCode) -> Step:
     (out,), read, function = instruction.outs, reader(instruction.args), instruction.function
 
     def step(frame: Frame) -> None:

@@ -13,11 +13,11 @@ from engine.values import Closure, map_tensors, wrong_kind
 from engine.vm.basic_blocks import BasicBlock, Routine, prepare
 from engine.vm.code import Code
 from engine.vm.frames import Frame
-from engine.vm.handlers import Loaded, Run
+from engine.vm.handlers import LoadedCode, Run
 from engine.vm.hooks import Hooks
 from engine.vm.instructions import Branch, Call, Fail, Jump, Return, Switch
 from engine.vm.output_buffers import fill, writable_directly
-from engine.vm.transfers import Residence
+from engine.vm.transfers import DataTransfer
 
 __all__ = ["Machine"]
 
@@ -37,17 +37,17 @@ class Machine:
         if len(contexts) != len(code.devices):
             raise InputError(f"the code needs a device for each of {', '.join(code.devices)}")
         self.code, self.contexts, self.max_depth = code, tuple(contexts), max_depth
-        self._residence = residence = Residence(contexts, code.host)
-        self._has_devices = len(contexts) > 1 or bool(residence.asynchronous)
+        self._transfer = transfer = DataTransfer(contexts, code.host)
+        self._has_devices = len(contexts) > 1 or bool(transfer.asynchronous)
         given = constants or [constant.array for constant in code.constants]
-        constants = [residence.move(x, c.device) for x, c in zip(given, code.constants)]
+        constants = [transfer.move(x, c.device) for x, c in zip(given, code.constants)]
         programs = [
             contexts[placed.device].load(placed.segment, [constants[n] for n in placed.constants])
             for placed in code.segments
         ]
         # Other threads will use the constants, and their work is not ordered after this one's.
-        residence.finish([])
-        self._loaded = Loaded(code, residence, constants, programs)
+        transfer.finish([])
+        self._loaded = LoadedCode(code, transfer, constants, programs)
         self._routines = {f.name: prepare(f, self._loaded, hooked=False) for f in code.functions}
 
     @cached_property
@@ -87,38 +87,38 @@ class Machine:
             else:
                 results = self._run(block, frame, routines, run)
             if self._has_devices or routine.borrowed or outputs is not None:
-                self._hand_over(routine, results, outputs, (len(results) - kept) * to_host)
+                self._return_results(routine, results, outputs, (len(results) - kept) * to_host)
         except BaseException as error:
             # The traceback keeps this call's variables, and must not keep the run's memory.
             frame.clear()
-            self._residence.abandon()
+            self._transfer.abandon()
             if isinstance(error, KernelFault):
                 raise RunError(str(error)) from None
             raise
         return results
 
-    def _hand_over(
+    def _return_results(
         self, routine: Routine, results: list[Any], outputs: Sequence[Any] | None, fetched: int
     ) -> None:
-        residence = self._residence
+        transfer = self._transfer
         if len(results) != len(routine.code.fresh):
             counts = f"{len(routine.code.fresh)} results, got {len(results)}"
             raise RunError(f"{Site(routine.code.name)}: expected {counts}")
 
         def fetch(tensor: Any) -> Any:
             is_remote = isinstance(tensor, Tensor)
-            return residence.move(tensor, residence.host) if is_remote else residence.copy(tensor)
+            return transfer.move(tensor, transfer.host) if is_remote else transfer.copy(tensor)
 
         for n in routine.borrowed:
             will_be_fetched = n < fetched and isinstance(results[n], Tensor)
             if not will_be_fetched or (outputs is not None and any(o is not None for o in outputs)):
-                results[n] = map_tensors(results[n], fetch if n < fetched else residence.copy)
+                results[n] = map_tensors(results[n], fetch if n < fetched else transfer.copy)
         if outputs is None:
-            residence.finish(results, fetched)
+            transfer.finish(results, fetched)
             return
-        fill(routine.code, outputs, results, residence)
+        fill(routine.code, outputs, results, transfer)
         rest = [result if buffer is None else None for result, buffer in zip(results, outputs)]
-        residence.finish(rest, fetched)
+        transfer.finish(rest, fetched)
         results[:] = [result if buffer is None else buffer for result, buffer in zip(rest, outputs)]
 
     def _run(
@@ -190,7 +190,7 @@ class Machine:
             return callee.function, (*callee.arguments, *arguments)
         if not callable(callee):
             raise RunError(f"{site}: {wrong_kind('closure', callee)}")
-        return None, call_python(callee, self._residence.move(arguments, self.code.host), site)
+        return None, call_python(callee, self._transfer.move(arguments, self.code.host), site)
 
 
 def _receive(call: Call, frame: Frame, results: Sequence[Any]) -> None:

@@ -11,7 +11,7 @@ from engine.errors import InputError
 from engine.graph.types import TensorType
 from engine.values import TENSORS, type_key
 from engine.vm.code import FunctionCode
-from engine.vm.transfers import Residence
+from engine.vm.transfers import DataTransfer
 
 
 def writable_directly(
@@ -44,20 +44,20 @@ def check_buffer(name: str, buffer: AnyTensor, wanted: TensorType) -> None:
 
 
 def fill(
-    function: FunctionCode, buffers: Sequence[Any], results: list[Any], residence: Residence
+    function: FunctionCode, buffers: Sequence[Any], results: list[Any], transfer: DataTransfer
 ) -> None:
     """Copies into its buffer each result that was not written there, once all are known to fit."""
-    late = [
+    unwritten = [
         n for n, buffer in enumerate(buffers) if buffer is not None and buffer is not results[n]
     ]
-    for n in late:
+    for n in unwritten:
         name, result = function.result_names[n], results[n]
         if not isinstance(result, TENSORS):
             raise InputError(f"the output {name!r} is a {type_key(result)}, and takes no buffer")
         check_buffer(name, buffers[n], TensorType(result.dtype, result.shape))
-    for n in late:
-        context = residence.owner(buffers[n])
-        context.copy_into(buffers[n], residence.move(results[n], residence.contexts.index(context)))
+    for n in unwritten:
+        context = transfer.owner(buffers[n])
+        context.copy_into(buffers[n], transfer.move(results[n], transfer.contexts.index(context)))
         results[n] = buffers[n]
 
 

@@ -14,19 +14,19 @@ from engine.graph.types import ObjectType, OptionalType, SequenceType, TensorTyp
 from engine.values import TENSORS, has_kind, wrong_kind
 from engine.vm.frames import Frame, Step, reader
 from engine.vm.instructions import ShapeOf
-from engine.vm.sizes import MOST_TABLES, Known, Sizes
-from engine.vm.transfers import Residence
+from engine.vm.sizes import MOST_TABLES, SizeTable, SymbolValues
+from engine.vm.transfers import DataTransfer
 
 
-def shape_check(instruction: ShapeOf, residence: Residence) -> Step:
+def shape_check(instruction: ShapeOf, transfer: DataTransfer) -> Step:
     (out,), outer, read = instruction.outs, instruction.sizes, reader(instruction.args)
-    tables = ShapeCache[Any, Sizes](MOST_TABLES)
+    tables = ShapeCache[Any, SizeTable](MOST_TABLES)
     checked = list(zip(instruction.args, instruction.types, instruction.devices))
     tensors = {r: device for r, declared, device in checked if isinstance(declared, TensorType)}
     others = [register for register in instruction.args if register not in tensors]
     moves = [(register, device) for register, device in tensors.items() if device is not None]
     # For host arrays the layout is in the key too, so a hit also proves that nothing must move.
-    on_host = all(device == residence.host for device in tensors.values())
+    on_host = all(device == transfer.host for device in tensors.values())
 
     arrays, types = (
         reader(tuple(tensors)),
@@ -48,31 +48,31 @@ def shape_check(instruction: ShapeOf, residence: Residence) -> Step:
                 parts += (), type(frame[register]), None, None
             frame[out] = tables[key := tuple(parts)]
         except (AttributeError, KeyError, TypeError):
-            frame[out], is_settled = first_time(frame, parent, key)
-            if is_settled:
+            frame[out], needs_no_move = on_miss(frame, parent, key)
+            if needs_no_move:
                 return
         else:
             if on_host:
                 return
         for register, device in moves:
-            frame[register] = residence.move(frame[register], device)
+            frame[register] = transfer.move(frame[register], device)
 
-    def first_time(frame: Frame, parent: Sizes | None, key: Any) -> tuple[Sizes, bool]:
+    def on_miss(frame: Frame, parent: SizeTable | None, key: Any) -> tuple[SizeTable, bool]:
         """The table, and whether every tensor is where it must be. Odd values have no key."""
         above = {} if parent is None else parent.known
         kind = key and key[2::4] + key[3::4] + key[4::4]
-        is_settled = kinds.get(kind)
-        known = None if is_settled is None else matcher(key[1 : 4 * len(tensors) : 4], above)
-        if known is None or is_settled is None:
+        needs_no_move = kinds.get(kind)
+        known = None if needs_no_move is None else matcher(key[1 : 4 * len(tensors) : 4], above)
+        if known is None or needs_no_move is None:
             known = _match_types(instruction, read(frame), above)
             dense = (type(x) is np.ndarray and x.flags.c_contiguous for x in arrays(frame))
-            is_settled = on_host and all(dense)
+            needs_no_move = on_host and all(dense)
             if key:
-                kinds.keep(kind, is_settled)
-        if not key or (on_host and not is_settled):
+                kinds.keep(kind, needs_no_move)
+        if not key or (on_host and not needs_no_move):
             key = (parent, frozenset(known.items()))  # It must be moved next time too, and so miss.
         table = tables.get(key)
-        return tables.keep(key, Sizes(known)) if table is None else table, is_settled
+        return tables.keep(key, SizeTable(known)) if table is None else table, needs_no_move
 
     def only_input(frame: Frame) -> None:
         """The same, for the smallest models, in which this is a good part of a run."""
@@ -94,12 +94,14 @@ class _Matcher:
 
     def __init__(self, types: Sequence[TensorType]) -> None:
         dims = [dim for tensor in types for dim in tensor.shape]
-        plain = {dim: n for n, dim in reversed([*enumerate(dims)]) if _is_symbol(dim)}
-        self._symbols: list[Any] = list(reversed(plain))
-        self._positions = list(reversed(plain.values()))
+        first_axes = {dim: n for n, dim in reversed([*enumerate(dims)]) if _is_symbol(dim)}
+        self._symbols: list[Any] = list(reversed(first_axes))
+        self._positions = list(reversed(first_axes.values()))
         self._ranks, self._sizes = [len(tensor.shape) for tensor in types], Formula(dims)
 
-    def __call__(self, shapes: Sequence[tuple[int, ...]], outer: Known) -> Known | None:
+    def __call__(
+        self, shapes: Sequence[tuple[int, ...]], outer: SymbolValues
+    ) -> SymbolValues | None:
         """`outer` with the new symbols, or None if the shapes do not match."""
         if list(map(len, shapes)) != self._ranks:
             return None
@@ -112,7 +114,7 @@ def _is_symbol(dim: Dim) -> bool:
     return isinstance(dim, Sym) and dim.op == "symbol"
 
 
-def _match_types(instruction: ShapeOf, values: Sequence[Any], outer: Known) -> Known:
+def _match_types(instruction: ShapeOf, values: Sequence[Any], outer: SymbolValues) -> SymbolValues:
     """The sizes with the new symbols of the types bound, if the values have those types."""
     known = dict(outer)
     tensors = []

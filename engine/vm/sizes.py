@@ -22,18 +22,18 @@ MOST_TABLES = 256
 #: No tensor may have this many bytes, so that offsets into it cannot overflow.
 TOO_MANY_BYTES = 1 << 62
 
-Known = dict[Sym, int]
-Query = Callable[[Known], Any]
+SymbolValues = dict[Sym, int]
+Query = Callable[[SymbolValues], Any]
 
 
-class Sizes(dict[Query, Any]):
+class SizeTable(dict[Query, Any]):
     """`sizes[query]` is `query(sizes.known)`, worked out once."""
 
     __slots__ = ("known",)
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
 
-    def __init__(self, known: Known) -> None:
+    def __init__(self, known: SymbolValues) -> None:
         self.known = known
 
     def __missing__(self, query: Query) -> Any:
@@ -41,7 +41,7 @@ class Sizes(dict[Query, Any]):
         return answer
 
 
-register_kind(Sizes, "shape")
+register_kind(SizeTable, "shape")
 
 
 def shapes_query(shapes: Sequence[Sequence[Dim]], site: Site) -> Query:
@@ -50,7 +50,7 @@ def shapes_query(shapes: Sequence[Sequence[Dim]], site: Site) -> Query:
     formula = Formula([dim for shape in numbers for dim in shape])
     spans = [slice(*span) for span in pairwise(accumulate(map(len, numbers), initial=0))]
 
-    def query(known: Known) -> list[tuple[int, ...]]:
+    def query(known: SymbolValues) -> list[tuple[int, ...]]:
         found = list(map(formula(known).__getitem__, spans))
         for shape in found:
             # NumPy refuses an empty array too if its other sizes multiply to this much.
@@ -68,7 +68,7 @@ def segment_query(segment: Segment) -> Query:
     checked = [size for size in sizes if isinstance(size, Sym) or abs(size) >= TOO_MANY_BYTES]
     formula, count = Formula([*temps, *checked], segment.symbols), len(temps)
 
-    def query(known: Known) -> tuple[int, ...]:
+    def query(known: SymbolValues) -> tuple[int, ...]:
         symbols = tuple(map(known.__getitem__, segment.symbols))
         values = formula.at(symbols) + symbols
         if not values or 0 <= min(values) <= max(values) < TOO_MANY_BYTES:
@@ -86,7 +86,7 @@ def segment_query(segment: Segment) -> Query:
 def guard_query(conditions: Sequence[Condition]) -> Query:
     formula = Formula([condition.holds for condition in conditions])
 
-    def query(known: Known) -> None:
+    def query(known: SymbolValues) -> None:
         values = formula(known)
         for condition, holds in () if all(values) else zip(conditions, values):
             if holds:

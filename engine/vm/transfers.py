@@ -13,7 +13,7 @@ from engine.errors import InputError
 from engine.values import TENSORS, map_tensors
 
 
-class Residence:
+class DataTransfer:
     def __init__(self, contexts: Sequence[Context], host: int) -> None:
         self.contexts, self.host = tuple(contexts), host
         self._by_name = {context.device.name: context for context in reversed(contexts)}

@@ -11,7 +11,7 @@ from devices.kernel.dtypes import F32, is_float
 from devices.kernel.formats import Plain
 from engine.config import Config
 from engine.graph.nodes import Node, reachable
-from engine.graph.partition import Sizes
+from engine.graph.partition import SizeEvaluator
 from engine.graph.primitives import Decode, Map, Product, Reshape
 from engine.graph.value import Value
 from engine.passes.indexing import has_loops, is_matrix_product
@@ -43,7 +43,7 @@ def copy_seconds(nbytes: int) -> float:
     return COPY_SECONDS + nbytes / LINK_BYTES
 
 
-def constants_of(node: Node, sizes: Sizes, config: Config) -> Iterator[tuple[Held, bool]]:
+def constants_of(node: Node, sizes: SizeEvaluator, config: Config) -> Iterator[tuple[Held, bool]]:
     """In the formats that they will have, each with whether it is a product's weights."""
     for position, value in enumerate(node.inputs):
         if not value.known:
@@ -63,7 +63,7 @@ def constants_of(node: Node, sizes: Sizes, config: Config) -> Iterator[tuple[Hel
             yield Held(_origin(part), nbytes), is_weights
 
 
-def work_of(node: Node, sizes: Sizes, constant_bytes: int) -> tuple[int, int]:
+def work_of(node: Node, sizes: SizeEvaluator, constant_bytes: int) -> tuple[int, int]:
     """The operations and the bytes moved. Most maps are fused, so only their results count."""
     op, written = node.op, sizes.nbytes(node.output.type)
     elements = written // node.output.dtype.itemsize

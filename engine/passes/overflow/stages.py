@@ -13,7 +13,7 @@ from devices.system.cores import default_threads, usable_cores
 from engine.config import HOST, Config
 from engine.graph.control import Loop
 from engine.graph.nodes import Block, Module, Node
-from engine.graph.partition import SMALLEST_SENT, Call, Partition
+from engine.graph.partition import SMALLEST_SENT, CallShapes, Partition
 from engine.graph.primitives import Map, Reshape, Scatter
 from engine.graph.value import Value
 from engine.passes.indexing import has_loops, is_matrix_product
@@ -70,7 +70,7 @@ class Stages:
         module: Module,
         config: Config,
         devices: Sequence[str],
-        calls: tuple[Call, Call],
+        calls: tuple[CallShapes, CallShapes],
     ) -> None:
         module, pinned = pinned_in(module, config)
         #: The problem's, which also has the host and those that pins name.

@@ -25,7 +25,7 @@ from engine.graph.nodes import Module
 from engine.graph.partition import Partition
 from engine.runtime.compilation.memory_budget import MemoryBudget
 from engine.runtime.compilation.variants import CallKind, Variant, Variants
-from engine.storage.caches import CarriedCache
+from engine.storage.caches import OverlayCache
 from engine.storage.programs import ProgramCache, with_constants
 from engine.vm.code import Code
 
@@ -37,7 +37,7 @@ _log = logging.getLogger("engine.variants")
 
 
 class Compiler:
-    """`moves` renames the devices that a module pins its parameters to."""
+    """`device_map` renames the devices that a module pins its parameters to."""
 
     def __init__(
         self,
@@ -45,15 +45,20 @@ class Compiler:
         config: Config,
         arch: str | None,
         progress: Progress | None,
-        moves: Mapping[str, str],
+        device_map: Mapping[str, str],
     ) -> None:
-        self.source, self.config, self.arch, self.moves = source, config, arch, dict(moves)
+        self.source, self.config, self.arch, self.device_map = (
+            source,
+            config,
+            arch,
+            dict(device_map),
+        )
         self.options: dict[str, Any] = {name: getattr(config, name) for name in OPTIONS}
         self._progress = progress
         self.budget = MemoryBudget(source.description, config, arch)
         self.variants = Variants(self._listed)
-        carried = source.machine_code() if isinstance(source, SavedSource) else {}
-        self.cache = CarriedCache(config.cache_dir, config.cache_limit, carried)
+        bundled = source.machine_code() if isinstance(source, SavedSource) else {}
+        self.cache = OverlayCache(config.cache_dir, config.cache_limit, bundled)
         if config.precision != "fp32" and self.target(config.device).precision != config.precision:
             _warn_of_precision(config.device, config.precision)
 
@@ -63,7 +68,7 @@ class Compiler:
         placed = (device for _, device in self.config.placement)
         names = dict.fromkeys([self.config.device, *placed, HOST])
         targets = [(name, self.target(name).key) for name in names]
-        return repr((release(), targets, self.options, self.moves))
+        return repr((release(), targets, self.options, self.device_map))
 
     @cached_property
     def programs(self) -> ProgramCache:
@@ -86,10 +91,12 @@ class Compiler:
             finally:
                 self.source.close()
 
-    def first(self, kind: CallKind, is_late: bool = False) -> Variant | None:
+    def first(self, kind: CallKind, after_load: bool = False) -> Variant | None:
         """A kind's first variant, or None if there can be none before a call."""
         with self.reading():
-            if variant := self.variants.oldest(kind) or self._build_blind(kind, is_late):
+            if variant := self.variants.oldest(kind) or self._build_without_inputs(
+                kind, after_load
+            ):
                 self.variants.pin(kind, variant)
             return variant
 
@@ -104,24 +111,23 @@ class Compiler:
     def _listed(self, kind: CallKind) -> list[Variant]:
         """Those in the program cache or in the saved file, newest first."""
         try:
-            self._settle(kind, Samples())
+            self._plan_memory(kind, Samples())
         except NeedsInputs:
             return []
         return [self.budget.built.pop(kind)] if kind in self.budget.built else self._stored(kind)
 
-    def _build_blind(self, kind: CallKind, is_late: bool) -> Variant | None:
+    def _build_without_inputs(self, kind: CallKind, after_load: bool) -> Variant | None:
         """A variant for no call in particular, or None if tracing needs a call's inputs."""
         if self._needs_inputs(kind):
             return None
         try:
-            return (self.build_late if is_late else self.build)(kind, Samples())
+            return (self.build_after_load if after_load else self.build)(kind, Samples())
         except NeedsInputs:
             if self._is_cached(kind):
-                self.programs.enlist(self.name_of(kind))
+                self.programs.add_to_list(self.name_of(kind))
             return None
 
-    def build_late(self, kind: CallKind, samples: Samples) -> Variant:
-        """`build`, for a model that is already loaded."""
+    def build_after_load(self, kind: CallKind, samples: Samples) -> Variant:
         if not (self.config.compile_after_load or kind.interpreted):
             raise RunError(
                 f"compile_after_load is off, and a new variant is needed: "
@@ -132,7 +138,7 @@ class Compiler:
 
     def build(self, kind: CallKind, samples: Samples) -> Variant:
         with self.reading():
-            self._settle(kind, samples)
+            self._plan_memory(kind, samples)
             if kind in self.budget.built:
                 return self.budget.built.pop(kind)
             program: Code | Module
@@ -142,7 +148,7 @@ class Compiler:
                     value.data = None if value.data is None else detached(value.data)
             else:
                 code = self._lower(kind, *self._trace(kind, samples), self.budget.partition)
-                program = code = self._finished(kind, code)
+                program = code = self._store_and_compile(kind, code)
                 self._report(kind, samples)
                 if _is_large(code):
                     trim_heap()
@@ -169,38 +175,40 @@ class Compiler:
     def _needs_inputs(self, kind: CallKind) -> bool:
         return self._is_cached(kind) and self.programs.listed(self.name_of(kind)) == []
 
-    def _settle(self, kind: CallKind, samples: Samples) -> None:
+    def _plan_memory(self, kind: CallKind, samples: Samples) -> None:
         """Decides, once for all variants, what goes to which device."""
         if self.budget.is_settled:
             return
         with COMPILE_LOCK:
-            budget, subject = self.budget, self.budget.subject(kind, samples)
-            codes = (variant.program for variant in reversed(self._stored(subject)))
-            whole = next((code for code in codes if isinstance(code, Code)), None)
-            if budget.is_settled or (whole is not None and budget.accept(whole)):
+            budget, planned = self.budget, self.budget.kind_to_plan(kind, samples)
+            codes = (variant.program for variant in reversed(self._stored(planned)))
+            undivided = next((code for code in codes if isinstance(code, Code)), None)
+            if budget.is_settled or (undivided is not None and budget.accept(undivided)):
                 return
             disk = self.config.disk_cache()
-            key = f"partition {self.source.identity} {self.key} {subject} {budget.key()}"
-            is_cached = self._is_cached(subject)
-            if is_cached and budget.recall(disk.get(key)):
+            key = f"partition {self.source.identity} {self.key} {planned} {budget.key()}"
+            is_cached = self._is_cached(planned)
+            if is_cached and budget.restore(disk.get(key)):
                 return
-            if samples.inputs is None and self._needs_inputs(subject):
+            if samples.inputs is None and self._needs_inputs(planned):
                 raise NeedsInputs("the model is divided at its first call")
             with self.reading():
-                module, donated = self._trace(subject, samples)
-                code = budget.search(module, partial(self._lower, subject, module, donated), whole)
+                module, donated = self._trace(planned, samples)
+                code = budget.search(
+                    module, partial(self._lower, planned, module, donated), undivided
+                )
                 del module
-                if code is not whole:
-                    code = self._finished(subject, code)
-                    self._report(subject, samples)
-                    budget.built[subject] = Variant(lambda: code)
+                if code is not undivided:
+                    code = self._store_and_compile(planned, code)
+                    self._report(planned, samples)
+                    budget.built[planned] = Variant(lambda: code)
             if is_cached and budget.partition is not None:
-                disk.put(key, budget.record())
+                disk.put(key, budget.serialised())
 
     def _trace(self, kind: CallKind, samples: Samples) -> tuple[Module, frozenset[str]]:
         """The module, and the parameters that it may write to."""
-        module = repinned(self.source.trace(samples, kind.overridden), self.moves)
-        module = module.giving(kind.wanted) if kind.wanted else module
+        module = repinned(self.source.trace(samples, kind.overridden), self.device_map)
+        module = module.with_results(kind.wanted) if kind.wanted else module
         if kind.carrying is None:
             return module, frozenset()
         from engine.passes.inplace_cache import for_stream
@@ -221,7 +229,7 @@ class Compiler:
             partition=partition,
         )
 
-    def _finished(self, kind: CallKind, code: Code) -> Code:
+    def _store_and_compile(self, kind: CallKind, code: Code) -> Code:
         """Stores the code and its weights while its kernels are compiled."""
         self.source.close()
         if _is_large(code):

@@ -30,9 +30,9 @@ class Executable:
         config: Config,
         arch: str | None = None,
         progress: Progress | None = None,
-        moves: Mapping[str, str] | None = None,
+        device_map: Mapping[str, str] | None = None,
     ) -> None:
-        """`moves` renames the devices that a module pins its parameters to."""
+        """`device_map` renames the devices that a module pins its parameters to."""
         if config.executor == "interpreter":
             config = replace(config, device=HOST, placement=(), overflow=None)
         elif arch is None or config.device == "auto":
@@ -42,11 +42,11 @@ class Executable:
             config = replace(config, device=name, overflow=overflow)
         self.source, self.config, self.arch = source, config, arch
         self.description = source.description
-        self.compiler = Compiler(source, config, arch, progress, moves or {})
+        self.compiler = Compiler(source, config, arch, progress, device_map or {})
 
     @property
     def code(self) -> Code | None:
-        """The bytecode for the usual call, or None if it depends on the inputs of a call."""
+        """The bytecode for an ordinary call, or None if it depends on the inputs of a call."""
         variant = self.compiler.first(CallKind())
         return variant.program if variant and isinstance(variant.program, Code) else None
 
@@ -79,11 +79,11 @@ class Executable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         data = pickling.of_source(self.source), pickling.of_config(self.config)
-        return _restore, ("Executable", *data, self.arch, self.compiler.moves)
+        return _restore, ("Executable", *data, self.arch, self.compiler.device_map)
 
     @classmethod
     def _from_plain(
-        cls, source: Any, settings: dict[str, Any], arch: str | None, moves: dict[str, str]
+        cls, source: Any, settings: dict[str, Any], arch: str | None, device_map: dict[str, str]
     ) -> Executable:
         config = Config(**settings)
-        return cls(pickling.source_from(source, config), config, arch, None, moves)
+        return cls(pickling.source_from(source, config), config, arch, None, device_map)

@@ -1,4 +1,4 @@
-"""How a model fits its devices: their budgets, its need on each, and any partition."""
+"""How a model fits its devices: their budgets, its estimate on each, and any partition."""
 
 import json
 import warnings
@@ -14,13 +14,13 @@ from engine.graph.nodes import Module
 from engine.graph.partition import Partition
 from engine.graph.ports import Description, Signature
 from engine.runtime.compilation.shape_profile import (
-    Calls,
     GeneratorProfile,
+    ShapeProfile,
     check_names,
-    planned_calls,
+    shape_profile,
 )
 from engine.runtime.compilation.variants import CallKind, Variant
-from engine.vm.analysis.memory_estimate import Need, needs_of, weight_bytes
+from engine.vm.analysis.memory_estimate import MemoryEstimate, estimate_memory, weight_bytes
 from engine.vm.code import Code
 from memory import OutOfMemoryError, PolicyAllocator
 from memory.errors import size_text
@@ -54,14 +54,14 @@ class MemoryBudget:
         self.purpose: GeneratorProfile | None = None
         self.partition: Partition | None = None
         #: By device, once a plan is known to fit.
-        self.planned: dict[str, Need] = {}
+        self.planned: dict[str, MemoryEstimate] = {}
         #: The variant that the search has compiled, until it is asked for.
         self.built: dict[CallKind, Variant] = {}
         self._budgets: dict[str, int | None] = {}
 
     @property
-    def calls(self) -> Calls:
-        return planned_calls(self._signature, self._given, self.purpose)
+    def profile(self) -> ShapeProfile:
+        return shape_profile(self._signature, self._given, self.purpose)
 
     def limit(self, name: str) -> int | None:
         """The most that a device's allocator may hold, as it was when first asked."""
@@ -73,11 +73,11 @@ class MemoryBudget:
             self._budgets[name] = _least(self._config.for_device(name).memory_limit, free)
         return self._budgets[name]
 
-    def needs(self, code: Code) -> dict[str, Need]:
+    def estimate(self, code: Code) -> dict[str, MemoryEstimate]:
         targets = list(map(self._target, code.devices))
-        return dict(zip(code.devices, needs_of(code, targets, *self.calls)))
+        return dict(zip(code.devices, estimate_memory(code, targets, *self.profile)))
 
-    def subject(self, kind: CallKind, samples: Samples) -> CallKind:
+    def kind_to_plan(self, kind: CallKind, samples: Samples) -> CallKind:
         """The kind to plan for. A call gives the shapes of inputs that declare none."""
         if samples.inputs is None:
             return CallKind(carrying=self.purpose.carrying if self.purpose else None)
@@ -87,36 +87,36 @@ class MemoryBudget:
                 self._given.setdefault(port.name, shape)
         return kind._replace(split=False, wanted=())
 
-    def accept(self, whole: Code) -> bool:
+    def accept(self, undivided: Code) -> bool:
         """Settles on code that is not divided, if it fits."""
-        if self._fits(needs := self.needs(whole)):
-            self._settle(None, needs)
+        if self._fits(estimates := self.estimate(undivided)):
+            self._settle(None, estimates)
         return self.is_settled
 
     def search(
-        self, module: Module, lower: Callable[[Partition | None], Code], whole: Code | None
+        self, module: Module, lower: Callable[[Partition | None], Code], undivided: Code | None
     ) -> Code:
-        """Settles on a partition, or on none. `whole` is the code for none, if that is at hand."""
+        """Settles on a partition, or on none. `undivided` is the code for none, if that is at hand."""
         from engine.passes.overflow.stages import Stages
         from engine.passes.overflow.trials import Trial, find_partition
 
-        config, calls = self._config, self.calls
-        stages = Stages(module, config, self._order, calls)
+        config, profile = self._config, self.profile
+        stages = Stages(module, config, self._order, profile)
         problem = stages.problem({})
         weights = problem.outcome([o[0]._replace(working=0) for o in problem.stages]).nbytes[0]
         # Compiling is slow, so it is not tried where the weights alone are far too large.
-        if whole is None and weights <= 2 * self._room(config.device):
-            whole = lower(None)
-            if self.accept(whole):
-                return whole
+        if undivided is None and weights <= 2 * self._room(config.device):
+            undivided = lower(None)
+            if self.accept(undivided):
+                return undivided
         stages.sends = self._sends(weights)
-        latest: list[tuple[Code, dict[str, Need]]] = []
-        sizes = calls.largest.sizes((p.name, p.type) for p in module.functions[0].body.params)
+        latest: list[tuple[Code, dict[str, MemoryEstimate]]] = []
+        sizes = profile.largest.sizes((p.name, p.type) for p in module.functions[0].body.params)
 
         def attempt(partition: Partition) -> Trial:
-            needs = self.needs(code := lower(partition))
-            if self._fits(needs):
-                latest[:] = [(code, needs)]
+            estimates = self.estimate(code := lower(partition))
+            if self._fits(estimates):
+                latest[:] = [(code, estimates)]
             scratch = {
                 (label, code.devices[placed.device]): nbytes
                 for placed in code.segments
@@ -126,37 +126,37 @@ class MemoryBudget:
                 for name in launch.nodes
                 for label in name.split(" + ")
             }
-            return Trial({name: need.peak for name, need in needs.items()}, scratch)
+            return Trial({name: estimate.peak for name, estimate in estimates.items()}, scratch)
 
         budgets = list(map(self._room, stages.devices))
-        if found := find_partition(stages, budgets, bool(calls.largest.cache), attempt):
+        if found := find_partition(stages, budgets, bool(profile.largest.cache), attempt):
             self._settle(found, latest[0][1])
             return latest[0][0]
-        if config.overflow == ("auto",) and not config.max_shapes and whole is not None:
-            self._settle(None, {})  # Nobody asked for these sizes, and smaller calls may fit.
-            return whole
-        estimate = problem.outcome([options[0] for options in problem.stages]).nbytes[0]
-        need = self.needs(whole)[config.device].peak if whole else estimate
-        raise self._refusal(need, {name: self._room(name) for name in self._order})
+        if config.overflow == ("auto",) and not config.max_shapes and undivided is not None:
+            self._settle(None, {})  # Nobody asked for these sizes, and smaller profile may fit.
+            return undivided
+        predicted = problem.outcome([options[0] for options in problem.stages]).nbytes[0]
+        nbytes = self.estimate(undivided)[config.device].peak if undivided else predicted
+        raise self._out_of_memory(nbytes, {name: self._room(name) for name in self._order})
 
     def key(self) -> str:
         """What a record is kept under. Other GPUs are not asked, as that would open them."""
-        shapes = [(sorted(call.shapes.items()), call.capacity) for call in self.calls]
+        shapes = [(sorted(call.shapes.items()), call.capacity) for call in self.profile]
         cores = self._config.threads, usable_cores()
         return repr((self.settings, self.limit(self._config.device), shapes, cores))
 
-    def record(self) -> bytes:
+    def serialised(self) -> bytes:
         assert self.partition is not None
         parts = self.partition.homes, sorted(self.partition.sent)
         return json.dumps([self._hardware(), *parts, self.planned]).encode()
 
-    def recall(self, record: bytes | None) -> bool:
+    def restore(self, record: bytes | None) -> bool:
         """Settles on a recorded partition, if there is one for these very budgets."""
         if record is not None:
             hardware, homes, sent, listed = json.loads(record)
-            needs = {name: Need(*need) for name, need in listed.items()}
-            if hardware == self._hardware() and self._fits(needs):
-                self._settle(Partition(homes, frozenset(sent)), needs)
+            estimates = {name: MemoryEstimate(*estimate) for name, estimate in listed.items()}
+            if hardware == self._hardware() and self._fits(estimates):
+                self._settle(Partition(homes, frozenset(sent)), estimates)
         return self.is_settled
 
     def check(self, code: Code) -> None:
@@ -164,19 +164,19 @@ class MemoryBudget:
         if self.planned:
             return
         if self._config.max_shapes:
-            needs = self.needs(code)
-            for name, need in needs.items():
-                if need.peak > self._room(name):
-                    raise self._refusal(need.peak, {name: self._room(name)})
-            self.planned = needs
+            estimates = self.estimate(code)
+            for name, estimate in estimates.items():
+                if estimate.peak > self._room(name):
+                    raise self._out_of_memory(estimate.peak, {name: self._room(name)})
+            self.planned = estimates
             return
         for device, name in enumerate(code.devices):
             if name != HOST and (weights := weight_bytes(code, device, self._target(name))):
                 most = _least(self._config.for_device(name).memory_limit, self._free(name))
                 if most is not None and weights > most:
-                    raise self._refusal(weights, {name: most})
+                    raise self._out_of_memory(weights, {name: most})
 
-    def tell(self, name: str, context: Context) -> None:
+    def apply_to(self, name: str, context: Context) -> None:
         """Keeps a context to the plan. One that is undivided may use the margin for a large run."""
         if name in self.planned and (budget := self.limit(name)) is not None:
             context.expect(self.planned[name].peak, budget, self.planned[name].captured)
@@ -196,7 +196,7 @@ class MemoryBudget:
 
     def sizes_text(self) -> str:
         """The inputs of the largest call whose shapes the model leaves open."""
-        largest = self.calls.largest
+        largest = self.profile.largest
         listed = [
             f"{port.name} {'x'.join(map(str, largest.shapes[port.name]))}"
             for port in self._signature.inputs
@@ -224,31 +224,33 @@ class MemoryBudget:
     def _room(self, name: str) -> int:
         return _UNBOUNDED if (budget := self.limit(name)) is None else budget
 
-    def _fits(self, needs: Mapping[str, Need]) -> bool:
-        return all(need.peak <= self._room(name) for name, need in needs.items())
+    def _fits(self, estimates: Mapping[str, MemoryEstimate]) -> bool:
+        return all(estimate.peak <= self._room(name) for name, estimate in estimates.items())
 
     def _sends(self, weights: int) -> bool:
         """Weights that are sent are pinned, which at most half of the host's memory may be."""
         has_room = weights <= (self._free(HOST) or _UNBOUNDED) // 2
         return HOST in self._order and self._target(self._config.device).fetches and has_room
 
-    def _settle(self, partition: Partition | None, needs: dict[str, Need]) -> None:
-        self.partition, self.planned, self.is_settled = partition, needs, True
+    def _settle(self, partition: Partition | None, estimates: dict[str, MemoryEstimate]) -> None:
+        self.partition, self.planned, self.is_settled = partition, estimates, True
         if partition is not None and self._config.overflow == ("auto",):
-            shares = [f"{size_text(n.weights)} on {name}" for name, n in needs.items() if n.weights]
+            shares = [
+                f"{size_text(n.weights)} on {name}" for name, n in estimates.items() if n.weights
+            ]
             warnings.warn(
                 f"the model does not fit on {self._config.device} at {self.sizes_text()}, so its "
                 f"weights are divided: {', '.join(shares)}. See overflow and max_shapes",
                 stacklevel=2,
             )
 
-    def _refusal(self, need: int, budgets: Mapping[str, int]) -> OutOfMemoryError:
-        error = OutOfMemoryError(need, 0, sum(budgets.values()))
+    def _out_of_memory(self, nbytes: int, budgets: Mapping[str, int]) -> OutOfMemoryError:
+        error = OutOfMemoryError(nbytes, 0, sum(budgets.values()))
         there = ", ".join(f"{size_text(budget)} on {name}" for name, budget in budgets.items())
         is_sized = self._config.max_shapes or self.settings
         what = f"At {self.sizes_text()}, the model needs" if is_sized else "The weights alone need"
         error.advice = (
-            f"{what} {size_text(need)}, and there is {there}. Nothing was uploaded. "
+            f"{what} {size_text(nbytes)}, and there is {there}. Nothing was uploaded. "
             'Add a device to overflow (such as ["cpu"]), lower max_shapes, or set weights="int4".'
         )
         return error

@@ -40,13 +40,13 @@ def save(
 
 
 def _codes(compiler: Compiler) -> list[tuple[str, Code]]:
-    usual = compiler.first(CallKind())
+    default = compiler.first(CallKind())
     # A reader takes the last of a kind for its oldest.
     kept = [
-        (f, v) for f, known in list(compiler.variants.known.items()) for v in known if v != usual
+        (f, v) for f, known in list(compiler.variants.known.items()) for v in known if v != default
     ]
     return [
         (compiler.name_of(kind), variant.program)
-        for kind, variant in (*kept, (CallKind(), usual))
+        for kind, variant in (*kept, (CallKind(), default))
         if variant and not kind.split and isinstance(variant.program, Code)
     ]

@@ -7,7 +7,7 @@ from engine.errors import ConfigError
 from engine.graph import sampling
 from engine.graph.carrying import Carrying, capacity_for, pair
 from engine.graph.inputs import unknown_name
-from engine.graph.partition import Call
+from engine.graph.partition import CallShapes
 from engine.graph.ports import Port, Signature
 
 #: The most tokens in one step, so that the memory for a prompt does not grow with its length.
@@ -27,10 +27,10 @@ class GeneratorProfile(NamedTuple):
     context: int | None
 
 
-class Calls(NamedTuple):
-    largest: Call
+class ShapeProfile(NamedTuple):
+    largest: CallShapes
     #: The one that the time is spent in. For a decoder that is a step of one token.
-    usual: Call
+    typical: CallShapes
 
 
 def check_names(signature: Signature, given: Shapes) -> None:
@@ -51,7 +51,9 @@ def check_names(signature: Signature, given: Shapes) -> None:
             raise ConfigError(f"max_shapes: {name!r} is one size, so give one number")
 
 
-def planned_calls(signature: Signature, given: Shapes, purpose: GeneratorProfile | None) -> Calls:
+def shape_profile(
+    signature: Signature, given: Shapes, purpose: GeneratorProfile | None
+) -> ShapeProfile:
     """A size that is not `given` follows one that is, if that has the same name or role."""
     try:
         pairs = dict(purpose.carrying.pairs) if purpose else pair(signature, None)
@@ -79,7 +81,7 @@ def planned_calls(signature: Signature, given: Shapes, purpose: GeneratorProfile
     }
     values = _DEFAULTS | {roles[place]: size for place, size in reversed(stated.items())}
 
-    def call(new: int = 0, total: int = 0, capacity: int = 0) -> Call:
+    def call(new: int = 0, total: int = 0, capacity: int = 0) -> CallShapes:
         lengths = {"new": new, "past": total - new, "total": total}
 
         def size(place: tuple[str, int]) -> int:
@@ -95,10 +97,10 @@ def planned_calls(signature: Signature, given: Shapes, purpose: GeneratorProfile
         }
         if purpose and purpose.carrying.chosen is not None:
             shapes |= _sampling(signature, purpose.carrying.chosen, values["batch"])
-        return Call(shapes, cache | pairs.keys(), total - new, capacity)
+        return CallShapes(shapes, cache | pairs.keys(), total - new, capacity)
 
     if not cache:
-        return Calls(call(), call())
+        return ShapeProfile(call(), call())
     new = values.get("new", PREFILL_CHUNK if "new" in roles.values() else 1)
     if "total" in values or "past" in values:
         total = max(values.get("total") or values.get("past", 0) + new, 1)
@@ -106,7 +108,9 @@ def planned_calls(signature: Signature, given: Shapes, purpose: GeneratorProfile
         total = max((purpose and purpose.context) or _CONTEXT, values.get("new", 0))
     capacity, new = capacity_for(total), min(new, total, PREFILL_CHUNK if purpose else new)
     # A plain call is planned at the capacity, so that its tensors make room for a stream's too.
-    return Calls(call(new, total if purpose else capacity, capacity), call(1, capacity, capacity))
+    return ShapeProfile(
+        call(new, total if purpose else capacity, capacity), call(1, capacity, capacity)
+    )
 
 
 def _role(port: Port, axis: int, cache: frozenset[str], counts_samples: bool) -> str:

@@ -142,12 +142,12 @@ class Variants:
         self.known[kind] = (variant, *others[: MOST_VARIANTS - 1])
 
 
-def kind_of(signature: Signature, prepared: Mapping[str, Any], usual: CallKind) -> CallKind:
-    """That of a call, which is `usual` if it overrides nothing and every rank is declared."""
+def kind_of(signature: Signature, prepared: Mapping[str, Any], default: CallKind) -> CallKind:
+    """That of a call, which is `default` if it overrides nothing and every rank is declared."""
     overridden = [port for port in signature.overridable if port.name in prepared]
     ranks = tuple(
         len(prepared[port.name].shape) if prepared[port.name] is not None else -1
         for port in (*signature.inputs, *overridden)
         if port.shape is None and port.type.startswith(("tensor(", "optional(tensor("))
     )
-    return usual._replace(overridden=tuple(port.name for port in overridden), ranks=ranks)
+    return default._replace(overridden=tuple(port.name for port in overridden), ranks=ranks)

@@ -13,7 +13,7 @@ from devices.system.mappings import drop_pages
 from devices.tensor import AnyTensor, Tensor
 from engine.config import HOST
 from engine.errors import ConfigError
-from engine.graph.guards import Lost
+from engine.graph.guards import VariantEvicted
 from engine.graph.nodes import Module
 from engine.graph.types import Type
 from engine.host_functions import SEEDED_KEY, RandomSeries, is_registered
@@ -58,7 +58,7 @@ class Binding:
             return runner
         with COMPILE_LOCK:
             if (program := variant.program) is None:
-                raise Lost
+                raise VariantEvicted
             if variant not in self._runners:
                 self._runners[variant] = (
                     self._load(program) if isinstance(program, Code) else self._interpret(program)
@@ -100,7 +100,7 @@ class Binding:
             budget.check(code)
         contexts = [self.context(name) for name in code.devices]
         for name, context in zip(code.devices, contexts):
-            budget.tell(name, context)
+            budget.apply_to(name, context)
         constants = [self._constant(code, constant) for constant in code.constants]
         machine = Machine(code, contexts, self._executable.config.max_call_depth, constants)
         drop_pages(constant.array for constant in code.constants if constant.device != code.host)

@@ -141,7 +141,7 @@ class Stepper:
         if not self._has_ranks or len(prepared) != len(self.signature.inputs):
             given = prepared | dict(zip(self._names, current[0].held()))
             kind = kind_of(self.whole, given, kind)
-        build = self._executable.compiler.build_late
+        build = self._executable.compiler.build_after_load
         results = self._executable.compiler.variants.run(kind, attempt, build, samples)
         cell[0] = current[0]
         return results

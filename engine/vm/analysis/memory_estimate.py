@@ -1,4 +1,4 @@
-"""Predicts the memory that code needs on each device, by following its bytecode with sizes alone.
+"""Predicts the memory that code estimates on each device, by following its bytecode with sizes alone.
 
 It takes the greater of two branches, one trip of a loop, and one level of a recursion.
 """
@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 from devices.device import Footprint, Target
 from engine.graph.carrying import STEP
-from engine.graph.partition import Call, Sizes
+from engine.graph.partition import CallShapes, SizeEvaluator
 from engine.vm import instructions as ins
 from engine.vm.code import Code, FunctionCode
 
-#: The kinds of `Need` that add up to what a device holds.
+#: The kinds of `MemoryEstimate` that add up to what a device holds.
 KINDS = ("weights", "cache", "tensors", "block", "graphs", "libraries")
 
 
-class Need(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """One device's bytes at its peak, during one call at a time."""
 
     weights: int = 0
@@ -34,18 +34,20 @@ class Need(NamedTuple):
     peak: int = 0
 
 
-def needs_of(code: Code, targets: Sequence[Target], largest: Call, usual: Call) -> list[Need]:
-    """For each of `code.devices`. A stream's graphs are those of its `usual` step."""
+def estimate_memory(
+    code: Code, targets: Sequence[Target], largest: CallShapes, typical: CallShapes
+) -> list[MemoryEstimate]:
+    """For each of `code.devices`. A stream's graphs are those of its `typical` step."""
     entries = [f for f in code.functions if f.name == STEP] or code.functions
-    walks = [_Walk(code, targets, function, largest) for function in entries]
-    steady = _Walk(code, targets, entries[0], usual) if entries[0].name == STEP else None
-    needs = []
+    runs = [_Simulation(code, targets, function, largest) for function in entries]
+    steady = _Simulation(code, targets, entries[0], typical) if entries[0].name == STEP else None
+    estimates = []
     for device, target in enumerate(targets):
         weights = weight_bytes(code, device, target)
-        first = max((walk.first[device] for walk in walks), key=sum)
+        first = max((run.first[device] for run in runs), key=sum)
         if steady is None:
-            captured = sum(walk.captured(device) for walk in walks)
-            graphs = max(max(walk.hot[device] for walk in walks) + captured - sum(first), 0)
+            captured = sum(run.captured(device) for run in runs)
+            graphs = max(max(run.beside_graphs[device] for run in runs) + captured - sum(first), 0)
         else:
             # While buffers double, one old one is held beside all the new.
             first = first._replace(
@@ -55,8 +57,8 @@ def needs_of(code: Code, targets: Sequence[Target], largest: Call, usual: Call) 
         is_used = any(placed.device == device for placed in code.segments)
         peak = weights * (device != code.host) + sum(first) + graphs
         libraries = target.library_bytes * is_used
-        needs.append(Need(weights, *first, graphs, libraries, captured, peak))
-    return needs
+        estimates.append(MemoryEstimate(weights, *first, graphs, libraries, captured, peak))
+    return estimates
 
 
 def weight_bytes(code: Code, device: int, target: Target) -> int:
@@ -65,7 +67,7 @@ def weight_bytes(code: Code, device: int, target: Target) -> int:
 
 
 @dataclass(eq=False)
-class _Memory:
+class _Allocation:
     """A tensor's. `held` is what it takes of its device's allocator."""
 
     device: int
@@ -74,32 +76,32 @@ class _Memory:
     is_cache: bool = False
 
 
-class _Moment(NamedTuple):
+class _Usage(NamedTuple):
     cache: int = 0
     tensors: int = 0
     block: int = 0
 
 
-Registers = dict[int, frozenset[_Memory]]
+Registers = dict[int, frozenset[_Allocation]]
 
 
-class _Walk:
-    """One call. `first` is each device's peak with no graphs, and `hot` its peak beside them."""
+class _Simulation:
+    """One call. `first` is each device's peak with no graphs, and `beside_graphs` its peak beside them."""
 
     def __init__(
-        self, code: Code, targets: Sequence[Target], function: FunctionCode, call: Call
+        self, code: Code, targets: Sequence[Target], function: FunctionCode, call: CallShapes
     ) -> None:
         self._code, self._targets, self._call = code, targets, call
         self._functions = {each.name: each for each in code.functions}
-        self._sizes: Sizes = call.sizes(zip(function.param_names, function.param_types))
+        self._sizes: SizeEvaluator = call.sizes(zip(function.param_names, function.param_types))
         self._footprints: dict[int, Footprint] = {}
         self._entered = {function.name}
-        self.first, self.hot = [_Moment()] * len(targets), [0] * len(targets)
+        self.first, self.beside_graphs = [_Usage()] * len(targets), [0] * len(targets)
         #: The largest of a stream's buffers on each device.
         self.buffer = [0] * len(targets)
         registers: Registers = {}
         #: What outlives its registers: a stream's buffers, and the tensors of callers.
-        self._kept: set[_Memory] = set()
+        self._kept: set[_Allocation] = set()
         params = zip(function.param_names, function.param_types, function.param_devices)
         for register, (name, declared, device) in enumerate(params):
             memory = self._new(device, self._sizes.nbytes(declared), name in call.cache)
@@ -109,7 +111,7 @@ class _Walk:
             elif device == code.host:
                 memory.held = 0  # It is the caller's.
             registers[register] = frozenset([memory])
-        self._note(registers)
+        self._record_peak(registers)
         self._follow(function, registers, is_entry=True)
 
     def captured(self, device: int) -> int:
@@ -118,20 +120,20 @@ class _Walk:
 
     def _follow(
         self, function: FunctionCode, registers: Registers, is_entry: bool = False
-    ) -> frozenset[_Memory]:
+    ) -> frozenset[_Allocation]:
         """Gives the memory of its results."""
-        waiting, results = {0: registers}, frozenset[_Memory]()
+        waiting, results = {0: registers}, frozenset[_Allocation]()
         for position, instruction in enumerate(function.instructions):
             if (state := waiting.pop(position, None)) is None:
                 continue
             read = _union(state, instruction.args)
             if isinstance(instruction, ins.Call | ins.TailCall):
                 read = self._enter(instruction, state)
-            self._carry_out(instruction, state, read, function)
+            self._execute(instruction, state, read, function)
             if isinstance(instruction, ins.Return | ins.TailCall):
                 results = max(results, read, key=_held)
             if isinstance(instruction, ins.Return) and is_entry:
-                self._hand_over(function, instruction, state)
+                self._return_results(function, instruction, state)
             following = [n for n in instruction.successors(position) if n > position]
             for n in following:
                 own = dict(state) if len(following) > 1 else state
@@ -140,11 +142,11 @@ class _Walk:
                 waiting[n] = own
         return results
 
-    def _carry_out(
+    def _execute(
         self,
         instruction: ins.Instruction,
         state: Registers,
-        read: frozenset[_Memory],
+        read: frozenset[_Allocation],
         function: FunctionCode,
     ) -> None:
         sizes, host = self._sizes, self._code.host
@@ -160,7 +162,7 @@ class _Walk:
                 made = [_union(state, [register]) for register in instruction.args]
             case ins.LoadConstant(constant=number):
                 constant = self._code.constants[number]
-                made = [frozenset([_Memory(constant.device, constant.array.nbytes)])]
+                made = [frozenset([_Allocation(constant.device, constant.array.nbytes)])]
             case ins.AllocStorage(nbytes=nbytes, device=device):
                 made = [frozenset([self._new(device, sizes.of(nbytes))])]
             case ins.AllocTensors(types=types, device=device, results=results):
@@ -174,21 +176,21 @@ class _Walk:
             case ins.Own(device=device, dying=dying) if not (dying and _held(read)):
                 made = [frozenset(self._new(device, memory.nbytes) for memory in read)]
             case ins.ShapeOf(types=types, devices=devices):
-                for register, declared, home in zip(instruction.args, types, devices):
-                    found = state.get(register) or [_Memory(host, sizes.nbytes(declared))]
-                    state[register] = self._moved(found, home)
+                for register, declared, wanted in zip(instruction.args, types, devices):
+                    found = state.get(register) or [_Allocation(host, sizes.nbytes(declared))]
+                    state[register] = self._moved(found, wanted)
                 made = [frozenset()]
             case ins.Interpret(type=tensor):
-                made = [frozenset([_Memory(host, sizes.nbytes(tensor))])]
+                made = [frozenset([_Allocation(host, sizes.nbytes(tensor))])]
             case ins.CallHost() | ins.ReadSizes() | ins.GetTag():
                 made = [frozenset()] * len(made)
         state.update(zip(instruction.outs, made))
         if isinstance(instruction, ins.DeviceCopy | ins.Own | ins.ShapeOf):
-            self._note(state)
+            self._record_peak(state)
         for register in getattr(instruction, "dying", ()):
             state.pop(register, None)
 
-    def _enter(self, call: ins.Call | ins.TailCall, state: Registers) -> frozenset[_Memory]:
+    def _enter(self, call: ins.Call | ins.TailCall, state: Registers) -> frozenset[_Allocation]:
         callee = self._functions.get(call.function or "")
         if callee is None or callee.name in self._entered:
             return _union(state, call.args)
@@ -207,17 +209,17 @@ class _Walk:
         values = tuple(map(self._sizes.of, placed.segment.symbols))
         footprint = self._targets[placed.device].footprint(placed.segment, values, donated)
         self._footprints[number] = footprint
-        self._note(state, placed.device, footprint)
+        self._record_peak(state, placed.device, footprint)
 
-    def _hand_over(self, function: FunctionCode, end: ins.Return, state: Registers) -> None:
+    def _return_results(self, function: FunctionCode, end: ins.Return, state: Registers) -> None:
         """A result that the call did not make for itself is copied."""
         for n, (register, is_fresh) in enumerate(zip(end.args, function.fresh)):
             if not is_fresh and function.name != STEP:
                 on_host = (m for m in _union(state, [register]) if m.device == self._code.host)
                 state[-1 - n] = frozenset(self._new(m.device, m.nbytes) for m in on_host)
-        self._note(state)
+        self._record_peak(state)
 
-    def _note(
+    def _record_peak(
         self, state: Registers, running: int = -1, footprint: Footprint | None = None
     ) -> None:
         live: Counter[tuple[int, bool]] = Counter()
@@ -225,28 +227,32 @@ class _Walk:
             live[memory.device, memory.is_cache] += memory.held
         for device, first in enumerate(self.first):
             block, graph = footprint if footprint and device == running else (0, 0)
-            now = _Moment(live[device, True], live[device, False], block)
+            now = _Usage(live[device, True], live[device, False], block)
             self.first[device] = max(first, now, key=sum)
-            self.hot[device] = max(self.hot[device], sum(now) - block * bool(graph))
+            self.beside_graphs[device] = max(
+                self.beside_graphs[device], sum(now) - block * bool(graph)
+            )
 
-    def _new(self, device: int, nbytes: int, is_cache: bool = False) -> _Memory:
-        return _Memory(device, nbytes, self._targets[device].allocated(nbytes), is_cache)
+    def _new(self, device: int, nbytes: int, is_cache: bool = False) -> _Allocation:
+        return _Allocation(device, nbytes, self._targets[device].allocated(nbytes), is_cache)
 
-    def _moved(self, found: Iterable[_Memory], device: int | None) -> frozenset[_Memory]:
-        def moved(memory: _Memory) -> _Memory:
+    def _moved(self, found: Iterable[_Allocation], device: int | None) -> frozenset[_Allocation]:
+        def moved(memory: _Allocation) -> _Allocation:
             if device is None or device == memory.device:
                 return memory
             is_fetched = device == self._code.host  # That makes a plain array.
             return (
-                _Memory(device, memory.nbytes) if is_fetched else self._new(device, memory.nbytes)
+                _Allocation(device, memory.nbytes)
+                if is_fetched
+                else self._new(device, memory.nbytes)
             )
 
         return frozenset(map(moved, found))
 
 
-def _union(state: Registers, registers: Iterable[int]) -> frozenset[_Memory]:
-    return frozenset[_Memory]().union(*(state.get(register, ()) for register in registers))
+def _union(state: Registers, registers: Iterable[int]) -> frozenset[_Allocation]:
+    return frozenset[_Allocation]().union(*(state.get(register, ()) for register in registers))
 
 
-def _held(found: Iterable[_Memory]) -> int:
+def _held(found: Iterable[_Allocation]) -> int:
     return sum(memory.held for memory in found)

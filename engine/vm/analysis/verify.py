@@ -52,8 +52,8 @@ def _segment_faults(code: Code, placed: PlacedSegment) -> Iterator[str]:
     if not all(0 <= n < len(code.constants) for n in placed.constants):
         yield "uses a constant that does not exist"
     fetched = {fetch.constant for fetch in placed.segment.fetches}
-    homes = [code.host if n in fetched else placed.device for n in range(len(placed.constants))]
-    if [code.constants[n].device for n in placed.constants] != homes:
+    expected = [code.host if n in fetched else placed.device for n in range(len(placed.constants))]
+    if [code.constants[n].device for n in placed.constants] != expected:
         yield "uses a constant of another device"
     operands = segment.inputs + segment.outputs
     if len(segment.operand_bytes) != operands or len(segment.plan.slots) != len(segment.temps):

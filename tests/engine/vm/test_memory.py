@@ -10,7 +10,7 @@ import pytest
 import engine
 from engine import ir
 from engine.vm.builtins import BUILTINS
-from engine.vm.transfers import Residence
+from engine.vm.transfers import DataTransfer
 from tests.engine.frontends.onnx.harness import f32, normal
 from tests.engine.vm import programs
 from tests.engine.vm.harness import instructions, load, machine
@@ -93,8 +93,8 @@ def test_a_value_dies_at_its_last_use_and_not_with_its_frame():
 @pytest.fixture
 def copies(monkeypatch):
     """The shape of each tensor that the VM has copied."""
-    made, copy = [], Residence.copy
-    monkeypatch.setattr(Residence, "copy", lambda self, x: made.append(x.shape) or copy(self, x))
+    made, copy = [], DataTransfer.copy
+    monkeypatch.setattr(DataTransfer, "copy", lambda self, x: made.append(x.shape) or copy(self, x))
     return made
 
 

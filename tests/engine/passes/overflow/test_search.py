@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from engine.config import Config
-from engine.graph.partition import Call
+from engine.graph.partition import CallShapes
 from engine.passes.overflow import search
 from engine.passes.overflow.problem import Link, Option, Problem, Shared
 from engine.passes.overflow.stages import MOST_STAGES, Stages
@@ -40,7 +40,7 @@ def random_problem(seed):
 
 def graph_problem(seed):
     module, shapes = layered(8, seed)
-    stages = Stages(module, Config(device="cuda:0"), ["cuda:0", "cpu"], (Call(shapes),) * 2)
+    stages = Stages(module, Config(device="cuda:0"), ["cuda:0", "cpu"], (CallShapes(shapes),) * 2)
     stages.sends = seed % 2 == 0
     problem = stages.problem({})
     need = problem.outcome([options[0] for options in problem.stages]).nbytes[0]
@@ -78,7 +78,7 @@ def test_planning_takes_steps_in_proportion_to_the_graph(monkeypatch):
         )
         sys.setprofile(lambda *event: next(count))
         try:
-            stages = Stages(module, config, ["cuda:0", "cpu"], (Call(shapes),) * 2)
+            stages = Stages(module, config, ["cuda:0", "cpu"], (CallShapes(shapes),) * 2)
             choice = search.solve(stages.problem({}), [layers * 50_000, 1 << 40])
             place(module, config, stages.partition(choice))
         finally:
