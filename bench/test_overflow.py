@@ -14,7 +14,7 @@ def seconds_to_plan(nodes):
     module, shapes = layered(nodes // 4)
     config, start = Config(device="cuda:0"), time.process_time()
     stages = Stages(module, config, ["cuda:0", "cuda:1", "cpu"], (CallShapes(shapes),) * 2)
-    stages.sends = True
+    stages.may_offload = True
     choice = solve(stages.problem({}), [nodes * 20_000, nodes * 20_000, 1 << 40])
     place(module, config, stages.partition(choice))
     seconds = time.process_time() - start

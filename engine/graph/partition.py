@@ -9,20 +9,20 @@ from engine.graph.carrying import CACHE_LENGTH
 from engine.graph.types import TensorType, Type
 
 #: A constant with fewer bytes stays on its device, as fetching it would cost more than it frees.
-SMALLEST_SENT = 16 << 10
+SMALLEST_OFFLOADED = 16 << 10
 
 
 @dataclass(frozen=True, eq=False)
 class Partition:
     """It goes by the names of nodes, so that every variant keeps a weight in the same place."""
 
-    homes: Mapping[str, str]
-    #: The nodes whose weights stay in host memory, and are sent to their device in each run.
-    sent: frozenset[str] = frozenset()
+    devices: Mapping[str, str]
+    #: The nodes whose weights stay in host memory, and are offloaded to their device in each run.
+    offloaded: frozenset[str] = frozenset()
 
     @cached_property
     def digest(self) -> str:
-        return f"{digest_of(sorted(self.homes.items()), sorted(self.sent)):x}"
+        return f"{digest_of(sorted(self.devices.items()), sorted(self.offloaded)):x}"
 
 
 @dataclass(frozen=True)

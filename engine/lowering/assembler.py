@@ -72,13 +72,13 @@ class Assembler:
         only_host = len(self.pools.devices) == 1 or is_host_tensor
         self._places[value] = register, self.pools.host if only_host else device
 
-    def home(self, value: Value) -> int | None:
+    def location(self, value: Value) -> int | None:
         return None if value.known else self._places[value][1]
 
     def device_of(self, value: Value, wanted: int | None = None) -> int | None:
-        """Like `home`, but for a constant too, which is put where it is `wanted` if it can be."""
+        """Like `location`, but for a constant too, which is put where it is `wanted` if it can be."""
         if not value.known:
-            return self.home(value)
+            return self.location(value)
         return self.pools.host if on_host_only(value.dtype) else wanted or 0
 
     def fetch(self, value: Value, device: int | None = None, reason: str = "") -> int:
@@ -86,7 +86,7 @@ class Assembler:
         if value.known:
             device = self.device_of(value, device)
             assert device is not None
-        elif device is None or device == self.home(value):
+        elif device is None or device == self.location(value):
             return self._places[value][0]
         if (value, device) not in self._copies:
             outs = self.fresh()
@@ -122,7 +122,7 @@ class Assembler:
     def check(self, values: Sequence[Value], sites: Sequence[Site]) -> None:
         """Checks values that were just defined against their types, and binds their symbols."""
         args, types = self.fetch_all(values), tuple(value.type for value in values)
-        devices = tuple(map(self.home, values))
+        devices = tuple(map(self.location, values))
         symbols = self.new_symbols(values)
         outs, outer = self.new_table(symbols)
         self.emit(ins.ShapeOf(outs, args, outer, types, devices, tuple(sites)))

@@ -26,16 +26,16 @@ class Calls:
         """Whether its results are sure to have the types that it declares."""
         return callee not in self._doubtful
 
-    def arguments_fit(self, call: Node, homes: Sequence[int | None]) -> bool:
+    def arguments_fit(self, call: Node, locations: Sequence[int | None]) -> bool:
         """Whether the callee could neither refuse its arguments, move them nor learn a size."""
         assert isinstance(call.op, Call)
         if (name := call.op.function) is None:
             return False
         return all(
             param.type in CHECKED_ON_USE
-            or (given.type == param.type and _is_fixed(param.type) and home == device)
-            for given, param, home, device in zip(
-                call.inputs, self._bodies[name].params, homes, self._devices[name], strict=True
+            or (given.type == param.type and _is_fixed(param.type) and location == device)
+            for given, param, location, device in zip(
+                call.inputs, self._bodies[name].params, locations, self._devices[name], strict=True
             )
         )
 

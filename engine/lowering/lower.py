@@ -38,7 +38,7 @@ def lower(
     pools = Pools(placement.devices, placement.host)
     calls = Calls(module, placement)
     functions = tuple(
-        _Lowering(function, pools, targets, split, calls, placement.sent).run(
+        _Lowering(function, pools, targets, split, calls, placement.offloaded).run(
             placement.params[function.name], donated if function is module.functions[0] else ()
         )
         for function in module.functions
@@ -55,9 +55,9 @@ class _Lowering:
         targets: Sequence[Target],
         split: bool,
         calls: Calls,
-        sent: Collection[str],
+        offloaded: Collection[str],
     ) -> None:
-        self.sent = sent
+        self.offloaded = offloaded
         self.function, self.pools, self.targets, self.split = function, pools, targets, split
         #: Whether the current code may run many times in one call, so that copies add up.
         self.repeats, self.calls = calls.exist, calls
@@ -178,7 +178,7 @@ class _Lowering:
             escaping.__contains__,
             self.targets[device],
             lambda value: reuse_inputs or value in self.donated,
-            self.sent,
+            self.offloaded,
         )
         readers = {value: node.site for node in reversed(nodes) for value in node.uses()}
 
@@ -187,7 +187,7 @@ class _Lowering:
             return out.fetch(value, device, f"the kernel of {readers[value]} reads it on {name}")
 
         for value, source in lowered.views:
-            self.reshape(value, source, device if source.known else out.home(source), site)
+            self.reshape(value, source, device if source.known else out.location(source), site)
         inputs = tuple(map(fetch, lowered.inputs))
         outputs = tuple(
             fetch(start) if start is not None and start in self.donated else out.fresh()[0]
@@ -275,8 +275,8 @@ class _Lowering:
         return None
 
     def is_checked(self, call: Node) -> bool:
-        homes = [self.out.device_of(value) for value in call.inputs]
-        return self.calls.arguments_fit(call, homes)
+        locations = [self.out.device_of(value) for value in call.inputs]
+        return self.calls.arguments_fit(call, locations)
 
     def condition(self, value: Value, site: Site) -> int:
         return self.out.fetch(value, self.pools.host, f"{site} needs it on the host as a condition")
@@ -298,18 +298,18 @@ class _Lowering:
 
     def choice(self, node: Node) -> None:
         out = self.out
-        outs, exits, homes = out.fresh(len(node.outputs)), [], []
+        outs, exits, locations = out.fresh(len(node.outputs)), [], []
 
         def case(block: Block) -> None:
             self.block(block)
-            homes.append([out.home(value) for value in block.results])
+            locations.append([out.location(value) for value in block.results])
             out.emit(ins.Move(outs, out.fetch_all(block.results)))
             exits.append(out.emit(ins.Jump((), (), 0)))
 
         self.cases(node, case)
         for position in exits:
             out.instructions[position] = ins.Jump((), (), len(out.instructions))
-        for value, register, devices in zip(node.outputs, outs, zip(*homes)):
+        for value, register, devices in zip(node.outputs, outs, zip(*locations)):
             out.assign(value, register, devices[0] if len(set(devices)) == 1 else None)
         self.bind(node.outputs, node.site)
 

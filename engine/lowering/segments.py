@@ -22,7 +22,7 @@ from devices.kernel.symbolic import Dim, estimate, product, substitute, symbol, 
 from devices.segment import Ref, Segment
 from engine.graph.control import If, Loop
 from engine.graph.nodes import Block, Node
-from engine.graph.partition import SMALLEST_SENT
+from engine.graph.partition import SMALLEST_OFFLOADED
 from engine.graph.primitives import Launch
 from engine.graph.types import TensorType
 from engine.graph.value import Value
@@ -87,13 +87,13 @@ def lower_run(
     escapes: Callable[[Value], bool],
     target: Target,
     reusable: Callable[[Value], bool],
-    sent: Collection[str] = (),
+    offloaded: Collection[str] = (),
 ) -> Lowered:
     """An input that is `reusable` may be updated in place, once the VM has made it its own.
 
-    The products of the nodes in `sent` fetch their weights from the host.
+    The products of the nodes in `offloaded` fetch their weights from the host.
     """
-    flat = _Flattener(sent if target.fetches else ())
+    flat = _Flattener(offloaded if target.fetches else ())
     flat.add(nodes)
     escaping = [(v, flat.buffers[v]) for node in nodes for v in node.outputs if escapes(v)]
     views = [(value, buffer.source) for value, buffer in escaping if buffer.source is not None]
@@ -121,8 +121,8 @@ def lower_run(
 
 
 class _Flattener:
-    def __init__(self, sent: Collection[str]) -> None:
-        self._sent = sent
+    def __init__(self, offloaded: Collection[str]) -> None:
+        self._offloaded = offloaded
         self.steps: list[_Step] = []
         self.buffers: dict[Value, Buffer] = {}
         self._depth = 0
@@ -135,7 +135,7 @@ class _Flattener:
                 if node.op.updates:
                     self._copy(inputs[-1:], outputs[:1])
                     inputs[-1] = outputs[0]
-                if self._sent and self._is_sent(node, node.op):
+                if self._offloaded and self._is_offloaded(node, node.op):
                     inputs = list(map(_fetched, inputs))
                 self.steps.append(_Step(inputs, outputs, node.op))
             elif isinstance(node.op, If):
@@ -146,9 +146,11 @@ class _Flattener:
                 outputs = inputs
             self.buffers.update(zip(node.outputs, outputs, strict=True))
 
-    def _is_sent(self, node: Node, op: Launch) -> bool:
+    def _is_offloaded(self, node: Node, op: Launch) -> bool:
         names = node.site.name, *node.site.name.split(" + ")  # Merged products join their names.
-        return isinstance(op.kernel.body, Product) and any(name in self._sent for name in names)
+        return isinstance(op.kernel.body, Product) and any(
+            name in self._offloaded for name in names
+        )
 
     def _buffer(self, value: Value) -> Buffer:
         if value not in self.buffers:
@@ -196,7 +198,11 @@ class _Flattener:
 
 def _fetched(buffer: Buffer) -> Buffer:
     weights = buffer.source
-    if weights is None or not weights.known or estimate(nbytes_of(buffer.type)) < SMALLEST_SENT:
+    if (
+        weights is None
+        or not weights.known
+        or estimate(nbytes_of(buffer.type)) < SMALLEST_OFFLOADED
+    ):
         return buffer
     return Buffer(buffer.type, fetched=weights)
 

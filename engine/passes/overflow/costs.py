@@ -32,7 +32,7 @@ GPU, CORE = Speed(20e12, 600e9), Speed(60e9, 40e9)
 LINK_BYTES, COPY_SECONDS = 16e9, 15e-6
 
 
-class Held(NamedTuple):
+class Resident(NamedTuple):
     """A constant's memory. Nodes that hold an equal one share it."""
 
     source: Hashable
@@ -43,7 +43,9 @@ def copy_seconds(nbytes: int) -> float:
     return COPY_SECONDS + nbytes / LINK_BYTES
 
 
-def constants_of(node: Node, sizes: SizeEvaluator, config: Config) -> Iterator[tuple[Held, bool]]:
+def constants_of(
+    node: Node, sizes: SizeEvaluator, config: Config
+) -> Iterator[tuple[Resident, bool]]:
     """In the formats that they will have, each with whether it is a product's weights."""
     for position, value in enumerate(node.inputs):
         if not value.known:
@@ -60,7 +62,7 @@ def constants_of(node: Node, sizes: SizeEvaluator, config: Config) -> Iterator[t
                     nbytes = elements * format.bits // 8 + scales
                 elif config.precision in ("fp16", "bf16"):
                     nbytes = min(nbytes, 2 * elements)
-            yield Held(_origin(part), nbytes), is_weights
+            yield Resident(_origin(part), nbytes), is_weights
 
 
 def work_of(node: Node, sizes: SizeEvaluator, constant_bytes: int) -> tuple[int, int]:

@@ -9,7 +9,7 @@ class Option(NamedTuple):
     """One way to run a stage. It keeps `resident` bytes, and needs `working` more as it runs."""
 
     device: int
-    is_sent: bool
+    is_offloaded: bool
     seconds: float
     resident: int
     working: int
@@ -20,7 +20,7 @@ class Shared(NamedTuple):
 
     stages: tuple[int, ...]
     nbytes: tuple[int, ...]
-    can_be_sent: bool = False
+    can_offload: bool = False
 
 
 class Link(NamedTuple):
@@ -63,6 +63,8 @@ class Problem:
         ]
         for weights in self.shared:
             options = (choice[stage] for stage in weights.stages)
-            for device in {o.device for o in options if not (o.is_sent and weights.can_be_sent)}:
+            for device in {
+                o.device for o in options if not (o.is_offloaded and weights.can_offload)
+            }:
                 nbytes[device] += weights.nbytes[device]
         return Outcome(seconds, nbytes, copies)

@@ -152,7 +152,7 @@ class _Search:
                 copies += item.copies * bool(old and not old & here)
                 new = old | here
             else:
-                new = old if option.is_sent and item.can_be_sent else old | here
+                new = old if option.is_offloaded and item.can_offload else old | here
                 nbytes += item.nbytes[option.device] * (new != old)
                 was, now = (bool(each & ~(1 << self._host)) for each in (old, new))
                 paid += max(item.nbytes) * ((now and not is_last) - was)
@@ -177,7 +177,7 @@ class _Search:
         """The bytes that each stage would keep off the host, and the seconds that this saves."""
         sizes, savings = np.zeros((2, len(self._stages)))
         for number, options in enumerate(self._stages):
-            kept = [o for o in options if o.device != self._host and not o.is_sent]
+            kept = [o for o in options if o.device != self._host and not o.is_offloaded]
             others = [option.seconds for option in options if option not in kept]
             if kept:
                 fast = min(kept, key=lambda option: option.seconds)

@@ -1,4 +1,4 @@
-"""Cuts a graph into stages, which are runs of labels that stay together, and states the problem.
+"""Cuts a graph into stages, which are runs of keys that stay together, and states the problem.
 
 A stage has one product, table or cache, and ends where the least crosses to the next. A graph with
 too many for the search has neighbours joined, so all the work here is linear in its nodes.
@@ -13,19 +13,19 @@ from devices.system.cores import default_threads, usable_cores
 from engine.config import HOST, Config
 from engine.graph.control import Loop
 from engine.graph.nodes import Block, Module, Node
-from engine.graph.partition import SMALLEST_SENT, CallShapes, Partition
+from engine.graph.partition import SMALLEST_OFFLOADED, CallShapes, Partition
 from engine.graph.primitives import Map, Reshape, Scatter
 from engine.graph.value import Value
 from engine.passes.indexing import has_loops, is_matrix_product
 from engine.passes.overflow import costs
-from engine.passes.overflow.costs import Held
+from engine.passes.overflow.costs import Resident
 from engine.passes.overflow.problem import Link, Option, Problem, Shared
 from engine.passes.place import fixed_in, pinned_in
 from engine.passes.place.apply_partition import (
     computing_nodes,
     has_weights,
-    labels_of,
-    light_values,
+    node_keys,
+    recomputable_values,
 )
 from engine.passes.place.traffic import Flow, Traffic, trips_at
 
@@ -42,18 +42,18 @@ _SIBLINGS = 3
 
 @dataclass(eq=False)
 class _Unit:
-    """The nodes of one label."""
+    """The nodes of one node_key."""
 
-    label: str
+    node_key: str
     pin: str | None = None
     is_anchor: bool = False
     #: The rows of its product, if it has siblings.
     rows: Value | None = None
     gpu_seconds: float = 0.0
     host_seconds: float = 0.0
-    #: What it holds, each with whether that can be sent; and the bytes that a call would send.
-    held: dict[Held, bool] = field(default_factory=dict)
-    sent: int = 0
+    #: What it holds, each with whether that can be offloaded; and the bytes that a call would send.
+    held: dict[Resident, bool] = field(default_factory=dict)
+    offloaded: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,16 +77,16 @@ class Stages:
         self.devices = list(dict.fromkeys([*devices, *pinned.values(), HOST]))
         self._open, self._config = len(devices), config
         #: Whether the first device may fetch weights from the host.
-        self.sends = False
+        self.may_offload = False
         self._host = self.devices.index(HOST)
         body = module.functions[0].body
         params = [(param.name, param.type) for param in body.params]
-        self._largest, self._usual = (call.sizes(params) for call in calls)
+        self._largest, self._typical = (call.sizes(params) for call in calls)
         self._cache = {param for param in body.params if param.name in calls[0].cache}
         nodes, flows = computing_nodes(module), Traffic(module).flows
         numbered = {member: self.devices.index(name) for member, name in pinned.items()}
         self._on_host = fixed_in(module, flows, numbered, self._host).keys() - pinned.keys()
-        self._light = light_values(module, nodes, calls[0].cache)
+        self._recomputable = recomputable_values(module, nodes, calls[0].cache)
         self._units: list[_Unit] = []
         self._unit_of: dict[Hashable, int] = {}
         self._gather(module, nodes, pinned)
@@ -94,18 +94,18 @@ class Stages:
         self._cut()
 
     def problem(self, scratch: Mapping[tuple[str, str], int]) -> Problem:
-        """`scratch` has the working bytes that some labels were found to need on some devices."""
+        """`scratch` has the working bytes that some keys were found to need on some devices."""
         stage_of = _numbers(self._starts, len(self._units))
-        users: dict[Held, dict[int, bool]] = defaultdict(dict)
+        users: dict[Resident, dict[int, bool]] = defaultdict(dict)
         for unit, stage in zip(self._units, stage_of):
-            for held, can_be_sent in unit.held.items():
-                users[held][stage] = can_be_sent and users[held].get(stage, True)
-        own: list[list[tuple[Held, bool]]] = [[] for _ in self._starts]
+            for held, can_offload in unit.held.items():
+                users[held][stage] = can_offload and users[held].get(stage, True)
+        own: list[list[tuple[Resident, bool]]] = [[] for _ in self._starts]
         shared: Counter[tuple[tuple[int, ...], bool, bool]] = Counter()
         for held, stages in users.items():
             if len(stages) == 1:
-                ((stage, can_be_sent),) = stages.items()
-                own[stage].append((held, can_be_sent))
+                ((stage, can_offload),) = stages.items()
+                own[stage].append((held, can_offload))
             else:
                 shared[tuple(stages), held.source in self._cache, all(stages.values())] += (
                     held.nbytes
@@ -124,42 +124,46 @@ class Stages:
             [list(self._options(span, held, scratch)) for span, held in zip(self._spans(), own)],
             list(links.values()),
             [
-                Shared(stages, self._on_each(nbytes, is_cache), can_be_sent)
-                for (stages, is_cache, can_be_sent), nbytes in shared.items()
+                Shared(stages, self._on_each(nbytes, is_cache), can_offload)
+                for (stages, is_cache, can_offload), nbytes in shared.items()
             ],
         )
 
     def partition(self, choice: Sequence[Option]) -> Partition:
         chosen = [(self._units[n], o) for span, o in zip(self._spans(), choice) for n in span]
         return Partition(
-            {unit.label: self.devices[option.device] for unit, option in chosen},
-            frozenset(unit.label for unit, option in chosen if option.is_sent and unit.sent),
+            {unit.node_key: self.devices[option.device] for unit, option in chosen},
+            frozenset(
+                unit.node_key for unit, option in chosen if option.is_offloaded and unit.offloaded
+            ),
         )
 
     def _gather(self, module: Module, nodes: list[Node], pinned: Mapping[Hashable, str]) -> None:
-        labels, numbers = labels_of(nodes), dict[str, int]()
+        keys, numbers = node_keys(nodes), dict[str, int]()
         siblings = Counter(n.inputs[0] for n in nodes if is_matrix_product(n) and has_weights(n))
         cores = min(self._config.threads or default_threads(), usable_cores())
         host = costs.CORE._replace(operations=costs.CORE.operations * cores)
         for node, depth in (each for f in module.functions for each in _with_depths(f.body, 0)):
-            if node in self._on_host or (node.output in self._light and node not in pinned):
+            if node in self._on_host or (node.output in self._recomputable and node not in pinned):
                 continue
-            number = self._unit_of[node] = numbers.setdefault(labels[node], len(numbers))
+            number = self._unit_of[node] = numbers.setdefault(keys[node], len(numbers))
             if number == len(self._units):
-                self._units.append(_Unit(labels[node]))
+                self._units.append(_Unit(keys[node]))
             unit, trips = self._units[number], trips_at(depth)
             constants = list(costs.constants_of(node, self._largest, self._config))
             for held, is_weights in constants:
-                can_be_sent = is_weights and held.nbytes >= SMALLEST_SENT
-                unit.held[held] = can_be_sent and unit.held.get(held, True)
-                unit.sent += held.nbytes * trips * can_be_sent
+                can_offload = is_weights and held.nbytes >= SMALLEST_OFFLOADED
+                unit.held[held] = can_offload and unit.held.get(held, True)
+                unit.offloaded += held.nbytes * trips * can_offload
             caches = self._cache.intersection(node.inputs)
-            unit.held |= {Held(cache, self._largest.nbytes(cache.type)): False for cache in caches}
+            unit.held |= {
+                Resident(cache, self._largest.nbytes(cache.type)): False for cache in caches
+            }
             unit.is_anchor |= bool(caches) or has_weights(node)
             unit.pin = pinned.get(node, unit.pin)
             if is_matrix_product(node) and siblings[node.inputs[0]] >= _SIBLINGS:
                 unit.rows = node.inputs[0]
-            work = costs.work_of(node, self._usual, sum(held.nbytes for held, _ in constants))
+            work = costs.work_of(node, self._typical, sum(held.nbytes for held, _ in constants))
             unit.gpu_seconds += trips * costs.GPU.seconds(*work)
             unit.host_seconds += trips * host.seconds(*work)
 
@@ -172,16 +176,16 @@ class Stages:
             if not cached.isdisjoint(node.inputs) and _only_moves(node):
                 cached.add(node.output)
             for value in node.inputs if node in self._unit_of else ():
-                for param in self._light.get(value, ()):
+                for param in self._recomputable.get(value, ()):
                     readers[param].append(node)
         for flow in flows:
             assert flow.value is not None
             members = [*flow.makers, *flow.readers, *readers.get(flow.value, ())]
-            if flow.value in self._light and flow.value not in readers:
+            if flow.value in self._recomputable and flow.value not in readers:
                 continue
             units = tuple(sorted({self._unit_of[m] for m in members if m in self._unit_of}))
             made = [maker.output if isinstance(maker, Node) else maker for maker in flow.makers]
-            seconds = flow.trips * costs.copy_seconds(self._usual.nbytes(flow.value.type))
+            seconds = flow.trips * costs.copy_seconds(self._typical.nbytes(flow.value.type))
             if units and not cached.isdisjoint(made):
                 yield _Tensor(Link(units, seconds * _CACHE_MOVED), 0)
             elif units:
@@ -212,17 +216,17 @@ class Stages:
             )
         )
         stage_of = _numbers(fine, len(units))
-        working, sendable, held = ([0] * len(fine) for _ in range(3))
+        working, offloadable, held = ([0] * len(fine) for _ in range(3))
         for tensor in self._tensors:
             stages = {stage_of[unit] for unit in tensor.link.stages}
             for stage in stages if len(stages) + tensor.link.on_host > 1 else ():
                 working[stage] += tensor.nbytes
         for unit, stage in zip(units, stage_of):
-            sendable[stage] += sum(each.nbytes for each, can in unit.held.items() if can)
+            offloadable[stage] += sum(each.nbytes for each, can in unit.held.items() if can)
             held[stage] += sum(each.nbytes for each in unit.held)
         self._working = [working[stage] for stage in stage_of]
         # One product's weights arrive while those of the last are read.
-        self._slots = [2 * sendable[stage] for stage in stage_of]
+        self._slots = [2 * offloadable[stage] for stage in stage_of]
         if len(fine) > MOST_STAGES:
             width, large = -(-len(fine) // MOST_STAGES), 8 * sum(held) // MOST_STAGES
             fixed.update(narrowest(fine[n : n + width]) for n in range(0, len(fine), width))
@@ -233,7 +237,7 @@ class Stages:
         return [range(*span) for span in pairwise([*self._starts, len(self._units)])]
 
     def _options(
-        self, span: range, own: list[tuple[Held, bool]], scratch: Mapping[tuple[str, str], int]
+        self, span: range, own: list[tuple[Resident, bool]], scratch: Mapping[tuple[str, str], int]
     ) -> Iterator[Option]:
         units = self._units[span.start : span.stop]
         pin = units[0].pin
@@ -241,7 +245,7 @@ class Stages:
         for device in range(self._open) if pin is None else [self.devices.index(pin)]:
             name = self.devices[device]
             working = max(
-                self._working[n] + scratch.get((u.label, name), 0) for n, u in zip(span, units)
+                self._working[n] + scratch.get((u.node_key, name), 0) for n, u in zip(span, units)
             )
             if device == self._host:
                 yield Option(
@@ -250,11 +254,18 @@ class Stages:
                 continue
             seconds = sum(unit.gpu_seconds for unit in units) * _LATER**device
             yield Option(device, False, seconds, sum(held.nbytes for held, _ in own), working)
-            if self.sends and device == 0 and pin is None and any(unit.sent for unit in units):
-                sending = sum(costs.copy_seconds(unit.sent) for unit in units if unit.sent)
-                kept = sum(held.nbytes for held, can_be_sent in own if not can_be_sent)
+            if (
+                self.may_offload
+                and device == 0
+                and pin is None
+                and any(unit.offloaded for unit in units)
+            ):
+                fetching = sum(
+                    costs.copy_seconds(unit.offloaded) for unit in units if unit.offloaded
+                )
+                kept = sum(held.nbytes for held, can_offload in own if not can_offload)
                 slots = max(self._slots[n] for n in span)
-                yield Option(device, True, max(seconds * _LATER, sending), kept, working + slots)
+                yield Option(device, True, max(seconds * _LATER, fetching), kept, working + slots)
 
     def _on_each(self, nbytes: int, is_cache: bool) -> tuple[int, ...]:
         """The host maps its weights, and does not allocate them."""

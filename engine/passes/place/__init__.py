@@ -23,7 +23,7 @@ from engine.graph.types import TensorType
 from engine.graph.value import Value
 from engine.passes.dead_code import remove_dead
 from engine.passes.editing import each_block, each_function
-from engine.passes.place.apply_partition import computing_nodes, divided
+from engine.passes.place.apply_partition import apply_partition, computing_nodes
 from engine.passes.place.min_cut import Link, worth_moving
 from engine.passes.place.pins import Pins
 from engine.passes.place.traffic import COPY, Flow, Traffic
@@ -43,28 +43,28 @@ class Placement:
     host: int
     params: Mapping[str, tuple[int, ...]]
     #: The nodes whose products fetch their weights from the host.
-    sent: Collection[str] = ()
+    offloaded: Collection[str] = ()
 
 
 def place(
     module: Module, config: Config, partition: Partition | None = None
 ) -> tuple[Module, Placement]:
     module, pinned = pinned_in(module, config)
-    parted = partition.homes.values() if partition else ()
-    devices = tuple(dict.fromkeys([config.device, HOST, *pinned.values(), *parted]))
+    partitioned = partition.devices.values() if partition else ()
+    devices = tuple(dict.fromkeys([config.device, HOST, *pinned.values(), *partitioned]))
     host = devices.index(HOST)
-    homes: Mapping[Hashable, int] = defaultdict(int)
+    assignment: Mapping[Hashable, int] = defaultdict(int)
     if len(devices) > 1:
         numbered = {member: devices.index(name) for member, name in pinned.items()}
         flows = Traffic(module).flows
         if partition is None:
-            homes = _choose(module, flows, numbered, host)
+            assignment = _choose(module, flows, numbered, host)
         else:
             fixed = fixed_in(module, flows, numbered, host)
-            module, homes = divided(module, partition, devices, fixed)
-        module = each_block(lambda block: _with_devices(block, homes))(module)
-    params = {f.name: tuple(homes[param] for param in f.body.params) for f in module.functions}
-    return module, Placement(devices, host, params, partition.sent if partition else ())
+            module, assignment = apply_partition(module, partition, devices, fixed)
+        module = each_block(lambda block: _with_devices(block, assignment))(module)
+    params = {f.name: tuple(assignment[param] for param in f.body.params) for f in module.functions}
+    return module, Placement(devices, host, params, partition.offloaded if partition else ())
 
 
 def pinned_in(module: Module, config: Config) -> tuple[Module, dict[Hashable, str]]:
@@ -134,18 +134,18 @@ def _choose(
     pulls: dict[Hashable, int] = dict.fromkeys(params, 1)
     pulls |= {node: len(_weights(node.inputs)) + (node.output in results) for node in nodes}
     links += [Link(_PULL * count, {member: None}, {0}) for member, count in pulls.items() if count]
-    homes = dict.fromkeys(tensors, 0) | fixed
+    assignment = dict.fromkeys(tensors, 0) | fixed
     free = tensors.keys() - fixed.keys()
     for device in dict.fromkeys([*pinned.values(), host]):
         movable = free if device in pinned.values() else free & small
         if device != 0:
-            homes |= dict.fromkeys(worth_moving(links, homes, movable, device), device)
+            assignment |= dict.fromkeys(worth_moving(links, assignment, movable, device), device)
 
     # An argument that both sides read is copied up from the host, which needs no wait.
     for flow in flows:
-        if flow.read_on_host or any(homes[reader] == host for reader in flow.readers):
-            homes |= {m: host for m in flow.makers if isinstance(m, Value) and m in free}
-    return homes
+        if flow.read_on_host or any(assignment[reader] == host for reader in flow.readers):
+            assignment |= {m: host for m in flow.makers if isinstance(m, Value) and m in free}
+    return assignment
 
 
 def _travels(value: Value) -> bool:
@@ -187,11 +187,11 @@ def _reached(
     return within.intersection(reachable(starts, lambda m: edges.get(m, ()) if m in within else ()))
 
 
-def _with_devices(block: Block, homes: Mapping[Hashable, int]) -> Block:
+def _with_devices(block: Block, assignment: Mapping[Hashable, int]) -> Block:
     """A loop or a branch takes the device of its nodes, if they agree, and may then run there."""
     nodes = []
     for node in block.nodes:
         inside = {inner.device for b in node.blocks for inner in b.walk() if inner.op.computes}
-        device = homes[node] if node.op.computes else inside.pop() if len(inside) == 1 else 0
+        device = assignment[node] if node.op.computes else inside.pop() if len(inside) == 1 else 0
         nodes.append(replace(node, device=device) if device else node)
     return replace(block, nodes=tuple(nodes))

@@ -1,7 +1,7 @@
 """Puts a module's nodes where a partition says.
 
-A node goes by its **label**: the model's name for it, with a number where one name has several
-products. What is worked out from the inputs alone, such as masks and positions, is **light**. It
+A node goes by its **node_key**: the model's name for it, with a number where one name has several
+products. What is worked out from the inputs alone, such as masks and positions, is **recomputable**. It
 is worked out again on each device that reads it, which saves a copy of each such tensor.
 """
 
@@ -34,44 +34,46 @@ def has_weights(node: Node) -> bool:
     return any(value.known and is_weights(value) for value in node.inputs)
 
 
-def labels_of(nodes: Sequence[Node]) -> dict[Node, str]:
-    labels, counts, weighted = {}, Counter[str](), set()
+def node_keys(nodes: Sequence[Node]) -> dict[Node, str]:
+    keys, counts, weighted = {}, Counter[str](), set()
     for node in nodes:
         name = node.site.name
         if has_weights(node):
             counts[name] += name in weighted and isinstance(node.op, Product)
             weighted.add(name)
-        labels[node] = f"{name}#{counts[name]}" if counts[name] or not name else name
-    return labels
+        keys[node] = f"{name}#{counts[name]}" if counts[name] or not name else name
+    return keys
 
 
-def light_values(
+def recomputable_values(
     module: Module, nodes: Sequence[Node], cache: Collection[str] = ()
 ) -> dict[Value, frozenset[Value]]:
     """Each with the inputs that it comes from. One that no node reads has nothing to go with."""
-    light = {p: frozenset([p]) for p in module.functions[0].body.params if p.name not in cache}
+    recomputable = {
+        p: frozenset([p]) for p in module.functions[0].body.params if p.name not in cache
+    }
     read = {value for node in nodes for value in node.inputs}
     for node in nodes:
-        sources = [light.get(value) for value in node.inputs if not value.known]
+        sources = [recomputable.get(value) for value in node.inputs if not value.known]
         if None not in sources and node.output in read and not has_weights(node):
-            light[node.output] = frozenset[Value]().union(*filter(None, sources))
-    return light
+            recomputable[node.output] = frozenset[Value]().union(*filter(None, sources))
+    return recomputable
 
 
-def divided(
+def apply_partition(
     module: Module, partition: Partition, devices: Sequence[str], fixed: Mapping[Hashable, int]
 ) -> tuple[Module, dict[Hashable, int]]:
-    """The module with its light nodes repeated, and the device of each node and parameter."""
+    """The module with its recomputable nodes repeated, and the device of each node and parameter."""
     nodes = computing_nodes(module)
-    labels, light = labels_of(nodes), light_values(module, nodes)
+    keys, recomputable = node_keys(nodes), recomputable_values(module, nodes)
     places: dict[Node, list[int]] = {}
-    device = devices.index(next(iter(partition.homes.values()), devices[0]))
+    device = devices.index(next(iter(partition.devices.values()), devices[0]))
     for node in nodes:  # One that the planned variant did not have goes with the one before it.
-        device = devices.index(partition.homes.get(labels[node], devices[device]))
+        device = devices.index(partition.devices.get(keys[node], devices[device]))
         places[node] = [fixed.get(node, device)]
     wanted: dict[Value, set[int]] = defaultdict(set)
     for node in reversed(nodes):
-        if node.output in light and node not in fixed:
+        if node.output in recomputable and node not in fixed:
             places[node] = sorted(wanted[node.output])
         for value in node.inputs:
             wanted[value].update(places[node])
@@ -85,18 +87,18 @@ def divided(
         inputs = tuple(repeats.get((value, device), value) for value in node.inputs)
         site = (
             node.site
-            if labels[node] not in partition.sent
-            else replace(node.site, name=labels[node])
+            if keys[node] not in partition.offloaded
+            else replace(node.site, name=keys[node])
         )
         output = repeats.get((node.output, device), node.output)
         return Node(node.op, inputs, (output,), site, (), device)
 
     module = each_node(lambda n: [on(n, d) for d in places[n]] if n in places else [n])(module)
     host = devices.index(HOST)
-    homes: dict[Hashable, int] = {node: node.device for node in computing_nodes(module)}
-    homes |= {param: host for function in module.functions for param in function.body.params}
+    assignment: dict[Hashable, int] = {node: node.device for node in computing_nodes(module)}
+    assignment |= {param: host for function in module.functions for param in function.body.params}
     for flow in Traffic(module).flows:
         readers = [reader.device for reader in flow.readers if isinstance(reader, Node)]
         if readers and host not in readers and not flow.read_on_host:
-            homes |= {maker: readers[0] for maker in flow.makers if isinstance(maker, Value)}
-    return module, homes | {m: device for m, device in fixed.items() if isinstance(m, Value)}
+            assignment |= {maker: readers[0] for maker in flow.makers if isinstance(maker, Value)}
+    return module, assignment | {m: device for m, device in fixed.items() if isinstance(m, Value)}

@@ -18,7 +18,10 @@ class Link:
 
 
 def worth_moving(
-    links: Iterable[Link], homes: Mapping[Hashable, int], movable: Collection[Hashable], device: int
+    links: Iterable[Link],
+    assignment: Mapping[Hashable, int],
+    movable: Collection[Hashable],
+    device: int,
 ) -> list[Hashable]:
     """The smallest set of `movable` members whose move to `device` gives the least cost."""
     network = _Network()  # Those on the source's side of the cut move.
@@ -26,12 +29,12 @@ def worth_moving(
         staying = set(link.fixed)
         groups: dict[int, list[Hashable]] = defaultdict(list)
         for member in link.members:
-            if member in movable and homes[member] != device:
-                groups[homes[member]].append(member)
+            if member in movable and assignment[member] != device:
+                groups[assignment[member]].append(member)
             else:
-                staying.add(homes[member])
+                staying.add(assignment[member])
         everyone = [member for group in groups.values() for member in group]
-        leaving = [group for home, group in groups.items() if home not in staying]
+        leaving = [group for current, group in groups.items() if current not in staying]
         if device not in staying:
             # Paid if any member moves, unless all that share a device do, and so empty it.
             together = len(groups) == len(leaving) == 1

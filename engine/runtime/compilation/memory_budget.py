@@ -109,7 +109,7 @@ class MemoryBudget:
             undivided = lower(None)
             if self.accept(undivided):
                 return undivided
-        stages.sends = self._sends(weights)
+        stages.may_offload = self._may_offload(weights)
         latest: list[tuple[Code, dict[str, MemoryEstimate]]] = []
         sizes = profile.largest.sizes((p.name, p.type) for p in module.functions[0].body.params)
 
@@ -118,13 +118,13 @@ class MemoryBudget:
             if self._fits(estimates):
                 latest[:] = [(code, estimates)]
             scratch = {
-                (label, code.devices[placed.device]): nbytes
+                (node_key, code.devices[placed.device]): nbytes
                 for placed in code.segments
                 for launch in placed.segment.launches
                 if launch.scratch is not None
                 and (nbytes := sizes.of(placed.segment.temps[launch.scratch.index]))
                 for name in launch.nodes
-                for label in name.split(" + ")
+                for node_key in name.split(" + ")
             }
             return Trial({name: estimate.peak for name, estimate in estimates.items()}, scratch)
 
@@ -147,16 +147,16 @@ class MemoryBudget:
 
     def serialised(self) -> bytes:
         assert self.partition is not None
-        parts = self.partition.homes, sorted(self.partition.sent)
+        parts = self.partition.devices, sorted(self.partition.offloaded)
         return json.dumps([self._hardware(), *parts, self.planned]).encode()
 
     def restore(self, record: bytes | None) -> bool:
         """Settles on a recorded partition, if there is one for these very budgets."""
         if record is not None:
-            hardware, homes, sent, listed = json.loads(record)
+            hardware, assignment, offloaded, listed = json.loads(record)
             estimates = {name: MemoryEstimate(*estimate) for name, estimate in listed.items()}
             if hardware == self._hardware() and self._fits(estimates):
-                self._settle(Partition(homes, frozenset(sent)), estimates)
+                self._settle(Partition(assignment, frozenset(offloaded)), estimates)
         return self.is_settled
 
     def check(self, code: Code) -> None:
@@ -227,8 +227,8 @@ class MemoryBudget:
     def _fits(self, estimates: Mapping[str, MemoryEstimate]) -> bool:
         return all(estimate.peak <= self._room(name) for name, estimate in estimates.items())
 
-    def _sends(self, weights: int) -> bool:
-        """Weights that are sent are pinned, which at most half of the host's memory may be."""
+    def _may_offload(self, weights: int) -> bool:
+        """Weights that are offloaded are pinned, which at most half of the host's memory may be."""
         has_room = weights <= (self._free(HOST) or _UNBOUNDED) // 2
         return HOST in self._order and self._target(self._config.device).fetches and has_room
 

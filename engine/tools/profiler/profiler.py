@@ -147,7 +147,7 @@ class Profiler:
         if to_host is None:
             to_host = not any(isinstance(value, Tensor) for value in feed.values())
         # The VM would move inputs and outputs with no hook, so they are moved here.
-        for name, device in self._homes[function].items():
+        for name, device in self._input_devices[function].items():
             feed[name] = self._moved(name, feed[name], device)
         fetches = to_host and options.get("outputs") is None
         options |= {"hooks": Hooks(before, after), "to_host": to_host and not fetches}
@@ -170,7 +170,7 @@ class Profiler:
             steps = [(step, calls, self._seconds[step]) for step, calls in self._calls.items()]
         for step, calls, seconds in steps:
             if step.kind != "call":
-                parts = (*_parts_of(step.kernel), *(self._choice(step) or Choice("")))
+                parts = (*_weights_and_arithmetic(step.kernel), *(self._choice(step) or Choice("")))
                 key = (step.kind, step.nodes, step.device, step.kernel_name, parts)
                 added = calls, seconds, *(calls * each for each in step.cost)
                 sums[key] = [a + b for a, b in zip(sums.get(key, (0, 0, 0, 0)), added)]
@@ -208,7 +208,7 @@ class Profiler:
         return _restore, ("Profiler", self._model)
 
     @cached_property
-    def _homes(self) -> dict[str, dict[str, str]]:
+    def _input_devices(self) -> dict[str, dict[str, str]]:
         """For each function, the inputs that are known to be wanted off the host, and where."""
         executable = self._model.executable
         metadata = executable.metadata
@@ -256,7 +256,7 @@ class Profiler:
         }
 
 
-def _parts_of(kernel: Kernel | None) -> tuple[str, str]:
+def _weights_and_arithmetic(kernel: Kernel | None) -> tuple[str, str]:
     if kernel is None or not isinstance(body := kernel.body, Product):
         return "", ""
     if (packing := body.weights.packing) is not None:

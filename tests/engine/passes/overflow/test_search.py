@@ -41,7 +41,7 @@ def random_problem(seed):
 def graph_problem(seed):
     module, shapes = layered(8, seed)
     stages = Stages(module, Config(device="cuda:0"), ["cuda:0", "cpu"], (CallShapes(shapes),) * 2)
-    stages.sends = seed % 2 == 0
+    stages.may_offload = seed % 2 == 0
     problem = stages.problem({})
     need = problem.outcome([options[0] for options in problem.stages]).nbytes[0]
     return problem, [int(need * random.Random(seed).uniform(0.2, 0.9)), 1 << 40]
