@@ -26,7 +26,7 @@ def _target_machine(machine: Machine) -> Any:
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-    triple, reloc, codemodel = linking.code_form(machine.triple)
+    triple, reloc, codemodel = linking.object_format(machine.triple)
     return llvm.Target.from_triple(triple).create_target_machine(
         machine.cpu, features, opt=2, reloc=reloc, codemodel=codemodel, jit=True
     )

@@ -14,7 +14,7 @@ Operands of an operation have one dtype; there is no implicit promotion.
 | where | `args[1] if args[0] else args[2]`; both sides may be computed |
 | when | the same, but the side not taken loads nothing and raises no fault |
 | fault | yields zero and stores `dims[0]` in the run's fault flag; in a graph `attr` is the message |
-| fold | combines `args[0]` over the counters `dims` with the operation `attr`, in any order |
+| fold | a reduction: combines `args[0]` over the counters `dims` with the operation `attr`, in any order |
 | iterate | `args[0]`, then `args[1]` once for each value of the counter `dims[0]`, in order |
 | state | in the step of the `iterate` over `dims[0]`, the value so far |
 | result | in the stores of a product, attention, scan or sort, the value that it produced |
@@ -200,7 +200,7 @@ def result(dtype: DType) -> Expr:
 
 
 def neutral(kind: str, dtype: DType) -> Expr:
-    """What a fold of no elements gives."""
+    """What a reduction of no elements gives."""
     if kind in ("add", "mul"):
         return const(int(kind == "mul"), dtype)
     least, greatest = (-math.inf, math.inf) if is_float(dtype) else limits(dtype)

@@ -34,8 +34,8 @@ class Store:
 class Loops:
     """Runs the stores for every value of the counters, in any order; the last varies fastest.
 
-    Folds in the stores depend only on the first `rows` counters (and those of enclosing folds),
-    so softmax or a norm is a few folds for each row and then one pass along the other counters.
+    Reductions in the stores depend only on the first `rows` counters (and those of enclosing reductions),
+    so softmax or a norm is a few reductions for each row and then one pass along the other counters.
     """
 
     counters: Counters
@@ -43,8 +43,8 @@ class Loops:
 
     @property
     def rows(self) -> int:
-        folds = [e for e in walk(*(s.value for s in self.stores)) if e.op == "fold"]
-        used = [n + 1 for n, c in enumerate(self.counters) if any(c in e.vars for e in folds)]
+        reductions = [e for e in walk(*(s.value for s in self.stores)) if e.op == "fold"]
+        used = [n + 1 for n, c in enumerate(self.counters) if any(c in e.vars for e in reductions)]
         return max(used, default=0)
 
 
@@ -78,7 +78,7 @@ class Attention:
 
     `query` is over (batch, m, d), `key` over (batch, n, d) and `value` over (batch, n, e). In
     `score`, over (batch, m, n), `result` is the sum over d of query * key. Everything is float32,
-    there are no folds inside, and d and e have fixed extents of at most `MAX_HEAD`. A row whose
+    there are no reductions inside, and d and e have fixed extents of at most `MAX_HEAD`. A row whose
     softmax is NaN (all its scores are -inf, or one is NaN or +inf) has weights of zero with
     `nan_to_zero`, and is NaN without. No keys at all give zero.
     """
@@ -101,7 +101,7 @@ MAX_HEAD = 256
 
 @dataclass(frozen=True)
 class Scan:
-    """For each row, `result` is `value` folded with `kind` up to and including `along`."""
+    """For each row, `result` is `value` reduced with `kind` up to and including `along`."""
 
     rows: Counters
     along: Sym
@@ -132,7 +132,7 @@ class Scatter:
 
     For each update with `0 <= row` (an int64 over `update`, already checked to be below the
     count of rows) and each column, the element becomes `value` if `kind` is "set", or else is
-    combined with it by that fold operation.
+    combined with it by that reduction operation.
     """
 
     update: Sym

@@ -12,12 +12,12 @@ T = TypeVar("T")
 _MOST_SPLITS = 4
 
 
-def tidy_loops(body: Loops) -> Loops:
+def canonicalise_loops(body: Loops) -> Loops:
     body = _with(body, tuple(c for c in body.counters if c.extent != 1), {})
     body = Loops(*_split(body.counters, body.stores))
     counters, values = merge_counters(body.counters, body.stores)
     body = _with(body, counters, values)
-    return replace(body, stores=rewrite(body.stores, Rewriter(change=_tidy_fold)))
+    return replace(body, stores=rewrite(body.stores, Rewriter(change=_canonicalise_reduction)))
 
 
 def merge_counters(counters: Counters, record: Any) -> tuple[Counters, dict[Sym, Dim]]:
@@ -75,7 +75,7 @@ def _split(counters: Counters, record: T) -> tuple[Counters, T]:
     return counters, record
 
 
-def _tidy_fold(expr: Expr) -> Expr:
+def _canonicalise_reduction(expr: Expr) -> Expr:
     if expr.op != "fold":
         return expr
     counters, args = _split(expr.counters, expr.args)

@@ -214,16 +214,16 @@ def _decode(bits: Expr, dtype: DType) -> Expr:
     if dtype == E8M0:
         power = Expr.apply("max", code << _FRACTION_BITS, _bits_of(2.0**-127)).bitcast(F32)
         return _where(code < 255, power, math.nan)
-    form = _format(dtype)
-    size = code & (form.sign - 1)
-    shifted = size << form.dropped
-    subnormal = size.cast(F32) * 2.0 ** (form.least_exponent - form.fraction)
-    value = _where(size < 1 << form.fraction, subnormal.bitcast(I32), shifted + form.rebias)
-    if form.greatest_code < form.sign - 1:
-        value = _where(size > form.greatest_code, shifted | _INFINITY, value)
-    if not form.has_negative_zero:
-        value = _where(Expr.apply("eq", code, form.sign), _bits_of(math.nan), value)
-    return (value | ((code & form.sign) << (32 - form.width))).bitcast(F32)
+    spec = _format(dtype)
+    size = code & (spec.sign - 1)
+    shifted = size << spec.dropped
+    subnormal = size.cast(F32) * 2.0 ** (spec.least_exponent - spec.fraction)
+    value = _where(size < 1 << spec.fraction, subnormal.bitcast(I32), shifted + spec.rebias)
+    if spec.greatest_code < spec.sign - 1:
+        value = _where(size > spec.greatest_code, shifted | _INFINITY, value)
+    if not spec.has_negative_zero:
+        value = _where(Expr.apply("eq", code, spec.sign), _bits_of(math.nan), value)
+    return (value | ((code & spec.sign) << (32 - spec.width))).bitcast(F32)
 
 
 def _encode(x: Expr, dtype: DType) -> Expr:
@@ -243,29 +243,29 @@ def _encode(x: Expr, dtype: DType) -> Expr:
 
 
 def _encode_signed(bits: Expr, dtype: DType) -> Expr:
-    form = _format(dtype)
+    spec = _format(dtype)
     size = bits & _MAGNITUDE
-    kept = size >> form.dropped
-    almost_half = (1 << (form.dropped - 1)) - 1
-    normal = (size + (almost_half - form.rebias) + (kept & 1)) >> form.dropped
+    kept = size >> spec.dropped
+    almost_half = (1 << (spec.dropped - 1)) - 1
+    normal = (size + (almost_half - spec.rebias) + (kept & 1)) >> spec.dropped
     # Next to this number float32's step is the least subnormal, so the addition does the rounding.
-    anchor = 2.0 ** (form.least_exponent + form.dropped)
+    anchor = 2.0 ** (spec.least_exponent + spec.dropped)
     subnormal = (size.bitcast(F32) + anchor).bitcast(I32) - _bits_of(anchor)
-    is_subnormal = size < _bits_of(2.0**form.least_exponent)
-    code = _where(is_subnormal, subnormal, Expr.apply("min", normal, form.overflow_code))
-    nan = (kept & (form.sign - 1)) | form.nan_code if dtype == F16 else form.nan_code
+    is_subnormal = size < _bits_of(2.0**spec.least_exponent)
+    code = _where(is_subnormal, subnormal, Expr.apply("min", normal, spec.overflow_code))
+    nan = (kept & (spec.sign - 1)) | spec.nan_code if dtype == F16 else spec.nan_code
     code = _where(size > _INFINITY, nan, code)
-    sign = (bits >> (32 - form.width)) & form.sign
-    if form.has_negative_zero:
+    sign = (bits >> (32 - spec.width)) & spec.sign
+    if spec.has_negative_zero:
         return code ^ sign
     return _where(code > 0, code | sign, 0)
 
 
 def _round_to_half(x: Expr) -> Expr:
     """The value of `x` as a float16, at a third of the cost of encoding and decoding it."""
-    form = _format(F16)
-    exponent = Expr.apply("max", x.bitcast(I32) & _INFINITY, _bits_of(2.0**form.least_exponent))
-    step = exponent - (form.fraction << _FRACTION_BITS)
+    spec = _format(F16)
+    exponent = Expr.apply("max", x.bitcast(I32) & _INFINITY, _bits_of(2.0**spec.least_exponent))
+    step = exponent - (spec.fraction << _FRACTION_BITS)
     inverse = 2 * _bits_of(1.0) - step
     rounded = Expr.apply("round", x * inverse.bitcast(F32)) * step.bitcast(F32)
     return _where(abs(rounded) > limits(F16)[1], rounded * math.inf, rounded)

@@ -14,7 +14,7 @@ CUPY_SETS_SEARCH_PATH = sys.platform == "win32"
 _ELF_SYMBOL = struct.Struct("<I2xH16x")
 
 
-def code_form(triple: str) -> tuple[str, str, str]:
+def object_format(triple: str) -> tuple[str, str, str]:
     """LLVM's triple, relocation model and code model, for code that the system is to load."""
     if "-windows" not in triple:
         return triple, "pic", "small"

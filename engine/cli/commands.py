@@ -145,7 +145,9 @@ def compile_model(
 def inspect(
     model: ModelName,
     settings: Settings,
-    form: Annotated[Format, Option("--format", help="c is a header of metadata.")] = Format.text,
+    output_format: Annotated[
+        Format, Option("--format", help="c is a header of metadata.")
+    ] = Format.text,
     kernel: Annotated[
         str | None,
         Option(metavar="NAME", help="Print generated code: a kernel's name, or a node's."),
@@ -154,11 +156,11 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show placement, memory, transfers, the fused graph or code."""
-    if form in (Format.c, Format.bytecode) and (as_json or kernel is not None):
-        raise BadParameter(f"--format {form} goes with neither --json nor --kernel")
+    if output_format in (Format.c, Format.bytecode) and (as_json or kernel is not None):
+        raise BadParameter(f"--format {output_format} goes with neither --json nor --kernel")
     from engine.cli.inspection import inspect_model
 
-    inspect_model(model, settings, Format.json if as_json else form, kernel, arch)
+    inspect_model(model, settings, Format.json if as_json else output_format, kernel, arch)
 
 
 @app.command()

@@ -21,25 +21,25 @@ _NO_CODE = "this model's ranks or axes depend on its inputs, so it has code only
 
 
 def inspect_model(
-    name: str, settings: Settings, form: str, kernel: str | None, arch: str | None
+    name: str, settings: Settings, output_format: str, kernel: str | None, arch: str | None
 ) -> None:
     with progress() as advance:
         executable = engine.compile(name, arch=arch, progress=advance, **settings.keywords())
     code = executable.code
-    if kernel is not None or form == "bytecode":
+    if kernel is not None or output_format == "bytecode":
         if code is None:
             raise UnsupportedError(_NO_CODE)
         if kernel is None:
             return show(disassemble(code))
         sources = kernel_sources(executable, code, kernel)
-        if form == "json":
+        if output_format == "json":
             return show_json(sources)
         return show("\n\n".join(source["source"] for source in sources))
-    if form == "c":
+    if output_format == "c":
         return print(as_header(executable.metadata))
     contents = contents_of(executable)
     report = report_of(code) | memory_of(executable, code) if code else {}
-    if form == "json":
+    if output_format == "json":
         return show_json(asdict(executable.metadata) | contents | report)
     show(ports_text(executable.metadata))
     _show_contents(contents)

@@ -29,7 +29,7 @@ NO_ROOM = Site("capacity", "stream")
 NOT_BACKED_UP = "it would overwrite positions of the cache that are not backed up"
 _LEAST_CAPACITY = 32
 #: How exporters name a decoder's cache, as output and input.
-_USUAL = {"present.*": "past_key_values.*", "present_*": "past_*"}
+_DEFAULT_PATTERNS = {"present.*": "past_key_values.*", "present_*": "past_*"}
 
 
 class Carrying(NamedTuple):
@@ -51,7 +51,11 @@ def pair(signature: Signature, carry: Mapping[str, str] | None) -> dict[str, str
     """The input of each carried output, with every `*` filled in."""
     inputs = {port.name: port for port in signature.inputs}
     if carry is None:
-        found = {o: i for usual in _USUAL.items() for o, i in _matches(signature, *usual)}
+        found = {
+            o: i
+            for patterns in _DEFAULT_PATTERNS.items()
+            for o, i in _matches(signature, *patterns)
+        }
         pairs = {output: name for output, name in found.items() if name in inputs}
         if not pairs:
             raise ConfigError(

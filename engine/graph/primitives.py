@@ -1,4 +1,4 @@
-"""The primitives that every operator is written over. Control forms are in `control.py`."""
+"""The primitives that every operator is written over. Control flow is in `control.py`."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -30,7 +30,7 @@ class Compute(Op):
 class Map(Compute):
     """The element at `counters` is `body`, whose loads read the inputs by number.
 
-    Elementwise operations, data movement and, through folds, reductions are all maps.
+    Elementwise operations, data movement and reductions are all maps.
     """
 
     counters: Counters
@@ -110,7 +110,7 @@ class Attention(Compute):
 
 @dataclass(frozen=True)
 class Scan(Compute):
-    """The inclusive running fold along the last axis."""
+    """The inclusive scan along the last axis."""
 
     kind: str
 
@@ -129,7 +129,7 @@ class Sort(Compute):
 class Scatter(Compute):
     """`base[r, c]` with `updates[n, c]` applied, in order, to the int64 `rows[n]`.
 
-    `kind` is "set" or a fold operation. A negative row is skipped, and one too large is a fault.
+    `kind` is "set" or a reduction's operation. A negative row is skipped, and one too large is a fault.
     """
 
     kind: str

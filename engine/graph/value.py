@@ -18,7 +18,7 @@ class Operations(NamedTuple):
     """What a value's operators do. `engine.ir`, which is built on values, supplies them."""
 
     simplify: Callable[[Shape], Shape]
-    fold: Callable[[Value], Array]
+    fold_constant: Callable[[Value], Array]
     elementwise: Callable[..., Value]
     element: Callable[[Value, tuple[Any, ...]], Expr]
 
@@ -68,7 +68,7 @@ class Value(Arithmetic):
 
     def array(self) -> Array:
         """The elements of a constant. The result may be a strided view; never write to it."""
-        return self.operations.fold(self) if self.data is None else self.data
+        return self.operations.fold_constant(self) if self.data is None else self.data
 
     @classmethod
     def apply(cls, op: str, *operands: Any) -> Value:

@@ -1,6 +1,6 @@
 """Evaluates a map's scalar expression for all of its indexes at once, with NumPy.
 
-Each counter in scope has an axis. Those of a fold come first, so outer values broadcast.
+Each counter in scope has an axis. Those of a reduction come first, so outer values broadcast.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from devices.kernel.dtypes import (
 from devices.kernel.expr import Expr, neutral
 from devices.kernel.symbolic import Dim, Sym, stride_of, substitute, terms, vars_of
 
-#: A fold over more elements than this, in all, is done in slices to bound its memory.
+#: A reduction over more elements than this, in all, is done in slices to bound its memory.
 _MOST_AT_ONCE = 1 << 24
 
 
@@ -137,7 +137,7 @@ class Evaluation:
             case "when":
                 return self._when(*expr.args)
             case "fold":
-                return self._fold(expr)
+                return self._reduce(expr)
             case "iterate":
                 return self._iterate(expr)
         args = [self.expr(arg) for arg in expr.args]
@@ -188,7 +188,7 @@ class Evaluation:
         bits = start.view(f"V{source.itemsize}")  # as_strided does not know the narrow dtypes
         return as_strided(bits, shape, strides, writeable=False).view(source.dtype)
 
-    def _fold(self, expr: Expr) -> Array:
+    def _reduce(self, expr: Expr) -> Array:
         counters = list(expr.counters)
         dtype, combine = working_dtype(expr.dtype), function_for(expr.attr)
         total = np.array(neutral(expr.attr, expr.dtype).attr, dtype)

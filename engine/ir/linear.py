@@ -58,10 +58,10 @@ def _result_dtype(dtype: DType) -> DType:
 
 
 def product_of(op: Product, operands: Sequence[Value], shape: Shape) -> Value:
-    """The primitive, or for the dtypes and the empty sums that it does not take, folds."""
+    """The primitive, or for the dtypes and the empty sums that it does not take, a reduction."""
     rows, weights = operands
     if rows.dtype not in (F32, I16) or 0 in weights.shape or (op.window is None and 0 in shape):
-        return by_folds(op, operands, shape)
+        return as_reduction(op, operands, shape)
     return tracer().emit(op, operands, [TensorType(_result_dtype(rows.dtype), shape)])[0]
 
 
@@ -110,7 +110,7 @@ def conv(
     return move_axis(result, -1, 1).cast(_result_dtype(x.dtype))
 
 
-def by_folds(op: Product, operands: Sequence[Value], shape: Shape) -> Value:
+def as_reduction(op: Product, operands: Sequence[Value], shape: Shape) -> Value:
     """A product as a map. Depthwise filters are best so: they vectorise across channels."""
     x, w, *fill = operands
     dtype = I32 if op.arithmetic == "int32" else _result_dtype(x.dtype)

@@ -15,7 +15,7 @@ from engine.graph.primitives import Decode, Map, counters_for, index_of
 from engine.graph.types import TensorType
 from engine.graph.value import Value
 from engine.ir import shape_tensors
-from engine.ir.sizes import assume, check_rank, constant, invalid, require, with_plain_sizes
+from engine.ir.sizes import assume, check_rank, constant, invalid, require, with_simple_sizes
 from engine.ir.tracer import simplify, tracer
 
 #: An operator with more inputs than this takes them in groups, each of which is one kernel.
@@ -225,7 +225,7 @@ def in_groups(combine: Callable[[Sequence[Value]], Value], values: Sequence[Valu
     """An associative `combine` of any number of tensors, in work that grows linearly with them."""
     while len(values) > MOST_OPERANDS:
         starts = range(0, len(values), MOST_OPERANDS)
-        values = [with_plain_sizes(combine(values[n : n + MOST_OPERANDS])) for n in starts]
+        values = [with_simple_sizes(combine(values[n : n + MOST_OPERANDS])) for n in starts]
     return combine(values)
 
 

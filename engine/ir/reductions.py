@@ -21,7 +21,7 @@ def widened(x: Value) -> Value:
 
 
 def reduce(kind: str, x: Value, axes: Sequence[int], keepdims: bool = False) -> Value:
-    """Folds the axes with "add", "mul", "min" or "max". On bools, min is all and max is any."""
+    """Reduces the axes with "add", "mul", "min" or "max". On bools, min is all and max is any."""
     gone = sorted(axes_of(axes, x.rank))
     kept = [axis for axis in range(x.rank) if keepdims or axis not in gone]
 
@@ -44,17 +44,17 @@ def mean(x: Value, axes: Sequence[int], keepdims: bool = False) -> Value:
 def softmax(x: Value, axis: int) -> Value:
     wide = widened(x)
     if axis_of(axis, x.rank) != x.rank - 1 or wide.dtype != F32:
-        return softmax_by_folds(wide, axis).cast(x.dtype)
+        return softmax_as_reductions(wide, axis).cast(x.dtype)
     return tracer().emit(Softmax(), [wide], [TensorType(F32, x.shape)])[0].cast(x.dtype)
 
 
-def softmax_by_folds(x: Value, axis: int) -> Value:
+def softmax_as_reductions(x: Value, axis: int) -> Value:
     weights = exp(x - reduce("max", x, [axis], keepdims=True))
     return weights * (1 / reduce("add", weights, [axis], keepdims=True))
 
 
 def cumulative(kind: str, x: Value, axis: int) -> Value:
-    """The inclusive running fold."""
+    """The inclusive scan, such as a cumulative sum."""
     rows = move_axis(widened(x), axis, -1)
     (scanned,) = tracer().emit(Scan(kind), [rows], [TensorType(rows.dtype, rows.shape)])
     return move_axis(scanned, -1, axis).cast(x.dtype)
@@ -72,7 +72,7 @@ def argsort(x: Value, axis: int, descending: bool = False, k: Dim | None = None)
 
 
 def scatter(base: Value, rows: Value, updates: Value, kind: str = "set") -> Value:
-    """`base[r, c]` after each `updates[n, c]` in turn has been set in, or folded into, `rows[n]`.
+    """`base[r, c]` after each `updates[n, c]` in turn has been set in, or reduced into, `rows[n]`.
 
     A negative row is skipped, and one that is too large is an error.
     """

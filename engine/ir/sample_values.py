@@ -23,9 +23,9 @@ def run_so_far(tracer: Tracer) -> Frame:
     inputs = tracer.samples.inputs
     if inputs is None:
         raise NeedsInputs(str(tracer.site))
-    if tracer.probe is None:
-        tracer.probe = {}
-    progress: dict[Scope, tuple[Frame, int]] = tracer.probe
+    if tracer.sample_frames is None:
+        tracer.sample_frames = {}
+    progress: dict[Scope, tuple[Frame, int]] = tracer.sample_frames
     frame = Frame()
     for depth, scope in enumerate(tracer.scopes):
         if scope not in progress:

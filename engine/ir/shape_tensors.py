@@ -18,7 +18,7 @@ from devices.kernel.symbolic import Dim, Shape, Sym, choose, either, flatten, la
 from engine.graph.primitives import Map
 from engine.graph.types import TensorType
 from engine.graph.value import Value
-from engine.ir.sizes import assume, check_rank, invalid, is_unwieldy, read_sizes, static_size
+from engine.ir.sizes import assume, check_rank, invalid, is_too_complex, read_sizes, static_size
 from engine.ir.tracer import simplify, tracer
 
 _MOST_ELEMENTS = 32
@@ -190,7 +190,7 @@ def _range_of_atom(atom: Sym) -> tuple[int, int]:
 
 
 def _simple(x: Dim) -> Dim:
-    if len(symbolic.terms(x)) > _MOST_TERMS or is_unwieldy(x):
+    if len(symbolic.terms(x)) > _MOST_TERMS or is_too_complex(x):
         raise _Opaque
     return x
 

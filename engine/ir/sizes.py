@@ -67,7 +67,7 @@ def holds(condition: Dim) -> bool:
 
 
 def assume(condition: Dim) -> bool:
-    """Asks to compile for the usual case in which `condition` holds; False means that it may not.
+    """Asks to compile for the common case in which `condition` holds; False means that it may not.
 
     The caller must be right either way. Compare sizes with `same(a, b)`, `a < b` and so on.
     """
@@ -85,12 +85,12 @@ def assume(condition: Dim) -> bool:
     return True
 
 
-def assume_if_usual(condition: Dim) -> bool:
+def assume_if_typical(condition: Dim) -> bool:
     """`assume`, unless it is false when the sizes are all small, all middling or all large."""
     (condition,) = simplify([condition])
     trials = (dict.fromkeys(symbols_of(condition), size) for size in _ORDINARY)
-    is_usual = all(substitute(condition, sizes) == 1 for sizes in trials)
-    return assume(condition) if is_usual else holds(condition)
+    is_typical = all(substitute(condition, sizes) == 1 for sizes in trials)
+    return assume(condition) if is_typical else holds(condition)
 
 
 def clamped(size: Dim, limited: Dim) -> Dim:
@@ -178,16 +178,16 @@ def static_size(size: Dim) -> int:
 
 
 @lru_cache(maxsize=1024)
-def is_unwieldy(size: Dim) -> bool:
+def is_too_complex(size: Dim) -> bool:
     """Clamping uses a size twice, so along a chain of nodes its formula can double each time."""
     return any(True for _ in islice(atoms(size), _MOST_ATOMS, None))
 
 
-def with_plain_sizes(value: Value) -> Value:
+def with_simple_sizes(value: Value) -> Value:
     """Gives each unwieldy size of a tensor a new symbol, which takes the size that it has."""
-    if not isinstance(value.type, TensorType) or not any(map(is_unwieldy, value.shape)):
+    if not isinstance(value.type, TensorType) or not any(map(is_too_complex, value.shape)):
         return value
-    shape = tuple(size() if is_unwieldy(dim) else dim for dim in value.shape)
+    shape = tuple(size() if is_too_complex(dim) else dim for dim in value.shape)
     return tracer().emit(Cast(), [value], [TensorType(value.dtype, shape)])[0]
 
 

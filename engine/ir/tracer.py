@@ -1,6 +1,6 @@
 """The state of a graph that is being built: its open blocks, symbols and guards.
 
-Shapes cannot always be decided from symbols. Where an operator has a usual case it `assume`s it,
+Shapes cannot always be decided from symbols. Where an operator has a common case it `assume`s it,
 which records a guard; a run that breaks the guard raises `Respecialise`, and the model is traced
 again with `Samples` from that run, which steer it to the case that holds.
 """
@@ -25,7 +25,7 @@ from engine.graph.primitives import Decode, Map, Scatter
 from engine.graph.site import Site
 from engine.graph.types import Type
 from engine.graph.value import Value
-from engine.ir.value_numbering import Numbering
+from engine.ir.value_numbering import ValueNumbering
 
 #: The most elements that a folded constant may have.
 FOLD_LIMIT = 1 << 28
@@ -51,7 +51,7 @@ class Scope:
     equalities: Equalities = field(default_factory=Equalities)
     read: dict[Value, Shape] = field(default_factory=dict)
     simplified: dict[Dim, Dim] = field(default_factory=dict)
-    numbering: Numbering = field(default_factory=Numbering)
+    numbering: ValueNumbering = field(default_factory=ValueNumbering)
 
     def inherit(self, other: Scope) -> None:
         """Starts from what is known to hold in another block."""
@@ -63,7 +63,7 @@ class Scope:
 
 
 @dataclass
-class LoopNotes:
+class LoopTraceCache:
     """What tracing a loop has shown. It is kept while the loops round it are traced again."""
 
     #: The type that each carried value that changes was found to need; None before any tracing.
@@ -72,12 +72,12 @@ class LoopNotes:
     loose: set[tuple[int, int]] = field(default_factory=set)
     tracings: int = 0
     #: The loops directly inside, by their node and their turn among those of that node.
-    inner: dict[tuple[Site, int], LoopNotes] = field(default_factory=dict)
+    inner: dict[tuple[Site, int], LoopTraceCache] = field(default_factory=dict)
     turns: Counter[Site] = field(default_factory=Counter)
 
-    def next_inside(self, site: Site) -> LoopNotes:
+    def next_inside(self, site: Site) -> LoopTraceCache:
         self.turns[site] += 1
-        return self.inner.setdefault((site, self.turns[site]), LoopNotes())
+        return self.inner.setdefault((site, self.turns[site]), LoopTraceCache())
 
 
 class Tracer:
@@ -95,14 +95,14 @@ class Tracer:
         #: What each clamp of a size would be if it had no effect: see `sizes.clamped`.
         self.unclamped: dict[Sym, Dim] = {}
         #: The loops being traced, outermost first, after one that stands for the function.
-        self.loops = [LoopNotes()]
+        self.loops = [LoopTraceCache()]
         #: The choices whose cases could not be traced together.
         self.specialised: set[Site] = set()
         #: For each `tabulate` in progress, the slot of each value that it loads.
         self.operands: list[dict[Value, int]] = []
         self.counters_made = 0
         #: The interpreter that runs the graph so far on the sample inputs, once one is needed.
-        self.probe: Any = None
+        self.sample_frames: Any = None
         self._names: dict[str, int] = {}
 
     @contextmanager

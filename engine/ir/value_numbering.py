@@ -10,30 +10,30 @@ from engine.graph.value import Value
 _MOST_COMPARED = 64
 
 
-class Numbering:
+class ValueNumbering:
     """Numbers the nodes of one open block, each once and only when asked."""
 
     def __init__(self) -> None:
         self._done = 0
-        self._twins: dict[Value, Value] = {}
+        self._leaders: dict[Value, Value] = {}
         self._firsts: dict[Hashable, Value] = {}
 
     def first_equal(self, value: Value, nodes: list[Node]) -> Value:
         """The earliest result of `nodes` that must equal `value`, or else `value` itself."""
         for node in nodes[self._done :]:
             if node.op.computes and len(node.outputs) == 1:
-                key = computation(node, self._twins)
-                self._twins[node.output] = self._firsts.setdefault(key, node.output)
+                key = computation(node, self._leaders)
+                self._leaders[node.output] = self._firsts.setdefault(key, node.output)
         self._done = len(nodes)
-        return self._twins.get(value, value)
+        return self._leaders.get(value, value)
 
 
-def computation(node: Node, twins: Mapping[Value, Value]) -> Hashable:
-    """Equal for computing nodes whose results must be. `twins` has the first equal of a value."""
+def computation(node: Node, leaders: Mapping[Value, Value]) -> Hashable:
+    """Equal for computing nodes whose results must be. `leaders` has the first equal of a value."""
 
     def key(value: Value) -> Hashable:
         if value.known and value.dtype != STRING and (value.size <= _MOST_COMPARED) == 1:
             return value.type, value.array().tobytes()
-        return twins.get(value, value)
+        return leaders.get(value, value)
 
     return node.op, node.device, node.output.type, *map(key, node.inputs)

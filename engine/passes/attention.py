@@ -19,7 +19,7 @@ from engine.graph.primitives import (
     index_of,
 )
 from engine.graph.value import Value
-from engine.ir.reductions import softmax_by_folds
+from engine.ir.reductions import softmax_as_reductions
 from engine.ir.tracer import tracer
 from engine.passes.editing import rebuilt, users_in
 from engine.passes.indexing import as_map, has_loops, instantiate, is_matrix_product
@@ -56,7 +56,7 @@ def expand_softmax(block: Block) -> Block:
     nodes = []
     for node in block.nodes:
         if isinstance(node.op, Softmax):
-            nodes += rebuilt(node, partial(softmax_by_folds, node.inputs[0], -1))
+            nodes += rebuilt(node, partial(softmax_as_reductions, node.inputs[0], -1))
         else:
             nodes.append(node)
     return replace(block, nodes=tuple(nodes))

@@ -26,7 +26,7 @@ def has_loops(body: Expr) -> bool:
     return any(part.op in ("fold", "iterate") for part in walk(body))
 
 
-def is_intricate(index: Shape) -> bool:
+def is_complex_index(index: Shape) -> bool:
     """Whether no more views should be composed with an index. Each reshape that does not cancel
     repeats the index before it several times, so along a chain it grows exponentially."""
     return sum(map(_operations_in, index)) > _MOST_OPERATIONS
@@ -49,7 +49,7 @@ def instantiate(
     change: Callable[[Expr], Expr] | None = None,
     fresh: Iterator[int] | None = None,
 ) -> Expr:
-    """`body` at `index`. Its folds get counters numbered from `fresh`, so none captures another."""
+    """`body` at `index`. Its reductions get counters numbered from `fresh`, so none captures another."""
     values: dict[Sym, Dim] = dict(zip(counters, index, strict=True))
     if fresh is not None:
         loops = (part for part in walk(body) if part.op in ("fold", "iterate"))

@@ -1,4 +1,4 @@
-"""Recasts the products that would fill little of a tile: as folds, or with their padding first."""
+"""Recasts the products that would fill little of a tile: as reductions, or with their padding first."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,7 +8,7 @@ from engine import ir
 from engine.graph.nodes import Node
 from engine.graph.primitives import Product
 from engine.graph.value import Value
-from engine.ir.linear import by_folds
+from engine.ir.linear import as_reduction
 from engine.ir.tracer import tracer
 from engine.passes.editing import rebuilt
 
@@ -23,7 +23,7 @@ def recast_thin_gemm(node: Node) -> list[Node]:
     shape = node.inputs[1].tensor.shape
     groups, k, n = shape[0], *shape[-2:]
     if n == 1 or (op.window and k == 1 and groups != 1):
-        return rebuilt(node, partial(by_folds, op, node.inputs, node.output.tensor.shape))
+        return rebuilt(node, partial(as_reduction, op, node.inputs, node.output.tensor.shape))
     is_padded = op.window and any(pad != 0 for pad in (*op.window.before, *op.window.after))
     if is_padded and groups == 1 and estimate(k) < _FEW_CHANNELS:
         return rebuilt(node, partial(_padded_first, node, op))

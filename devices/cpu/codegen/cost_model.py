@@ -51,7 +51,7 @@ def _cost(roots: Sequence[Expr], lane: Sym | None, lanes: int) -> float:
         elif lane in expr.vars or expr.op == "iterate":
             cost += _trips(expr) * (1 + _cost(expr.args, lane, lanes))
         elif lane is None:  # With a lane that it does not use, it is hoisted.
-            cost += _fold_costs(expr, lanes)[0][0]
+            cost += _reduction_costs(expr, lanes)[0][0]
     return cost
 
 
@@ -65,19 +65,19 @@ def _used(counter: Sym, lanes: int) -> float:
     return extent / -(-extent // lanes)
 
 
-def _fold_costs(fold: Expr, lanes: int) -> list[tuple[float, Sym | None]]:
-    trips = _trips(fold)
+def _reduction_costs(reduction: Expr, lanes: int) -> list[tuple[float, Sym | None]]:
+    trips = _trips(reduction)
     options: list[tuple[float, Sym | None]] = [
-        (trips * (1 + _cost(fold.args, c, lanes)) / _used(c, lanes) + _ACROSS_LANES, c)
-        for c in reversed(fold.counters)
+        (trips * (1 + _cost(reduction.args, c, lanes)) / _used(c, lanes) + _ACROSS_LANES, c)
+        for c in reversed(reduction.counters)
     ]
-    options.append((trips * (2 + _cost(fold.args, None, lanes)), None))
+    options.append((trips * (2 + _cost(reduction.args, None, lanes)), None))
     return sorted(options, key=lambda option: option[0])
 
 
-def lane_of_fold(fold: Expr, lanes: int) -> Sym | None:
-    """Which of its own counters a fold that gives one element should be vectorised along."""
-    return _fold_costs(fold, lanes)[0][1]
+def lane_of_reduction(reduction: Expr, lanes: int) -> Sym | None:
+    """Which of its own counters a reduction that gives one element should be vectorised along."""
+    return _reduction_costs(reduction, lanes)[0][1]
 
 
 def lane_of_stores(stores: Sequence[Store], candidates: Sequence[Sym], lanes: int) -> Sym | None:
@@ -96,7 +96,9 @@ def work_of(roots: Sequence[Expr], counters: Sequence[Sym], lane: Sym | None, la
         if expr.op not in ("fold", "iterate"):
             per_element += _operation(expr, lane, lanes)
             continue
-        inner = lane if lane in expr.vars or expr.op == "iterate" else lane_of_fold(expr, lanes)
+        inner = (
+            lane if lane in expr.vars or expr.op == "iterate" else lane_of_reduction(expr, lanes)
+        )
         loops = [*(counter for counter in counters if counter in expr.vars), *expr.counters]
         parts.append(work_of(expr.args, loops, inner, lanes))
     scale = 16 * per_element / (1 if lane is None else _used(lane, lanes))

@@ -39,12 +39,12 @@ from devices.kernel.symbolic import (
     vars_of,
 )
 
-#: Folds with this many trips at most are written out, so that their indexes can be hoisted.
+#: Reductions with this many trips at most are written out, so that their indexes can be hoisted.
 _MOST_UNROLLED, _DEEPEST_UNROLLED = 9, 12
-#: Vectors that a long fold keeps under way at once, to hide the latency of its operation.
+#: Vectors that a long reduction keeps under way at once, to hide the latency of its operation.
 STREAMS = 4
-#: A longer fold goes in runs, so that a sum does not lose its small terms to rounding.
-_LONGEST_RUN = 1 << 14
+#: A longer reduction goes in chunks, so that a sum does not lose its small terms to rounding.
+_LONGEST_CHUNK = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -229,7 +229,7 @@ class Emitter:
             case "when" | "fold" | "iterate":
                 here = self if self._varies(expr) else replace(self, lane=None, mask=None)
                 with fn.outside(self._depth(expr)):
-                    build = {"when": here._when, "fold": here._fold, "iterate": here._iterate}
+                    build = {"when": here._when, "fold": here._reduce, "iterate": here._iterate}
                     return build[expr.op](expr)
         return self._operation(expr, *expr.args)
 
@@ -330,46 +330,48 @@ class Emitter:
                     chosen.set(mask.select(replace(self, mask=mask).expr(side), chosen.get()))
         return chosen.get()
 
-    def _fold(self, expr: Expr) -> Value:
+    def _reduce(self, expr: Expr) -> Value:
         counters, start = expr.counters, self.expr(neutral(expr.attr, expr.dtype))
-        lane = cost_model.lane_of_fold(expr, self.width) if self.lane is None else None
+        lane = cost_model.lane_of_reduction(expr, self.width) if self.lane is None else None
         if lane is None:
             total = Variable(start.splat(self.lanes.count))
             for here in self._trips(counters, expr):
                 total.set(here._combined(expr, total.get()))
             return total.get()
         stop = self.dim(lane.extent)
-        is_long = not isinstance(stop, int) or stop > _LONGEST_RUN
+        is_long = not isinstance(stop, int) or stop > _LONGEST_CHUNK
         whole = Variable(start.splat(self.width))
         others = [counter for counter in counters if counter != lane]
         for outer in self.loops(others):
-            for span in self.fn.spans(0, stop, _LONGEST_RUN) if is_long else [(0, stop)]:
-                run = outer._fold_run(expr, lane, start, *span)
+            for span in self.fn.spans(0, stop, _LONGEST_CHUNK) if is_long else [(0, stop)]:
+                run = outer._reduce_chunk(expr, lane, start, *span)
                 is_all = not others and not is_long
                 whole.set(
                     run if is_all else operations.apply(expr.attr, expr.dtype, whole.get(), run)
                 )
         return operations.reduce_lanes(expr.attr, expr.dtype, whole.get())
 
-    def _fold_run(self, fold: Expr, lane: Sym, start: Value, first: Int, length: Int) -> Value:
-        """Folds part of one counter into one vector."""
+    def _reduce_chunk(
+        self, reduction: Expr, lane: Sym, start: Value, first: Int, length: Int
+    ) -> Value:
+        """Reduces part of one counter into one vector."""
         streams = STREAMS if estimate(lane.extent) >= STREAMS * self.width else 1
         totals = {n * self.width: Variable(start.splat(n * self.width)) for n in (1, streams)}
         for here in self.vectors(lane, first, length, streams):
             total = totals[here.lanes.count]
             old = total.get()
-            new = here._combined(fold, old)
+            new = here._combined(reduction, old)
             total.set(new if here.mask is None else here.mask.select(new, old))
         run, wide = totals[self.width].get(), totals[streams * self.width].get()
         for at in range(0, wide.type.lanes, self.width) if streams > 1 else ():
             part = wide.shuffle(wide, range(at, at + self.width))
-            run = operations.apply(fold.attr, fold.dtype, run, part)
+            run = operations.apply(reduction.attr, reduction.dtype, run, part)
         return run
 
-    def _trips(self, counters: Sequence[Sym], fold: Expr) -> Iterator[Emitter]:
-        """Loops over the outer counters of a fold, and writes out the short inner ones."""
+    def _trips(self, counters: Sequence[Sym], reduction: Expr) -> Iterator[Emitter]:
+        """Loops over the outer counters of a reduction, and writes out the short inner ones."""
         inner: list[int] = []
-        for counter in reversed(counters if fold.depth <= _DEEPEST_UNROLLED else ()):
+        for counter in reversed(counters if reduction.depth <= _DEEPEST_UNROLLED else ()):
             extent = counter.extent
             if not isinstance(extent, int) or math.prod(inner) * extent > _MOST_UNROLLED:
                 break
@@ -379,11 +381,11 @@ class Emitter:
             for values in combinations(*map(range, inner)):
                 yield here.at(counters[split:], values)
 
-    def _combined(self, fold: Expr, total: Value) -> Value:
-        (item,) = fold.args
-        if fold.attr == "add" and item.op == "mul" and fold.dtype.kind == "f":
+    def _combined(self, reduction: Expr, total: Value) -> Value:
+        (item,) = reduction.args
+        if reduction.attr == "add" and item.op == "mul" and reduction.dtype.kind == "f":
             return fma(self.expr(item.args[0]), self.expr(item.args[1]), total)
-        return operations.apply(fold.attr, fold.dtype, total, self.expr(item))
+        return operations.apply(reduction.attr, reduction.dtype, total, self.expr(item))
 
     def _iterate(self, expr: Expr) -> Value:
         (counter,) = expr.counters

@@ -40,7 +40,7 @@ from engine.graph.site import Site
 from engine.graph.types import TensorType, dtype_text
 from engine.graph.value import Value
 from engine.ir.sample_values import confirm_assumptions
-from engine.ir.sizes import assume, constant, with_plain_sizes
+from engine.ir.sizes import assume, constant, with_simple_sizes
 from engine.ir.tracer import Tracer, tracer
 
 #: The unsupported nodes of one kind that an error lists before it only counts them.
@@ -206,7 +206,7 @@ class Walker:
                 if len(results) < len(_without_trailing(node.output)):
                     counts = f"has {len(node.output)} outputs, and gives {len(results)}"
                     raise Malformed(tracer().site.explain(f"it {counts}"))
-                made = {name: with_plain_sizes(v) for name, v in zip(node.output, results) if name}
+                made = {name: with_simple_sizes(v) for name, v in zip(node.output, results) if name}
             self.names.update(made)
         return [self.lookup(name) for name in outputs]
 

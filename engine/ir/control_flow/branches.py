@@ -8,7 +8,7 @@ from engine.graph.control import Fail, If, Switch
 from engine.graph.nodes import Block, Op
 from engine.graph.types import Type
 from engine.graph.value import Value
-from engine.ir.control_flow.join_types import Arrival, Border
+from engine.ir.control_flow.join_types import Incoming, TypeJoin
 from engine.ir.movement import reshape
 from engine.ir.sizes import holds, invalid
 from engine.ir.tracer import Scope, tracer
@@ -65,7 +65,7 @@ def switch(index: Value, cases: Sequence[Case]) -> list[Value]:
 
 
 def _choice(op: Op, selector: Value, cases: Sequence[Case]) -> list[Value]:
-    state, border = tracer(), Border()
+    state, joiner = tracer(), TypeJoin()
     traced = []
     for case in cases:
         with state.scope() as scope:
@@ -74,7 +74,7 @@ def _choice(op: Op, selector: Value, cases: Sequence[Case]) -> list[Value]:
     counts = sorted({len(results) for _, results in returning})
     if len(counts) > 1:
         raise invalid(f"one branch has {counts[0]} results, and another has {counts[-1]}")
-    arrivals = [[Arrival(v.type, scope.equalities) for v in values] for scope, values in returning]
-    types = [border.join(column) for column in zip(*arrivals)]
+    incoming = [[Incoming(v.type, scope.equalities) for v in values] for scope, values in returning]
+    types = [joiner.join(output) for output in zip(*incoming)]
     blocks = [close_failed(s, types) if has_failed(s) else s.close(values) for s, values in traced]
     return list(state.emit(op, [selector], types, blocks))

@@ -15,14 +15,14 @@ class RanksDiffer(UnsupportedError):
     """No one type fits, because rank is static. Callers may specialise instead."""
 
 
-class Arrival(NamedTuple):
+class Incoming(NamedTuple):
     """A value's type, and the equalities that hold where it leaves its block."""
 
     type: Type
     equalities: Mapping[Sym, Dim]
 
 
-class Border:
+class TypeJoin:
     """Divides the symbols that exist now from those made later, which stay inside their blocks."""
 
     def __init__(self) -> None:
@@ -40,21 +40,21 @@ class Border:
             return declared
         return declared.dtype, [dim if self.is_outer(dim) else None for dim in declared.shape]
 
-    def join(self, arrivals: Sequence[Arrival]) -> Type:
+    def join(self, incoming: Sequence[Incoming]) -> Type:
         """A type that all fit, with a new symbol for each size that is not one outer size."""
-        types = [arrival.type for arrival in arrivals]
+        types = [value.type for value in incoming]
         if any(isinstance(t, OptionalType) for t in types):
-            inner = [Arrival(_unwrapped(t), equalities) for t, equalities in arrivals]
+            inner = [Incoming(_unwrapped(t), equalities) for t, equalities in incoming]
             return OptionalType(self.join(inner))
         objects = [t for t in types if isinstance(t, ObjectType)]
         if len(objects) == len(types) and len(set(objects)) == 1:
             return objects[0]
         if objects:
             return ObjectType()
-        if len({(isinstance(t, TensorType), t.dtype) for t in _shaped(arrivals)}) > 1:
+        if len({(isinstance(t, TensorType), t.dtype) for t in _shaped(incoming)}) > 1:
             raise invalid(f"a value may be {' or '.join(map(str, dict.fromkeys(types)))}")
-        first = _shaped(arrivals)[0]
-        filled = [a for a in arrivals if not isinstance(a.type, EmptySequenceType)]
+        first = _shaped(incoming)[0]
+        filled = [a for a in incoming if not isinstance(a.type, EmptySequenceType)]
         if not filled:
             return first
         shape = self._common_shape(filled)
@@ -65,11 +65,11 @@ class Border:
             raise RanksDiffer(tracer().site.explain(cause))
         return TensorType(first.dtype, tuple(tracer().symbol() if d is None else d for d in shape))
 
-    def _common_shape(self, arrivals: Sequence[Arrival]) -> tuple[Dim | None, ...] | None:
-        shapes = [t.shape for t in _shaped(arrivals) if t.shape is not None]
-        if len(shapes) < len(arrivals) or len(set(map(len, shapes))) > 1:
+    def _common_shape(self, incoming: Sequence[Incoming]) -> tuple[Dim | None, ...] | None:
+        shapes = [t.shape for t in _shaped(incoming) if t.shape is not None]
+        if len(shapes) < len(incoming) or len(set(map(len, shapes))) > 1:
             return None
-        equalities = [arrival.equalities for arrival in arrivals]
+        equalities = [value.equalities for value in incoming]
         return tuple(self._common_size(sizes, equalities) for sizes in zip(*shapes))
 
     def _common_size(
@@ -89,5 +89,5 @@ def _unwrapped(declared: Type) -> Type:
     return declared.inner if isinstance(declared, OptionalType) else declared
 
 
-def _shaped(arrivals: Sequence[Arrival]) -> list[TensorType | SequenceType]:
-    return [t for t, _ in arrivals if isinstance(t, TensorType | SequenceType)]
+def _shaped(incoming: Sequence[Incoming]) -> list[TensorType | SequenceType]:
+    return [t for t, _ in incoming if isinstance(t, TensorType | SequenceType)]

@@ -10,9 +10,9 @@ from engine.graph.nodes import Block, Node
 from engine.graph.primitives import Check
 from engine.graph.types import TensorType, Type
 from engine.graph.value import Value
-from engine.ir.control_flow.join_types import Arrival, Border, RanksDiffer
+from engine.ir.control_flow.join_types import Incoming, RanksDiffer, TypeJoin
 from engine.ir.sizes import assume, constant, invalid, unsupported
-from engine.ir.tracer import LoopNotes, Scope, tracer
+from engine.ir.tracer import LoopTraceCache, Scope, tracer
 
 #: The most times that a body may be traced, counting those that the loops around it cause.
 MOST_TRACINGS = 256
@@ -42,7 +42,7 @@ class TracedBody:
     scope: Scope
     trip: Trip
     varying: list[int]
-    border: Border
+    joiner: TypeJoin
     mismatch: RanksDiffer | None = None
 
     def finals(self, initial: Sequence[Value], changed: Sequence[Value]) -> list[Value]:
@@ -67,19 +67,21 @@ def trace_body(body: Body, initial: Sequence[Value]) -> TracedBody:
     state = tracer()
     state.loops.append(state.loops[-1].next_inside(state.site))
     try:
-        return _settled(body, initial, state.loops[-1])
+        return _trace_to_fixed_point(body, initial, state.loops[-1])
     finally:
         state.loops.pop()
 
 
-def _settled(body: Body, initial: Sequence[Value], notes: LoopNotes) -> TracedBody:
-    state, border = tracer(), Border()
+def _trace_to_fixed_point(
+    body: Body, initial: Sequence[Value], cache: LoopTraceCache
+) -> TracedBody:
+    state, joiner = tracer(), TypeJoin()
     outer = state.scopes[-1].equalities
-    types = _first_types(initial, notes, border)
+    types = _first_types(initial, cache, joiner)
     unchanged: set[int] = set()
-    while notes.tracings < MOST_TRACINGS:
-        notes.tracings += 1
-        notes.turns.clear()
+    while cache.tracings < MOST_TRACINGS:
+        cache.tracings += 1
+        cache.turns.clear()
         counter, params = Value(TensorType(I64, ())), {n: Value(t) for n, t in types.items()}
         first = [constant(0, I64), *(initial[n] for n in params)]
         given = [params.get(n, value) for n, value in enumerate(initial)]
@@ -87,46 +89,48 @@ def _settled(body: Body, initial: Sequence[Value], notes: LoopNotes) -> TracedBo
             trip = body(counter, list(given))
         if len(trip.carried) != len(initial):
             raise invalid(f"a loop carries {len(initial)} values, and gives {len(trip.carried)}")
-        traced = TracedBody(scope, trip, list(params), border)
+        traced = TracedBody(scope, trip, list(params), joiner)
         unchanged.update(n for n, param in params.items() if trip.carried[n] is param)
         try:
             joined = {
-                n: border.join([Arrival(old.type, outer), Arrival(new.type, scope.equalities)])
+                n: joiner.join([Incoming(old.type, outer), Incoming(new.type, scope.equalities)])
                 for n, (old, new) in enumerate(zip(given, trip.carried))
                 if new is not old and n not in unchanged
             }
         except RanksDiffer as mismatch:
             return replace(traced, mismatch=mismatch)
-        before, after = ({n: border.erased(t) for n, t in ts.items()} for ts in (types, joined))
+        before, after = ({n: joiner.erased(t) for n, t in ts.items()} for ts in (types, joined))
         if before == after:
-            notes.types = types
+            cache.types = types
             tensors = [(n, t.shape) for n, t in types.items() if isinstance(t, TensorType)]
-            notes.loose = {
+            cache.loose = {
                 (n, axis)
                 for n, shape in tensors
                 for axis, size in enumerate(shape)
-                if not border.is_outer(size)
+                if not joiner.is_outer(size)
             }
             return traced
         types = joined
     raise unsupported(f"the types in nested loops do not settle in {MOST_TRACINGS} tracings")
 
 
-def _first_types(initial: Sequence[Value], notes: LoopNotes, border: Border) -> dict[int, Type]:
+def _first_types(
+    initial: Sequence[Value], cache: LoopTraceCache, joiner: TypeJoin
+) -> dict[int, Type]:
     """As loose as they ended last time. Otherwise each level of a nest would double the work."""
     types = {n: value.type for n, value in enumerate(initial)}
-    if notes.types is None:
+    if cache.types is None:
         return types
-    types = {n: first for n, first in types.items() if n in notes.types}
+    types = {n: first for n, first in types.items() if n in cache.types}
     for n, first in types.items():
-        last = notes.types[n]
+        last = cache.types[n]
         if isinstance(first, TensorType) and isinstance(last, TensorType):
             sizes = enumerate(first.shape)
-            shape = (tracer().symbol() if (n, axis) in notes.loose else dim for axis, dim in sizes)
+            shape = (tracer().symbol() if (n, axis) in cache.loose else dim for axis, dim in sizes)
             types[n] = TensorType(first.dtype, tuple(shape))
         else:
             with suppress(RanksDiffer):
-                types[n] = border.join([Arrival(first, {}), Arrival(last, {})])
+                types[n] = joiner.join([Incoming(first, {}), Incoming(last, {})])
     return types
 
 
@@ -152,7 +156,7 @@ def emit_loop(
         counter = old.params[0] + 1
         carried = [trip.carried[n] for n in traced.varying]
         block = scope.close([proceeds(counter, limit, trip.go), counter, *carried, *updated])
-    types = [traced.border.join([Arrival(param.type, {})]) for param in old.params]
+    types = [traced.joiner.join([Incoming(param.type, {})]) for param in old.params]
     return list(state.emit(Loop(), [entry, *starts], [*types, *extra_types], [block]))
 
 
@@ -172,13 +176,13 @@ def hoist_guards(traced: TracedBody) -> None:
 
     A device can then run the whole loop. Should a guard fail, the next variant keeps it inside.
     """
-    scope, border = traced.scope, traced.border
+    scope, joiner = traced.scope, traced.joiner
     nodes = list(scope.close([]).walk())
     checks = [node.op for node in nodes if isinstance(node.op, Check)]
     if not all(node.op.computes or isinstance(node.op, Check | If | Loop) for node in nodes):
         return
     conditions = [check.condition for check in checks]
-    if checks and border.is_outer(*conditions) and all(map(assume, conditions)):
+    if checks and joiner.is_outer(*conditions) and all(map(assume, conditions)):
         scope.nodes[:] = _without_checks(scope.nodes)
 
 

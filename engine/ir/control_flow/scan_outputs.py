@@ -56,27 +56,27 @@ def _collect(
         trip = body(zero, list(initial))
         return list(trip.carried), [unsqueeze(value, [0]) for value in trip.collected]
     traced = trace_body(body, initial)
-    columns = [_Column(value, traced) for value in traced.trip.collected]
+    outputs = [_ScanOutput(value, traced) for value in traced.trip.collected]
     if traced.mismatch:
         if peeled == _MOST_PEELED:
             raise traced.mismatch
         if not static(proceeds(zero, limit, go)):
-            return list(initial), [column.nothing() for column in columns]
+            return list(initial), [output.nothing() for output in outputs]
         return _after_one_trip(body, initial, limit, peeled)
     traced, appended = _without_appends(traced, initial)
-    columns += appended.values()
+    outputs += appended.values()
     hoist_guards(traced)
     starts = [zero, *(initial[n] for n in traced.varying)]
     rows: Dim | None = None
-    if all(column.row is None for column in columns):
-        state = _run(traced, columns, [*starts, *(c.start(0) for c in columns)], limit, go)
+    if all(output.row is None for output in outputs):
+        state = _run(traced, outputs, [*starts, *(c.start(0) for c in outputs)], limit, go)
     elif limit is not None and is_true(traced.trip.go):
         rows = larger(dims(limit if go is None or is_true(go) else where(go, limit, 0))[0], 0)
-        state = _run(traced, columns, [*starts, *(c.start(rows) for c in columns)], limit, go)
+        state = _run(traced, outputs, [*starts, *(c.start(rows) for c in outputs)], limit, go)
     else:
-        state = _run_growing(traced, columns, [*starts, *(c.start(0) for c in columns)], limit, go)
+        state = _run_growing(traced, outputs, [*starts, *(c.start(0) for c in outputs)], limit, go)
     stores = state[len(starts) :]
-    stacked = [column.stacked(store, state[0], rows) for column, store in zip(columns, stores)]
+    stacked = [output.stacked(store, state[0], rows) for output, store in zip(outputs, stores)]
     finals, count = traced.finals(initial, state[1 : len(starts)]), len(traced.trip.collected)
     for n, stack in zip(appended, stacked[count:]):
         finals[n] = rows_of(stack)
@@ -85,7 +85,7 @@ def _collect(
 
 def _without_appends(
     traced: TracedBody, initial: Sequence[Value]
-) -> tuple[TracedBody, dict[int, "_Column"]]:
+) -> tuple[TracedBody, dict[int, "_ScanOutput"]]:
     """Takes out each carried sequence that starts empty, gains one row a trip and is not read."""
     scope, trip, appended = traced.scope, traced.trip, {}
     uses = Counter([*trip.carried, *trip.collected, *(v for n in scope.nodes for v in n.uses())])
@@ -94,10 +94,10 @@ def _without_appends(
         node = appends.get(trip.carried[n])
         if node is None or len(node.inputs) != 2 or node.inputs[0] is not param:
             continue
-        column = _Column(node.inputs[1], traced)
+        output = _ScanOutput(node.inputs[1], traced)
         starts_empty = isinstance(initial[n].type, EmptySequenceType)
-        if starts_empty and uses[param] == uses[node.output] == 1 and column.row is not None:
-            appended[n] = column
+        if starts_empty and uses[param] == uses[node.output] == 1 and output.row is not None:
+            appended[n] = output
             scope.nodes.remove(node)
             scope.params.remove(param)
     return replace(traced, varying=[n for n in traced.varying if n not in appended]), appended
@@ -120,14 +120,14 @@ def _after_one_trip(
     ]
 
 
-class _Column:
+class _ScanOutput:
     """A collected value. Its store is a `[capacity, size]` buffer; with no `row`, a sequence."""
 
     def __init__(self, value: Value, traced: TracedBody) -> None:
         self.value = value
         shape = [substitute(size, traced.scope.equalities) for size in value.tensor.shape]
-        self.sizes = tuple(size if traced.border.is_outer(size) else None for size in shape)
-        fits_buffer = traced.border.is_outer(*shape) and not on_host_only(value.dtype)
+        self.sizes = tuple(size if traced.joiner.is_outer(size) else None for size in shape)
+        fits_buffer = traced.joiner.is_outer(*shape) and not on_host_only(value.dtype)
         self.row: Shape | None = tuple(shape) if fits_buffer else None
 
     def start(self, capacity: Dim) -> Value:
@@ -163,29 +163,29 @@ class _Column:
 
 def _run(
     traced: TracedBody,
-    columns: Sequence[_Column],
+    outputs: Sequence[_ScanOutput],
     state: Sequence[Value],
     limit: Value | None,
     go: Value | None,
 ) -> list[Value]:
     """`state` has the body's arguments, the stores, and perhaps a bool for the body's last `go`."""
     extras = state[len(traced.scope.params) :]
-    types = [column.type_of(store) for column, store in zip(columns, extras)]
-    verdict = [constant(True) if traced.trip.go is None else traced.trip.go]
-    verdict *= len(extras) - len(columns)
+    types = [output.type_of(store) for output, store in zip(outputs, extras)]
+    last_go = [constant(True) if traced.trip.go is None else traced.trip.go]
+    last_go *= len(extras) - len(outputs)
 
     def update(stores: list[Value]) -> list[Value]:
         trip = traced.scope.params[0]
-        return [*(column.added(store, trip) for column, store in zip(columns, stores)), *verdict]
+        return [*(output.added(store, trip) for output, store in zip(outputs, stores)), *last_go]
 
     return emit_loop(
-        traced, state, limit, go, types + [TensorType(BOOL, ())] * len(verdict), update
+        traced, state, limit, go, types + [TensorType(BOOL, ())] * len(last_go), update
     )
 
 
 def _run_growing(
     traced: TracedBody,
-    columns: Sequence[_Column],
+    outputs: Sequence[_ScanOutput],
     state: Sequence[Value],
     limit: Value | None,
     go: Value | None,
@@ -193,18 +193,18 @@ def _run_growing(
     count = len(traced.scope.params)
 
     def fill(_: Value, carried: list[Value]) -> Trip:
-        stores = list(zip(columns, carried[count:]))
-        used = next(store.shape[0] for column, store in stores if column.row is not None)
+        stores = list(zip(outputs, carried[count:]))
+        used = next(store.shape[0] for output, store in stores if output.row is not None)
         capacity = 2 * used + _FIRST_CAPACITY
         room = from_dims([capacity], shape=())
-        grown = [column.grown(store, capacity) for column, store in stores]
-        *after, verdict = _run(
+        grown = [output.grown(store, capacity) for output, store in stores]
+        *after, last_go = _run(
             traced,
-            columns,
+            outputs,
             [*carried[:count], *grown, constant(True)],
             room if limit is None else minimum(room, limit),
             None,
         )
-        return Trip(after, proceeds(after[0], limit, verdict))
+        return Trip(after, proceeds(after[0], limit, last_go))
 
     return repeat(fill, state, None, proceeds(state[0], limit, go))

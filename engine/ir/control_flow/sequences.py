@@ -15,7 +15,7 @@ from engine.graph.nodes import Node
 from engine.graph.types import OptionalType, SequenceType, TensorType, Type
 from engine.graph.value import Value
 from engine.ir.control_flow.branches import integer
-from engine.ir.control_flow.join_types import Arrival, Border
+from engine.ir.control_flow.join_types import Incoming, TypeJoin
 from engine.ir.control_flow.loops import Trip, repeat
 from engine.ir.maps import from_dims, in_range, tabulate
 from engine.ir.movement import concat, full, move_axis, replaced, reshape, take, unsqueeze
@@ -195,7 +195,7 @@ def _fixed(position: Value, count: int, spare: int = 0) -> int | None:
 
 
 def _joined(types: Sequence[SequenceType]) -> Type:
-    return Border().join([Arrival(t, tracer().scopes[-1].equalities) for t in types])
+    return TypeJoin().join([Incoming(t, tracer().scopes[-1].equalities) for t in types])
 
 
 def _builtin(name: str, inputs: Sequence[Value], result: Type) -> Value:

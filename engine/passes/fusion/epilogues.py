@@ -70,11 +70,11 @@ def _beside(first: Body, second: Body) -> Body | None:
         return None
     if first.counters != second.counters or len(first.stores) >= _MOST_STORES:
         return None
-    folds = [any(has_loops(store.value) for store in body.stores) for body in (first, second)]
-    if folds[0] != folds[1] or first.rows != second.rows:
+    reductions = [any(has_loops(store.value) for store in body.stores) for body in (first, second)]
+    if reductions[0] != reductions[1] or first.rows != second.rows:
         return None
     size = product(counter.extent for counter in first.counters)
-    is_tiny = isinstance(size, int) and size <= (1 if folds[0] else _TINY)
+    is_tiny = isinstance(size, int) and size <= (1 if reductions[0] else _TINY)
     if not is_tiny and _origins(first).isdisjoint(_origins(second)):
         return None
     return replace(first, stores=(*first.stores, *second.stores))

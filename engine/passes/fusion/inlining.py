@@ -2,7 +2,7 @@
 
 Items are visited last first, so all the reads of one are known by its turn. A map is inlined if
 that does not compute its elements more often than storing it would. A read that uses only the outer
-loops of its kernel is computed outside the inner ones, so a fold over rows can be inlined where it
+loops of its kernel is computed outside the inner ones, so a reduction over rows can be inlined where it
 is broadcast back along them: that gives softmax and every norm with no pattern.
 """
 
@@ -20,13 +20,13 @@ from engine.graph.primitives import Map, Product
 from engine.ir.maps import MOST_OPERANDS
 from engine.passes.fusion.drafts import Draft, first_draft, renumbered
 from engine.passes.fusion.layouts import Item, Region
-from engine.passes.indexing import has_loops, instantiate, is_intricate
+from engine.passes.indexing import has_loops, instantiate, is_complex_index
 
 #: Bounds on one kernel, which keep compile time linear and recursion shallow.
 _DEEPEST, _MOST_INLINED = 72, 200
 #: Computing this many elements again costs less than a launch.
 _TRIVIAL = 64
-#: A fold of a whole tensor leaves its reader one task, so the reader must be small.
+#: A reduction of a whole tensor leaves its reader one task, so the reader must be small.
 _LARGEST_SINGLE_TASK = 1 << 14
 
 
@@ -90,7 +90,7 @@ class _Composer(Rewriter):
     def __init__(self, region: Region, rows: Counters | None) -> None:
         super().__init__()
         self.bodies: dict[Expr, Expr] = {}
-        #: The loops round the kernel's folds. A fold with fewer would be repeated for each row.
+        #: The loops round the kernel's reductions. A reduction with fewer would be repeated for each row.
         self.rows = rows
         self._region, self._fresh = region, count()
 
@@ -156,7 +156,9 @@ def _inlines(item: Item, reads: list[_Read], kernels: dict[Draft, _Composer], ag
         return False
     if item.decodes:  # What is in a format is never stored wide.
         return True
-    if len(item.inputs) >= MOST_OPERANDS or any(is_intricate(read.loaded.dims) for read in reads):
+    if len(item.inputs) >= MOST_OPERANDS or any(
+        is_complex_index(read.loaded.dims) for read in reads
+    ):
         return False
     if item.moves is not None:
         return True
@@ -165,7 +167,7 @@ def _inlines(item: Item, reads: list[_Read], kernels: dict[Draft, _Composer], ag
     times = sum(read.times for read in reads)
     if has_loops(body):
         read, *others = reads
-        return not others and times <= size and _can_hold_fold(read, kernels[read.draft].rows)
+        return not others and times <= size and _can_hold_reduction(read, kernels[read.draft].rows)
     if (not item.inputs and body.depth <= 4) or (item.size == 1 and len(drafts) <= 16):
         return True
     # A guarded read, as in a pad, is skipped for some of the times that it counts.
@@ -173,7 +175,7 @@ def _inlines(item: Item, reads: list[_Read], kernels: dict[Draft, _Composer], ag
     return len(drafts) == 1 and times <= max(size * allowed, _TRIVIAL)
 
 
-def _can_hold_fold(read: _Read, rows: Counters | None) -> bool:
+def _can_hold_reduction(read: _Read, rows: Counters | None) -> bool:
     body = read.draft.body
     if read.guarded or not isinstance(body, Loops) or not set(read.loops) <= set(body.counters):
         return False
@@ -183,22 +185,22 @@ def _can_hold_fold(read: _Read, rows: Counters | None) -> bool:
 
 
 def _centred(region: Region) -> set[Item]:
-    """The maps that follow from a fold broadcast back, as `x - mean` and `exp(x - max)` do.
+    """The maps that follow from a reduction broadcast back, as `x - mean` and `exp(x - max)` do.
 
-    They are worth computing again, for further folds and the result, to keep a row in one kernel.
+    They are worth computing again, for further reductions and the result, to keep a row in one kernel.
     """
-    folded: set[Item] = set()
+    reduced: set[Item] = set()
     centred: dict[Item, int] = {}
     for item in region.items:
         if not isinstance(item.op, Map):
             continue
         smaller = {source for source in item.inputs if source.size != item.size}
         if any(part.op == "fold" for part in walk(item.op.body)):
-            folded.add(item)
-        elif smaller & folded:
+            reduced.add(item)
+        elif smaller & reduced:
             centred[item] = 0
-        elif any(source in folded for source in item.inputs):
-            folded.add(item)
+        elif any(source in reduced for source in item.inputs):
+            reduced.add(item)
         elif len(item.inputs) == 1 and centred.get(item.inputs[0], 2) < 2:
             centred[item] = centred[item.inputs[0]] + 1
     return set(centred)

@@ -10,7 +10,7 @@ from devices.kernel import narrow
 from devices.kernel.dtypes import NATIVE
 from devices.kernel.expr import Expr, Rewriter, load
 from devices.kernel.kernels import Body, Kernel, Loops, exprs_in, rewrite, stored_slots
-from devices.kernel.loop_shapes import tidy_loops
+from devices.kernel.loop_shapes import canonicalise_loops
 from devices.kernel.symbolic import (
     Dim,
     Monomial,
@@ -52,7 +52,7 @@ class Launcher:
         return [*(self._launch(draft, region, buffers) for draft in drafts), *aliases]
 
     def _launch(self, draft: Draft, region: Region, buffers: dict[Item, Value]) -> Node:
-        body = tidy_loops(draft.body) if isinstance(draft.body, Loops) else draft.body
+        body = canonicalise_loops(draft.body) if isinstance(draft.body, Loops) else draft.body
         read = [region.items[slot] for slot in loaded_slots(body)]
         written = [region.items[slot] for slot in stored_slots(body)]
         for item in written:

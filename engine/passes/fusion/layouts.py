@@ -33,7 +33,7 @@ from engine.graph.primitives import (
 )
 from engine.graph.site import Site
 from engine.graph.value import Value
-from engine.passes.indexing import as_map, is_intricate
+from engine.passes.indexing import as_map, is_complex_index
 
 #: The most views that an operand is followed through, so that a chain of them costs linear time.
 _MOST_VIEWS = 32
@@ -174,7 +174,7 @@ def _broadcast(counters: Sequence[Sym], shape: Shape) -> Dim:
 def _origin(item: Item, index: Shape) -> tuple[Item, Shape]:
     """The element that `item[index]` is, seen through what only rearranges."""
     for _ in range(_MOST_VIEWS):
-        if item.stored or (moves := item.moves) is None or is_intricate(index):
+        if item.stored or (moves := item.moves) is None or is_complex_index(index):
             break
         assert isinstance(item.op, Map)
         rewriter = Rewriter(dict(zip(item.op.counters, index)))

@@ -20,7 +20,7 @@ from engine import ir
 from engine.graph.nodes import Block, Node
 from engine.graph.primitives import Decode, Map, Product, Reshape, index_of
 from engine.graph.value import Value
-from engine.ir.linear import by_folds
+from engine.ir.linear import as_reduction
 from engine.ir.tracer import tracer
 from engine.passes.editing import rebuilt
 from engine.passes.weights.find_format import (
@@ -197,7 +197,7 @@ def _product(node: Node, rows: _Rows, weights: _Weights) -> Value:
     row_sums = None  # They come before the product, so that its epilogue can read them.
     if weights.shifts.any():
         ones = ir.constant(np.ones((*sizes[:-1], 1), I8))
-        row_sums = by_folds(
+        row_sums = as_reduction(
             op, [unsigned, ones, *fill], (*shape[:-1], sizes[0] if op.window else 1)
         )
     signed = weights.codes.reshape(*sizes[:lead], sizes[-1], *sizes[lead:-1])

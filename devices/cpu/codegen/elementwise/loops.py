@@ -1,4 +1,4 @@
-"""Maps and folds: nested loops, of which one is vectorised."""
+"""Maps and reductions: nested loops, of which one is vectorised."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,7 @@ class LoopsGenerator(Generator):
         parts = list(walk(*values))
         loops = [part for part in parts if part.op in ("fold", "iterate")]
         rows = body.rows
-        # Tasks take whole rows if rows have folds: a row may be overwritten once they are done.
+        # Tasks take whole rows if rows have reductions: a row may be overwritten once they are done.
         by_rows = rows < len(body.counters) and any(loop.op == "fold" for loop in loops)
         candidates = body.counters[rows:] if by_rows else body.counters
         lane = self._lane = cost_model.lane_of_stores(body.stores, candidates, machine.lanes)
@@ -37,8 +37,8 @@ class LoopsGenerator(Generator):
         self._shared, self._inner = others[:split], others[split:]
         self._streams = 1
         if lane is not None and len(parts) <= _LONGEST_INTERLEAVED:
-            folded = any(lane in loop.vars for loop in loops)
-            self._streams = _streams(lane.extent, machine.lanes) if folded else 1
+            reduced = any(lane in loop.vars for loop in loops)
+            self._streams = _streams(lane.extent, machine.lanes) if reduced else 1
         elif (
             lane is not None
             and len(parts) <= _LONGEST_PAIRED

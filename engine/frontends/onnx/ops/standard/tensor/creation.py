@@ -10,7 +10,7 @@ from engine.frontends.onnx.protos import dtype_of
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
 from engine.ir.shape_tensors import per_axis
-from engine.ir.sizes import assume_if_usual, clamped
+from engine.ir.sizes import assume_if_typical, clamped
 
 _CONSTANT_DTYPES = {
     "value": None,
@@ -60,7 +60,7 @@ def range_of(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -
     ir.require(1 - ir.same(step, 0), "the delta is 0")
     sign = 1 if ir.assume(step > 0) else ir.choose(step > 0, 1, -1)
     distance = (end - first) * sign
-    if not assume_if_usual(distance >= 0):
+    if not assume_if_typical(distance >= 0):
         distance = clamped(distance, ir.larger(distance, 0))
     count = ir.ceil_div(distance, step * sign)
     return ir.tabulate([count], lambda i: ir.index(first + i[0] * step).cast(start.dtype))

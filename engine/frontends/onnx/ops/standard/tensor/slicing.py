@@ -8,7 +8,7 @@ from engine import ir
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
 from engine.ir.shape_tensors import per_axis
-from engine.ir.sizes import assume_if_usual, clamped
+from engine.ir.sizes import assume_if_typical, clamped
 
 #: Exporters write "to the end" as the greatest int32 or int64, or thereabouts.
 _OPEN_ENDED = (1 << 31) - 1
@@ -96,7 +96,7 @@ def _positions(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim, Di
     # Fixed bounds may well cross on a short axis; computed ones are meant to fit it.
     if isinstance(start, int) and isinstance(end, int):
         distance = distance if ir.holds(distance >= 0) else ir.larger(distance, 0)
-    elif not assume_if_usual(distance >= 0):
+    elif not assume_if_typical(distance >= 0):
         distance = clamped(distance, ir.larger(distance, 0))
     return first, ir.ceil_div(distance, stride), step
 
@@ -106,7 +106,7 @@ def _clamped(bound: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
     if isinstance(bound, int) and abs(bound) >= _OPEN_ENDED and not isinstance(size, int):
         return high if bound > 0 else ir.smaller(low, high)
     # A bound that has other sizes in it than the axis has may well be meant to be clamped.
-    fits = assume_if_usual if {*symbols_of(bound)} <= {*symbols_of(size)} else ir.holds
+    fits = assume_if_typical if {*symbols_of(bound)} <= {*symbols_of(size)} else ir.holds
 
     def limit(position: Dim, limited: Dim) -> Dim:
         return limited if isinstance(bound, int) else clamped(position, limited)
