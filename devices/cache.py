@@ -109,7 +109,7 @@ class DiskCache:
     def _publishing(self, path: Path) -> Iterator[BinaryIO]:
         if not self._is_swept:
             self._sweep()
-        partial = _passing_name(path)
+        partial = _temporary_name(path)
         file = self._create(partial)
         try:
             yield file
@@ -146,7 +146,7 @@ class DiskCache:
             os.lseek(ledger, 0, os.SEEK_SET)
             os.write(ledger, b"%020d" % (total + size))
             _touch(partial)
-            replace(partial, path, _passing_name(path))
+            replace(partial, path, _temporary_name(path))
 
     def _make_room(self, needed: int) -> int:
         """Evict if `needed` more bytes do not fit, and return the bytes that are left."""
@@ -199,7 +199,7 @@ def _touch(path: Path) -> None:
         os.utime(path, ns=(now, now))
 
 
-def _passing_name(path: Path) -> Path:
+def _temporary_name(path: Path) -> Path:
     return path.with_suffix(f".{os.urandom(8).hex()}.partial")
 
 

@@ -127,7 +127,7 @@ class Tables:
                 )
                 words[where] = np.array(schedule, np.int64)[which]
         is_short = max(table.cycles) * self._steps < _SHORTEST_UNLOCKED_CYCLES
-        words[layout.TABLE_HOLDS_LOCK // 8] = is_short and not self._loops
+        words[layout.TABLE_HOLDS_GIL // 8] = is_short and not self._loops
         table.workspace = nbytes if nbytes > layout.SMALL_WORKSPACE else 0
         table.threads = min(self._threads, max(table.tasks))
         table.offsets, table.values = offsets, values

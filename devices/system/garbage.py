@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 #: New objects between collections, in place of a few hundred. They take some tens of megabytes.
-_PATIENCE = 200_000
+_THRESHOLD = 200_000
 
 
 @contextmanager
@@ -16,15 +16,15 @@ def collecting_seldom() -> Iterator[None]:
 
     Blocks may nest or overlap: the one that raised the threshold puts it back.
     """
-    usual, *older = gc.get_threshold()
-    is_raised = 0 < usual < _PATIENCE
+    before, *older = gc.get_threshold()
+    is_raised = 0 < before < _THRESHOLD
     try:
         if is_raised:
-            gc.set_threshold(_PATIENCE, *older)
+            gc.set_threshold(_THRESHOLD, *older)
         yield
     finally:
-        if is_raised and gc.get_threshold()[0] == _PATIENCE:
-            gc.set_threshold(usual)
+        if is_raised and gc.get_threshold()[0] == _THRESHOLD:
+            gc.set_threshold(before)
 
 
 def trim_heap() -> None:

@@ -1,4 +1,4 @@
-"""Files that are being written under a passing name, and those that a killed writer has left.
+"""Files that are being written under a temporary name, and those that a killed writer has left.
 
 A writer holds a lock on its file, which the system releases when the process ends in any way.
 """

@@ -13,7 +13,7 @@ from engine.graph.inputs import prepare
 from engine.graph.ports import grouped
 from engine.runtime.compilation.loader import open_executable
 from engine.tools.comparison.differences import type_text
-from engine.tools.dummy_inputs import make_up, required_sizes
+from engine.tools.dummy_inputs import dummy_inputs, required_sizes
 
 _MOST_LISTED = 6
 
@@ -33,20 +33,20 @@ def feeding(executable: engine.Executable, given: Inputs) -> Iterator[dict[str, 
     if signature is None:
         raise InputError("there is no function 'main'; engine.VirtualMachine calls any other")
     feed = read_inputs(given.inputs or (), signature.inputs)
-    made_up = {}
+    dummies = {}
     if given.shape or not given.inputs:
         with progress():
             required = required_sizes(executable, signature)
-        made_up = make_up(signature.inputs, given.shape or (), feed, required)
-    feed = prepare(signature, feed | made_up)
-    if made_up:
-        listed = list(map(" ".join, grouped((name, type_text(feed[name])) for name in made_up)))
+        dummies = dummy_inputs(signature.inputs, given.shape or (), feed, required)
+    feed = prepare(signature, feed | dummies)
+    if dummies:
+        listed = list(map(" ".join, grouped((name, type_text(feed[name])) for name in dummies)))
         more = f" and {len(listed) - _MOST_LISTED} more" * (len(listed) > _MOST_LISTED)
         note(f"Made-up inputs: {', '.join(listed[:_MOST_LISTED])}{more}")
     try:
         yield feed
     except (InputError, RunError) as error:
-        if made_up and not isinstance(error, CancelledError):
+        if dummies and not isinstance(error, CancelledError):
             error.add_note("The inputs were made up; give --shape or --inputs if they do not suit.")
         raise
 

@@ -35,7 +35,7 @@ class Edits:
         return Opened(MappedFile(model.SerializeToString(), file.label), folder)
 
 
-def write_optimised(executable: Executable, path: Path, tidy: bool) -> None:
+def write_optimised(executable: Executable, path: Path, simplify: bool) -> None:
     from engine.frontends.onnx.importer import OnnxGraph
     from engine.frontends.onnx.protos import parse_model
     from engine.frontends.onnx.simplify import write_model
@@ -45,4 +45,4 @@ def write_optimised(executable: Executable, path: Path, tidy: bool) -> None:
         if path.suffix.lower() == ".ort" or not isinstance(portable.graph, bytes):
             raise UnsupportedError(f"cannot write {path}: only ONNX is written, and only from ONNX")
         model = parse_model(portable.graph, "the model")
-        write_model(OnnxGraph(model, None, portable.weights), path, tidy)
+        write_model(OnnxGraph(model, None, portable.weights), path, simplify)

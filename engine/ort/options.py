@@ -48,13 +48,13 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=depth + 1)
 
 
-class Manners:
+class Switch:
     #: Whether a library takes this for ONNX Runtime. Its user could do nothing about its options.
-    is_standing_in = False
+    is_installed = False
 
 
 def warn_unused(option: str) -> None:
-    if option not in _warned and not Manners.is_standing_in:
+    if option not in _warned and not Switch.is_installed:
         _warned.add(option)
         warn(f"{option} has no effect in Tensor Engine")
 

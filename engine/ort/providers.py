@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from devices import DeviceError, registry
 from engine.errors import ConfigError
-from engine.ort.options import Manners, warn, warn_unused
+from engine.ort.options import Switch, warn, warn_unused
 
 Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
 
@@ -41,7 +41,7 @@ def choose(
         raise ConfigError("providers and provider_options must have the same length")
     reasons = []
     listed = list(zip(providers, options or [{}] * len(providers)))
-    for provider, extra in listed + [(provider_of("cpu"), {})] * Manners.is_standing_in:
+    for provider, extra in listed + [(provider_of("cpu"), {})] * Switch.is_installed:
         name, given = _name_and_options(provider, extra)
         kind, number = name.removesuffix(_SUFFIX).lower(), str(given.get("device_id", 0))
         if not number.isdecimal():

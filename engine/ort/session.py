@@ -81,8 +81,8 @@ class InferenceSession:
                 options._edits.applied(path_or_bytes), options, providers, provider_options
             )
             if path := options.optimized_model_filepath:
-                tidy = bool(options.graph_optimization_level)
-                write_optimised(self._sess.model.executable, Path(path), tidy)
+                simplify = bool(options.graph_optimization_level)
+                write_optimised(self._sess.model.executable, Path(path), simplify)
         except Exception as error:
             raise as_both(error) from error.__cause__
 
@@ -243,8 +243,8 @@ class InferenceSession:
         session._sess, session._model_path = Core(model, provider_options, profiler), path
         session._sess_options = SessionOptions()
         for name, value in options.items():
-            if (usual := getattr(session._sess_options, name)) != value:
-                chosen = type(usual)(value) if isinstance(usual, IntEnum) else value
+            if (default := getattr(session._sess_options, name)) != value:
+                chosen = type(default)(value) if isinstance(default, IntEnum) else value
                 setattr(session._sess_options, name, chosen)
         return session
 

@@ -21,7 +21,7 @@ _STATE = "capi.onnxruntime_pybind11_state"
 #: These have all of our names. Any other module is the installed package's, if there is one.
 _OURS = ("", "capi", "capi._pybind_state", _STATE, "capi.onnxruntime_inference_collection")
 #: What stands in for tools that are not installed, with the module that has its names.
-_STAND_INS = {"transformers": None, "transformers.io_binding_helper": "engine.ort.type_helper"}
+_FALLBACKS = {"transformers": None, "transformers.io_binding_helper": "engine.ort.type_helper"}
 _PACKAGES = ("", "capi", "transformers")
 #: What only the tools use of the native library. They need no session.
 _TOOLS_USE = ("quantize_", "pack_", "get_all_op", "get_shape_inference", "schemadef", "opkernel")
@@ -38,7 +38,7 @@ def turn_on() -> None:
         )
     sys.modules.pop(_NAME, None)
     sys.meta_path.insert(0, _Finder(importlib.util.find_spec(_NAME)))
-    options.Manners.is_standing_in = True
+    options.Switch.is_installed = True
     _reach_spawned_processes()
 
 
@@ -51,7 +51,7 @@ class _Finder(metadata.DistributionFinder):
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         package, _, inner = name.partition(".")
-        if package != _NAME or inner not in (*_OURS, *(() if self._folder else _STAND_INS)):
+        if package != _NAME or inner not in (*_OURS, *(() if self._folder else _FALLBACKS)):
             return None
         folder = self._folder or Path(__file__).parent
         spec = ModuleSpec(name, self, origin=str(folder / "__init__.py"))  # type: ignore[arg-type]
@@ -65,12 +65,12 @@ class _Finder(metadata.DistributionFinder):
 
     def exec_module(self, module: ModuleType) -> None:
         inner = module.__name__.partition(".")[2]
-        if inner in _STAND_INS:
-            homes = [importlib.import_module(home) for home in [_STAND_INS[inner]] if home]
+        if inner in _FALLBACKS:
+            modules = [importlib.import_module(source) for source in [_FALLBACKS[inner]] if source]
         else:
-            homes = [sys.modules[str(__package__)], *[errors] * bool(inner)]
-        for home in homes:
-            vars(module).update({name: getattr(home, name) for name in home.__all__})
+            modules = [sys.modules[str(__package__)], *[errors] * bool(inner)]
+        for source in modules:
+            vars(module).update({name: getattr(source, name) for name in source.__all__})
         vars(module)["__getattr__"] = lambda name: self._missing(module.__name__, name)
         if not inner:
             vars(module)["__version__"] = _version()
@@ -99,7 +99,7 @@ class _Distribution(metadata.Distribution):
         return Path(__file__).parent / path
 
 
-class _Again:
+class _Reinstall:
     """Unpickling it installs the switch."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,8 +108,8 @@ class _Again:
 
 def _reach_spawned_processes() -> None:
     """`multiprocessing` has a new process unpickle this data before it imports anything."""
-    usual = spawn.get_preparation_data
-    spawn.get_preparation_data = lambda name: usual(name) | {__name__: _Again()}
+    original = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: original(name) | {__name__: _Reinstall()}
 
 
 def _version() -> str:

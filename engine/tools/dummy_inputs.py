@@ -45,7 +45,7 @@ def required_sizes(executable: Executable, signature: Signature) -> dict[tuple[s
     }
 
 
-def make_up(
+def dummy_inputs(
     ports: Sequence[Port],
     rules: Sequence[str],
     given: Mapping[str, Any],

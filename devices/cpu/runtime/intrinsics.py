@@ -58,14 +58,14 @@ def c_function(name: str) -> Routine:
 peek = _primitive(lambda builder, at: builder.load(_at(builder, at)))
 peek_byte = _primitive(lambda b, at: b.zext(b.load(_at(b, at, ir.IntType(8))), _WORD))
 poke = _primitive(lambda builder, at, value: builder.store(value, _at(builder, at)))
-observe = _primitive(lambda builder, at: builder.load_atomic(_at(builder, at), "seq_cst", 8))
-publish = _primitive(lambda b, at, value: b.store_atomic(value, _at(b, at), "release", 8))
-add = _primitive(lambda b, at, value: b.atomic_rmw("add", _at(b, at), value, "seq_cst"))
+atomic_load = _primitive(lambda builder, at: builder.load_atomic(_at(builder, at), "seq_cst", 8))
+atomic_store = _primitive(lambda b, at, value: b.store_atomic(value, _at(b, at), "release", 8))
+atomic_add = _primitive(lambda b, at, value: b.atomic_rmw("add", _at(b, at), value, "seq_cst"))
 fence = _primitive(lambda builder, _: builder.fence("seq_cst"))
 
 
 @_primitive
-def swap_if(builder: Any, at: Any, old: Any, new: Any) -> Any:
+def compare_and_swap(builder: Any, at: Any, old: Any, new: Any) -> Any:
     outcome = builder.cmpxchg(_at(builder, at), old, new, "seq_cst")
     return builder.zext(builder.extract_value(outcome, 1), _WORD)
 

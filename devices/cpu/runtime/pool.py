@@ -15,7 +15,7 @@ _Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 class Pool:
     def __init__(self) -> None:
-        self._memory = untouched(layout.POOL_SEATS + layout.MOST_THREADS * layout.SEAT_BYTES)
+        self._memory = untouched(layout.POOL_QUEUES + layout.MOST_THREADS * layout.QUEUE_BYTES)
         self.address: int = self._memory.ctypes.data
         #: Those that can work on a job, the caller included.
         self.threads = 1
@@ -29,8 +29,8 @@ class Pool:
         with self._lock:
             while self.threads < threads:
                 number, self.threads = self.threads, self.threads + 1
-                seat = self.address + layout.POOL_SEATS + number * layout.SEAT_BYTES
-                prepare_to_wait(seat + layout.SEAT_MUTEX, seat + layout.SEAT_CONDITION)
+                queue = self.address + layout.POOL_QUEUES + number * layout.QUEUE_BYTES
+                prepare_to_wait(queue + layout.QUEUE_MUTEX, queue + layout.QUEUE_CONDITION)
                 worker = threading.Thread(
                     target=self._work, args=(routine, number), name=f"engine-{number}", daemon=True
                 )

@@ -16,7 +16,7 @@ from devices.cpu.runtime.workers import run_tasks
 _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
 _STEP_CYCLES = 50
 
-_release_lock, _take_lock = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
+_release_gil, _take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
 _from_python, _to_python = c_function("PyLong_AsLongLong"), c_function("PyLong_FromLongLong")
 
 
@@ -68,10 +68,10 @@ def run(_: int, given: int, count: int) -> int:
     table, state = peek(peek(given) + _ARRAY_DATA), peek(peek(given + 8) + _ARRAY_DATA)
     operands, workspace = peek(given + 16), _from_python(peek(given + 24))
     workspace = workspace or state + layout.STATE_WORKSPACE
-    thread = 0 if peek(table + layout.TABLE_HOLDS_LOCK) else _release_lock(0)
+    thread = 0 if peek(table + layout.TABLE_HOLDS_GIL) else _release_gil(0)
     mode = exchange_float_mode(FLOAT_MODE)
     status = _steps(table, state, operands, workspace)
     exchange_float_mode(mode)
     if thread:
-        _take_lock(thread)
+        _take_gil(thread)
     return _to_python(status)

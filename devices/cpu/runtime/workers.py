@@ -1,4 +1,4 @@
-"""Fork and join. Each thread has a seat with a range of tasks, and then takes from the others'.
+"""Fork and join. Each thread has a queue with a range of tasks, and then takes from the others'.
 
 A thread reads the job only after it has claimed a task, and the job cannot end before that task
 does, so a late worker never sees a stale job. The caller works too, and waits only for tasks that
@@ -6,9 +6,9 @@ were claimed. One job runs at a time: a caller that finds the pool taken does it
 
 Nothing relies on x86's order of memory. What is plainly written is ordered by these pairs:
 
-- The job and its inputs: `publish` of a range, and the `swap_if` that claims a task from it.
-- Results and faults: a worker's `add` to the count of tasks done, and the caller's `observe` of it.
-- One caller's job and the next's: `publish` and `swap_if` of the pool's being taken.
+- The job and its inputs: `atomic_store` of a range, and the `compare_and_swap` that claims a task from it.
+- Results and faults: a worker's `atomic_add` to the count of tasks done, and the caller's `atomic_load` of it.
+- One caller's job and the next's: `atomic_store` and `compare_and_swap` of the pool's being taken.
 
 A caller publishes a range and then looks for a sleeper, who does the opposite. The `fence` keeps
 that store before that load, so at least one of them sees the other.
@@ -17,18 +17,18 @@ that store before that load, so at least one of them sees the other.
 from devices.cpu.runtime import layout
 from devices.cpu.runtime.intrinsics import (
     FLOAT_MODE,
-    add,
+    atomic_add,
+    atomic_load,
+    atomic_store,
     c_function,
     call,
+    compare_and_swap,
     exchange_float_mode,
     fence,
     native,
-    observe,
     pause,
     peek,
     poke,
-    publish,
-    swap_if,
 )
 from devices.system.threads import CLOCK, FOREVER, LOCK, TIME_UTC, UNLOCK, WAIT, WAKE, YIELD
 
@@ -43,25 +43,27 @@ _yield_core, _read_clock = c_function(YIELD), c_function(CLOCK)
 
 
 @native
-def _seat(pool: int, number: int) -> int:
-    return pool + layout.POOL_SEATS + number * layout.SEAT_BYTES
+def _queue(pool: int, number: int) -> int:
+    return pool + layout.POOL_QUEUES + number * layout.QUEUE_BYTES
 
 
 @native
-def _has_tasks(seat: int) -> bool:
-    tasks = observe(seat + layout.SEAT_RANGE)
+def _has_tasks(queue: int) -> bool:
+    tasks = atomic_load(queue + layout.QUEUE_RANGE)
     return tasks & _LOW < tasks >> 32
 
 
 @native
-def _drain(pool: int, seat: int, is_own: bool, scratch: int) -> int:
-    """Runs a seat's tasks: its owner from the front, and others from the back."""
+def _drain(pool: int, queue: int, is_own: bool, scratch: int) -> int:
+    """Runs a queue's tasks: its owner from the front, and others from the back."""
     done = 0
     while True:
-        tasks = observe(seat + layout.SEAT_RANGE)
+        tasks = atomic_load(queue + layout.QUEUE_RANGE)
         if tasks & _LOW >= tasks >> 32:
             return done
-        if swap_if(seat + layout.SEAT_RANGE, tasks, tasks + 1 if is_own else tasks - (1 << 32)):
+        if compare_and_swap(
+            queue + layout.QUEUE_RANGE, tasks, tasks + 1 if is_own else tasks - (1 << 32)
+        ):
             task = tasks & _LOW if is_own else (tasks >> 32) - 1
             function, arguments = (
                 peek(pool + layout.JOB_FUNCTION),
@@ -72,20 +74,20 @@ def _drain(pool: int, seat: int, is_own: bool, scratch: int) -> int:
 
 
 @native
-def _help(pool: int, number: int, scratch: int) -> int:
+def _run_and_steal(pool: int, number: int, scratch: int) -> int:
     poke(scratch, 0)  # The note that a launch's tasks leave for each other.
-    done = _drain(pool, _seat(pool, number), True, scratch)
-    threads = observe(pool + layout.JOB_THREADS)  # With no task claimed, it may be changing.
+    done = _drain(pool, _queue(pool, number), True, scratch)
+    threads = atomic_load(pool + layout.JOB_THREADS)  # With no task claimed, it may be changing.
     for distance in range(1, threads):
         other = number + distance
-        done += _drain(pool, _seat(pool, other - threads * (other >= threads)), False, scratch)
+        done += _drain(pool, _queue(pool, other - threads * (other >= threads)), False, scratch)
     return done
 
 
 @native
 def run_tasks(pool: int, threads: int, function: int, given: int, tasks: int, scratch: int) -> None:
     threads = min(threads, tasks)
-    if threads < 2 or not swap_if(pool + layout.POOL_TAKEN, 0, 1):
+    if threads < 2 or not compare_and_swap(pool + layout.POOL_TAKEN, 0, 1):
         poke(scratch, 0)
         for task in range(tasks):
             call(function, given, task, tasks, scratch)
@@ -93,26 +95,28 @@ def run_tasks(pool: int, threads: int, function: int, given: int, tasks: int, sc
     poke(pool + layout.JOB_FUNCTION, function)
     poke(pool + layout.JOB_ARGUMENTS, given)
     poke(pool + layout.JOB_TASKS, tasks)
-    publish(pool + layout.JOB_THREADS, threads)
-    finished = observe(pool + layout.POOL_DONE)  # A late worker may still be adding its zero.
+    atomic_store(pool + layout.JOB_THREADS, threads)
+    finished = atomic_load(pool + layout.POOL_DONE)  # A late worker may still be adding its zero.
     for number in range(threads):
         first, end = number * tasks // threads, (number + 1) * tasks // threads
-        publish(_seat(pool, number) + layout.SEAT_RANGE, first | end << 32)
+        atomic_store(_queue(pool, number) + layout.QUEUE_RANGE, first | end << 32)
     fence(0)
     for number in range(1, threads):
-        seat = _seat(pool, number)
-        if observe(seat + layout.SEAT_ASLEEP) and swap_if(seat + layout.SEAT_ASLEEP, 1, 0):
-            _lock(seat + layout.SEAT_MUTEX)
-            _unlock(seat + layout.SEAT_MUTEX)
-            _signal(seat + layout.SEAT_CONDITION)
-    finished += tasks - _help(pool, 0, scratch)
+        queue = _queue(pool, number)
+        if atomic_load(queue + layout.QUEUE_ASLEEP) and compare_and_swap(
+            queue + layout.QUEUE_ASLEEP, 1, 0
+        ):
+            _lock(queue + layout.QUEUE_MUTEX)
+            _unlock(queue + layout.QUEUE_MUTEX)
+            _signal(queue + layout.QUEUE_CONDITION)
+    finished += tasks - _run_and_steal(pool, 0, scratch)
     spins = 0
-    while observe(pool + layout.POOL_DONE) != finished:
+    while atomic_load(pool + layout.POOL_DONE) != finished:
         pause(0)
         spins += 1
         if spins % _SPINS_BETWEEN_CHECKS == 0:
             _yield_core(0)
-    publish(pool + layout.POOL_TAKEN, 0)
+    atomic_store(pool + layout.POOL_TAKEN, 0)
 
 
 @native
@@ -122,23 +126,23 @@ def _now(scratch: int) -> int:
 
 
 @native
-def _sleep(seat: int) -> None:
-    _lock(seat + layout.SEAT_MUTEX)
-    swap_if(seat + layout.SEAT_ASLEEP, 0, 1)
-    while observe(seat + layout.SEAT_ASLEEP) and not _has_tasks(seat):
-        _wait(seat + layout.SEAT_CONDITION, seat + layout.SEAT_MUTEX, FOREVER, 0)
-    publish(seat + layout.SEAT_ASLEEP, 0)
-    _unlock(seat + layout.SEAT_MUTEX)
+def _sleep(queue: int) -> None:
+    _lock(queue + layout.QUEUE_MUTEX)
+    compare_and_swap(queue + layout.QUEUE_ASLEEP, 0, 1)
+    while atomic_load(queue + layout.QUEUE_ASLEEP) and not _has_tasks(queue):
+        _wait(queue + layout.QUEUE_CONDITION, queue + layout.QUEUE_MUTEX, FOREVER, 0)
+    atomic_store(queue + layout.QUEUE_ASLEEP, 0)
+    _unlock(queue + layout.QUEUE_MUTEX)
 
 
 @native
 def work(pool: int, number: int, scratch: int) -> int:
     """The whole life of a worker."""
     exchange_float_mode(FLOAT_MODE)
-    seat, spins, idle_since = _seat(pool, number), 0, 0
+    queue, spins, idle_since = _queue(pool, number), 0, 0
     while number > 0:
-        if _has_tasks(seat):
-            add(pool + layout.POOL_DONE, _help(pool, number, scratch))
+        if _has_tasks(queue):
+            atomic_add(pool + layout.POOL_DONE, _run_and_steal(pool, number, scratch))
             spins = 0
             continue
         pause(0)
@@ -148,6 +152,6 @@ def work(pool: int, number: int, scratch: int) -> int:
         elif spins % _SPINS_BETWEEN_CHECKS == 0:
             _yield_core(0)
             if not 0 <= _now(scratch) - idle_since <= _SPIN_NANOSECONDS:  # Clocks get set back.
-                _sleep(seat)
+                _sleep(queue)
                 spins = 0
     return 0

@@ -23,7 +23,7 @@ from engine.errors import ConfigError
 from engine.graph.carrying import pair
 from engine.runtime.compilation.executable import Executable
 from engine.runtime.model import Model
-from engine.tools.dummy_inputs import make_up, required_sizes
+from engine.tools.dummy_inputs import dummy_inputs, required_sizes
 from memory import (
     WORKLOADS,
     Allocator,
@@ -146,7 +146,7 @@ def _generate(model: Model, start: Callable[[], None], tokens: int, has_stream: 
     """One token a step from an empty cache, which without a stream the caller feeds back."""
     pairs = pair(model.signature(), None)
     stream = model.stream() if has_stream else None
-    first = make_up(model.inputs, (), {}, required_sizes(model.executable, model.signature()))
+    first = dummy_inputs(model.inputs, (), {}, required_sizes(model.executable, model.signature()))
     cache = {name: first.pop(name) for name in pairs.values()}
     start()
     for length in range(1, tokens + 1):

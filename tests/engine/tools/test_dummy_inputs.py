@@ -5,7 +5,7 @@ import pytest
 
 from engine.errors import InputError
 from engine.graph.ports import Port
-from engine.tools.dummy_inputs import make_up
+from engine.tools.dummy_inputs import dummy_inputs
 
 
 def port(name, dtype, *shape):
@@ -13,7 +13,7 @@ def port(name, dtype, *shape):
 
 
 def shapes(ports, *rules, **given):
-    return [value.shape for value in make_up(ports, rules, given).values()]
+    return [value.shape for value in dummy_inputs(ports, rules, given).values()]
 
 
 def test_a_shape_carries_over_to_the_other_inputs():
@@ -51,7 +51,7 @@ def test_sound_images_and_scalars():
 def test_values_suit_their_names():
     names = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "divisor")
     ports = [*(port(name, "int32", 1, 40) for name in names), port("x", "float16", 1000)]
-    ids, mask, types, positions, divisor, x = make_up(ports, (), {}).values()
+    ids, mask, types, positions, divisor, x = dummy_inputs(ports, (), {}).values()
     assert (ids.dtype, x.dtype) == (np.int32, np.float16)
     assert set(ids.flat) == {0, 1}
     assert mask.all() and divisor.all() and not types.any()
@@ -60,8 +60,8 @@ def test_values_suit_their_names():
 
 
 def test_what_cannot_be_made_up():
-    assert make_up([Port("x", "optional(tensor(float))", np.dtype("f4"), (1,))], (), {}) == {}
+    assert dummy_inputs([Port("x", "optional(tensor(float))", np.dtype("f4"), (1,))], (), {}) == {}
     with pytest.raises(InputError, match="cannot make up the input 'x'"):
-        make_up([Port("x", "map(string,tensor(float))")], (), {})
+        dummy_inputs([Port("x", "map(string,tensor(float))")], (), {})
     with pytest.raises(InputError, match="'n' is one size"):
         shapes([port("x", "float32", "n")], "n=1x2")

@@ -31,8 +31,8 @@ class LoopsGenerator(Generator):
         by_rows = rows < len(body.counters) and any(loop.op == "fold" for loop in loops)
         candidates = body.counters[rows:] if by_rows else body.counters
         lane = self._lane = cost_model.lane_of_stores(body.stores, candidates, machine.lanes)
-        self._woven = None if by_rows else _woven(body, lane)
-        others = [counter for counter in body.counters if counter not in (lane, self._woven)]
+        self._interleaved = None if by_rows else _interleaved_counter(body, lane)
+        others = [counter for counter in body.counters if counter not in (lane, self._interleaved)]
         split = rows if by_rows else len(others)
         self._shared, self._inner = others[:split], others[split:]
         self._streams = 1
@@ -50,8 +50,8 @@ class LoopsGenerator(Generator):
         short = isinstance(length, int) and length <= (_LONGEST_WHOLE if self._shared else 1)
         self._piece = 0 if short else self._streams * machine.lanes
         self._band = 0
-        if lane is not None and not loops and not short and self._woven is None:
-            across = _crosswise(body, lane)
+        if lane is not None and not loops and not short and self._interleaved is None:
+            across = _transposed_counters(body, lane)
             if across and estimate(lane.extent) * estimate(across[0].extent) > _LARGEST_UNBANDED:
                 self._shared = [counter for counter in others if counter != across[0]]
                 self._inner, self._piece, self._band = across[:1], _BAND, _BAND
@@ -81,20 +81,20 @@ class LoopsGenerator(Generator):
                         self._store(here)
 
     def _store(self, here: Emitter) -> None:
-        woven, lane, stores = self._woven, self._lane, self._body.stores
-        if woven is None or lane is None or here.mask is not None:
-            for each in here.loops([] if woven is None else [woven]):
+        interleaved, lane, stores = self._interleaved, self._lane, self._body.stores
+        if interleaved is None or lane is None or here.mask is not None:
+            for each in here.loops([] if interleaved is None else [interleaved]):
                 each.store(stores)
             return
-        strands = [here.at([woven], [n]) for n in range(estimate(woven.extent))]
-        values = [_interleaved([each.vector(store.value) for each in strands]) for store in stores]
-        first = strands[0].at([lane], [here.lanes.first])
+        members = [here.at([interleaved], [n]) for n in range(estimate(interleaved.extent))]
+        values = [_interleave([each.vector(store.value) for each in members]) for store in stores]
+        first = members[0].at([lane], [here.lanes.first])
         for store, value in zip(stores, values):
             place = first.place(store.slot, store.offset)
             place.store(value.convert("zext", place.element))
 
 
-def _woven(body: Loops, lane: Sym | None) -> Sym | None:
+def _interleaved_counter(body: Loops, lane: Sym | None) -> Sym | None:
     """A short counter whose values lie between the lanes', as the colours of an image do."""
     if lane is None:
         return None
@@ -105,14 +105,14 @@ def _woven(body: Loops, lane: Sym | None) -> Sym | None:
     return None
 
 
-def _interleaved(vectors: list[Value]) -> Value:
+def _interleave(vectors: list[Value]) -> Value:
     count, lanes = len(vectors), vectors[0].type.lanes
     a, b, c, d = (*vectors, *vectors)[:4]
     low, high = a.shuffle(b, range(2 * lanes)), c.shuffle(d, range(2 * lanes))
     return low.shuffle(high, [n % count * lanes + n // count for n in range(count * lanes)])
 
 
-def _crosswise(body: Loops, lane: Sym) -> list[Sym]:
+def _transposed_counters(body: Loops, lane: Sym) -> list[Sym]:
     """The counters along which lies memory that the lanes stride across, as in a transpose."""
     loads = [e for e in walk(*(store.value for store in body.stores)) if e.op == "load"]
     offsets = [*(store.offset for store in body.stores), *(load.dims[0] for load in loads)]
