@@ -1,4 +1,4 @@
-"""Packing heuristics for the planner. Each proposes an order of slots, from the bottom up."""
+"""Heuristics for the static memory planner. Each proposes an order of slots, bottom first."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What code generation needs to know of a processor."""
+"""A processor's description for code generation: its vector width, registers and features."""
 
 from dataclasses import dataclass
 from functools import cache

@@ -1,4 +1,4 @@
-"""Builds a segment's table, as `runtime.layout` describes it, quickly for each new set of sizes."""
+"""Builds the table of launches that the native runner reads, and patches it for new sizes."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

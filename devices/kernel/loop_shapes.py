@@ -1,4 +1,4 @@
-"""Splits and merges a kernel's loops, so that offsets are linear and the inner loop is long."""
+"""Loop splitting and coalescing, so that offsets are linear and the inner loop is long."""
 
 from collections.abc import Mapping
 from dataclasses import replace

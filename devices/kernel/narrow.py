@@ -1,4 +1,4 @@
-"""Spells out the narrow dtypes with native ones, so that no back end has to know them.
+"""Legalises narrow dtypes (float16, float8, int4, ...) to native ones, for every back end.
 
 A narrow value has two forms: its bits, and its exact value in float32, int8 or uint8. One that is
 only moved stays as bits. Arithmetic is done on the wide form and rounded after each operation, so

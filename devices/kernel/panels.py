@@ -1,4 +1,4 @@
-"""How the constant weights of a product are laid out for a device, whatever their format."""
+"""Packs a GEMM's constant weights into panels for its microkernel, whatever their format."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

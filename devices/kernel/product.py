@@ -1,4 +1,4 @@
-"""The parts of a product: its rows, its weights and its arithmetic."""
+"""The operands of a GEMM or a convolution: its rows, its weights and its arithmetic."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias

@@ -1,4 +1,4 @@
-"""Remembers what was worked out for the sizes of recent calls."""
+"""A small bounded cache, for what depends on the shapes of recent calls."""
 
 from typing import TypeVar
 

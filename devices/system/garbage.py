@@ -1,4 +1,4 @@
-"""The garbage of a compile: when Python looks for it, and giving its memory back."""
+"""Slows the garbage collector during a compile, and trims the C heap afterwards."""
 
 import ctypes
 import gc

@@ -1,4 +1,4 @@
-"""What machine code needs of the system: its object format, and the functions that it calls."""
+"""Linking JIT-compiled code: each system's object format, and the addresses of C functions."""
 
 import ctypes
 import struct

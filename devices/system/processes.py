@@ -1,4 +1,4 @@
-"""What the system tells of itself and of a process, and how it treats a terminal or a pipe.
+"""The system's name, a process's peak memory and exit status, and closed pipes.
 
 It imports nothing of the project, so that a process which measures a peer can run it alone.
 """

@@ -1,4 +1,4 @@
-"""The C functions with which native code waits, wakes and tells the time."""
+"""The names of each system's C functions for mutexes, condition variables and the clock."""
 
 import ctypes
 import sys

@@ -1,4 +1,4 @@
-"""The control forms, and the operations on values that are not tensors."""
+"""Control flow, and the operations on sequences, optionals, tuples and closures."""
 
 from dataclasses import dataclass
 from typing import ClassVar

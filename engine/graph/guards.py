@@ -1,4 +1,4 @@
-"""How a broken guard asks for another variant, and what that variant is traced for."""
+"""The exceptions by which a failed guard asks for a recompile, and the sample inputs for it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How a model that does not fit is divided among devices, and the sizes that are planned for."""
+"""Each node's device in a model that does not fit on one, and the shapes that are planned for."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a model takes and gives."""
+"""A model's declared inputs and outputs (its ports), its signatures and its description."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Where in the model a part of the graph or of the bytecode came from."""
+"""Source locations: the model's node that a primitive or an instruction came from."""
 
 from __future__ import annotations
 

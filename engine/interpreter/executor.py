@@ -1,4 +1,4 @@
-"""The interpreter behind the VM's own `invoke`, for `executor="interpreter"`."""
+"""Gives the interpreter the VM's `invoke` interface, for `executor="interpreter"`."""
 
 import copy
 from collections.abc import Callable, Sequence

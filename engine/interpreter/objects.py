@@ -1,4 +1,4 @@
-"""What host calls mean, and the operations on sequences, optionals, tuples and closures."""
+"""Interprets host calls, and the operations on sequences, optionals, tuples and closures."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""What each computing primitive means, in NumPy."""
+"""The reference implementation of each computing primitive, in NumPy."""
 
 import itertools
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Tensors that are held in a weight format."""
+"""Tensors that are dequantised from a weight format, and the packing of their codes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Operations that only move elements. Fusion turns most of them into index arithmetic."""
+"""Data movement: reshape, transpose, slice, concat, pad and gather. Fusion inlines most of it."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Operations in which each result depends on a whole axis: folds, scans, sorts and scatters."""
+"""Operations along a whole axis: reductions, softmax, scans, sorts and scatters."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Guards on sizes, and the passage between sizes and the tensors that hold them."""
+"""Guards on symbolic sizes (`require`, `assume`), and reading a tensor's elements as sizes."""
 
 from collections.abc import Sequence
 from functools import lru_cache

@@ -1,4 +1,4 @@
-"""Recognises values that were computed in the same way, so that each is computed or read once."""
+"""Value numbering: finds the nodes that must have equal results, for CSE and for reading sizes."""
 
 from collections.abc import Hashable, Mapping
 

@@ -1,8 +1,8 @@
-"""Turns a run of launches, with the loops and branches among them, into a planned segment.
+"""Lowers consecutive launches, with their loops and branches, to a segment with a memory plan.
 
 Wherever a value must be in a particular buffer (a carried value, a branch's result, the tensor
-that a scatter updates) a copy is written first. Each copy whose two buffers are never needed at
-once is then dropped by making them one buffer.
+that a scatter updates) a copy is written first. Copy coalescing then drops each copy whose two
+buffers are never live at once.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""All the state of a session. It is apart, so that a subclass may use any name for its own."""
+"""A session's state, and its choice of outputs. It is one attribute, so no subclass clashes."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any

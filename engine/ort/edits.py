@@ -1,4 +1,4 @@
-"""The options that change a model before it is loaded, and the one that writes it out again."""
+"""The session options that edit a model before it is loaded, and `optimized_model_filepath`."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""ONNX Runtime's exception classes. An error of a session is the engine's, and these as well."""
+"""ONNX Runtime's exception classes. A session's errors inherit from these and from the engine's."""
 
 from functools import cache
 from typing import Any

@@ -1,4 +1,4 @@
-"""Removes nodes that nothing needs, and computes each repeated node once."""
+"""Dead code elimination, and common subexpression elimination."""
 
 from collections import ChainMap
 from collections.abc import Hashable

@@ -1,4 +1,4 @@
-"""What passes share: walking blocks, and building nodes in place of others."""
+"""Helpers for writing passes: mapping over blocks and nodes, renaming values, rebuilding nodes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping

@@ -1,5 +1,7 @@
-"""Moves each check to just after its symbols are bound, so that it runs before any launch and
-splits no run of kernels, and uses the equalities that it establishes in the nodes after it."""
+"""Hoists each guard to just after its symbols are bound, and applies the equalities it proves.
+
+Guards then run before any launch, and do not split kernels that could fuse.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable

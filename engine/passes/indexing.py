@@ -1,4 +1,4 @@
-"""Reads maps and reshapes alike, as an expression for the element at any index."""
+"""Index arithmetic for passes: a reshape as a map, and a map's expression at another index."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache

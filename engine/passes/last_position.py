@@ -1,5 +1,7 @@
-"""Narrows a result to its last position along an axis, and does so before the product that makes
-it, as for the logits of a prompt."""
+"""Computes only the last position of an output, such as the logits of a prompt's last token.
+
+The slice is pushed back through the GEMM that makes the output.
+"""
 
 from dataclasses import replace
 

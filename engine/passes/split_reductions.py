@@ -1,4 +1,4 @@
-"""Splits a reduction of a whole large tensor in two, so that the first part can run in parallel."""
+"""Splits the reduction of a whole large tensor in two, so that the first can run in parallel."""
 
 from dataclasses import replace
 

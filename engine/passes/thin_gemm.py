@@ -1,4 +1,8 @@
-"""Recasts the products that would fill little of a tile: as reductions, or with their padding first."""
+"""Rewrites the GEMMs and convolutions that would leave most of a microkernel idle.
+
+One with a single column, or a depthwise one, becomes a reduction. A convolution with few input
+channels has its image padded first.
+"""
 
 from dataclasses import replace
 from functools import partial

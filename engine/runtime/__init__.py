@@ -1,1 +1,1 @@
-"""Executables, models and the VM as users meet them."""
+"""The public runtime: executables, models, streams and `VirtualMachine`."""

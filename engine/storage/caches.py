@@ -1,4 +1,4 @@
-"""The disk cache as one executable sees it, and a way to learn which entries its kernels need."""
+"""Wrappers of the kernel cache: one adds a saved file's entries, and one records what is used."""
 
 from collections.abc import Mapping
 from pathlib import Path

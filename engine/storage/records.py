@@ -1,4 +1,4 @@
-"""The types of record that a file may hold, and their tags. A tag never changes with the code."""
+"""The classes that a saved file may hold, and their tags, which stay the same if a class moves."""
 
 import importlib
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""What is built on models: the profiler, comparison, inspection and the Ray predictor."""
+"""Developer tools: the profiler, comparison, inspection, the doctor and the Ray predictor."""

@@ -1,4 +1,4 @@
-"""Makes up inputs that a model is likely to accept, from the names and types that it declares."""
+"""Dummy inputs that a model is likely to accept, from the names and types that it declares."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""ONNX Runtime, as something to measure and compare against."""
+"""Runs a model in ONNX Runtime, as the baseline of `engine bench` and `engine compare`."""
 
 import os
 from collections.abc import Callable, Mapping

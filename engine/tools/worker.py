@@ -1,4 +1,4 @@
-"""Calls functions in another process, so that one which crashes, hangs or breaks a GPU is alone."""
+"""Calls functions in a subprocess, which isolates one that crashes, hangs or breaks a GPU."""
 
 import multiprocessing
 import signal

@@ -1,4 +1,4 @@
-"""Operations on sequences and optionals. Those in `CHANGING` are given a list of their own."""
+"""The VM's operations on sequences and optionals. Those in `CHANGING` modify their list."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""A compiled module: plain records that say nothing of the machine that will run them."""
+"""A compiled module as plain records: bytecode, constants, segments and transfers."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The machine: runs bytecode on frames that live on the heap."""
+"""The VM's dispatch loop. Frames live on the heap, so Python's stack does not limit recursion."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""What an executable says of itself, as typed records, and the walk that every format shares.
+"""An executable's metadata (inputs, outputs, constants, workspaces), as records, JSON and text.
 
 A record's field is an int, text, or a tuple of one of those or of one type of record.
 """

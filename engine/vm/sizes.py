@@ -1,4 +1,4 @@
-"""Tables of sizes: the values of the symbols in scope, and all that was worked out from them.
+"""Size tables: the values of the symbols in scope, and memoised results that depend on them.
 
 Equal shapes give the very same table, so a repeated call checks and evaluates nothing again.
 """

@@ -1,4 +1,4 @@
-"""Where tensors live: moves and copies them among the devices of one machine."""
+"""Copies tensors between the devices of one machine, and waits for those devices."""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Vector forms of the float32 functions that models spend time in. LLVM leaves libm's scalar.
+"""Vectorised float32 exp, log, erf, tanh, sin and cos. LLVM would call libm for each element.
 
 The coefficients are minimax fits of the relative error; each result is within a few ulp.
 """

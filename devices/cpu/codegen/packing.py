@@ -1,4 +1,4 @@
-"""Lays out, in generated code, an operand that was not packed ahead of time."""
+"""Generates code that packs a GEMM operand at run time, transposing it if need be."""
 
 from devices.cpu.codegen import cost_model
 from devices.cpu.codegen.builder import Int, Value, ceil_div

@@ -1,4 +1,4 @@
-"""Asks early for short rows that lie far apart, which the processor's own prefetcher misses."""
+"""Software prefetch of short rows that lie far apart, which the hardware's prefetcher misses."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Has numba compile a routine, and takes its LLVM IR, which needs nothing of numba to run."""
+"""Compiles a routine with numba, and extracts LLVM IR that runs without numba."""
 
 from importlib import import_module
 from typing import Any

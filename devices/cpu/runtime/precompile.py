@@ -1,4 +1,4 @@
-"""Has another process run numba on the runner and the pool, while this one traces a model."""
+"""Compiles the runner and the thread pool with numba in a subprocess, while a model is traced."""
 
 import atexit
 import json

@@ -1,4 +1,4 @@
-"""Fork and join. Each thread has a queue with a range of tasks, and then takes from the others'.
+"""Fork and join, with work stealing. Each thread's queue is a range of task numbers.
 
 A thread reads the job only after it has claimed a task, and the job cannot end before that task
 does, so a late worker never sees a stale job. The caller works too, and waits only for tasks that

@@ -1,4 +1,4 @@
-"""Traces choices between blocks, and failures."""
+"""Traces `if`, `switch` and `fail`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

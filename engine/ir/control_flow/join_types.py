@@ -1,4 +1,4 @@
-"""The type of a value that may come from several blocks: a branch's result, a carried value."""
+"""Type inference where control flow merges: for a branch's results and a loop's carried values."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

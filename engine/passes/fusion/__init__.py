@@ -2,8 +2,8 @@
 
 `layouts` orders each value's axes in memory and says which values must be there; `inlining`
 composes the others into their readers; `epilogues` appends elementwise kernels to the kernels that
-feed them; `storage` keeps some of what is stored in 16 bits; `launches` makes the result canonical,
-so that alike layers share one kernel.
+feed them; `half_storage` keeps some of what is stored in 16 bits; `launches` makes the result
+canonical, so that alike layers share one kernel.
 """
 
 from collections import Counter

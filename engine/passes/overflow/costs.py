@@ -1,4 +1,4 @@
-"""What a node does and holds, and how long typical hardware takes over it.
+"""A roofline cost model: each node's operations, bytes and weights, on typical hardware.
 
 The speeds are assumed and not measured, so a plan is the same with or without the hardware.
 """

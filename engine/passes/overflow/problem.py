@@ -1,4 +1,4 @@
-"""The choice of a partition, as numbers alone. Devices are indexes, and stages are in order."""
+"""Partitioning as an optimisation problem. Devices are indexes, and stages are in order."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

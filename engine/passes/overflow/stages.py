@@ -1,7 +1,8 @@
-"""Cuts a graph into stages, which are runs of keys that stay together, and states the problem.
+"""Cuts a graph into pipeline stages, each of which stays on one device, and states the problem.
 
-A stage has one product, table or cache, and ends where the least crosses to the next. A graph with
-too many for the search has neighbours joined, so all the work here is linear in its nodes.
+A stage has one GEMM, embedding table or KV cache, and ends where the fewest bytes cross to the
+next. If there are too many for the search, neighbours are joined, so all the work here is linear
+in the nodes.
 """
 
 from collections import Counter, defaultdict

@@ -1,4 +1,7 @@
-"""Solves, compiles and solves again, since only compiled code shows what fusion leaves stored."""
+"""Solves for a partition, compiles it and corrects the estimates, until one fits.
+
+Only compiled code shows which intermediates remain after fusion.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

@@ -1,8 +1,8 @@
-"""Puts a module's nodes where a partition says.
+"""Puts a module's nodes on the devices that a partition gives them.
 
-A node goes by its **node_key**: the model's name for it, with a number where one name has several
-products. What is worked out from the inputs alone, such as masks and positions, is **recomputable**. It
-is worked out again on each device that reads it, which saves a copy of each such tensor.
+A partition knows a node by its **key**: the model's name for it, with a number where one name has
+several GEMMs. What is computed from the inputs alone, such as masks and positions, is
+**recomputable**: it is rematerialised on each device that reads it, which saves a copy.
 """
 
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""Matches the patterns of `placement` against the names of inputs, weights and nodes."""
+"""Matches the patterns of the `placement` setting against the names of inputs, weights and nodes."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Who makes and who reads each tensor of a module, and what a copy of it would cost."""
+"""The producers and consumers of each tensor of a module, and the cost of copying it."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Builds variants from a source, for one set of settings, or finds them already built."""
+"""Compiles a source's variants for one set of settings, or finds them in the program cache."""
 
 import gc
 import logging

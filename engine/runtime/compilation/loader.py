@@ -1,4 +1,4 @@
-"""Turns what a caller names as a model into a source, and that into an executable."""
+"""Opens a model, given as a path, bytes or a module, and makes an executable of it."""
 
 import os
 import posixpath

@@ -1,4 +1,4 @@
-"""How a model fits its devices: their budgets, its estimate on each, and any partition."""
+"""Each device's memory budget, the model's estimate against it, and a partition if it is over."""
 
 import json
 import warnings

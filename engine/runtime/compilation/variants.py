@@ -1,5 +1,4 @@
-"""The one store of a model's variants, which were traced under different guards, and the choice
-among them."""
+"""A model's variants, each compiled under different guards, and the dispatch among them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

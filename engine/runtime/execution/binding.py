@@ -1,4 +1,4 @@
-"""Puts an executable's variants on devices, with the contexts that they all share."""
+"""Loads an executable's variants onto devices. They share contexts and uploaded weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""Finds how far a model is from a reference, and the first node at which they part."""
+"""Measures a model's error against a reference, and finds the first node that diverges."""

@@ -1,4 +1,4 @@
-"""Cuts a model short, so that what it has computed by any node can be looked at."""
+"""Truncates a model after any node, so that its intermediate values become outputs."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""How far one value is from another."""
+"""The relative error between two values of any kind."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Compares outputs with a reference's, and bisects a model for the node at which they part."""
+"""Compares outputs with a reference's, and bisects a model for the first node that diverges."""
 
 import tempfile
 from bisect import bisect_left

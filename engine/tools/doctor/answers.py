@@ -1,4 +1,4 @@
-"""Runs a family's model on a device, and compares its answers with the interpreter's."""
+"""Runs a sample model on a device, and compares its outputs with the interpreter's."""
 
 import logging
 from functools import partial

@@ -1,4 +1,4 @@
-"""The order of the checks. Each runs in a worker, since a device that fails may take it along."""
+"""Runs the doctor's checks, each in a worker process, since a device that fails may crash it."""
 
 import os
 import platform

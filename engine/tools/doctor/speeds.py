@@ -1,4 +1,4 @@
-"""Times large products, by each kind of code that the device has for them."""
+"""Times large GEMMs, with each algorithm that the device has for them."""
 
 import time
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""What reads bytecode without running it."""
+"""Static analysis of bytecode: verifying, disassembling, liveness and memory estimates."""
