@@ -34,8 +34,8 @@ class Store:
 class Loops:
     """Runs the stores for every value of the counters, in any order; the last varies fastest.
 
-    Reductions in the stores depend only on the first `rows` counters (and those of enclosing reductions),
-    so softmax or a norm is a few reductions for each row and then one pass along the other counters.
+    Reductions in the stores depend only on the first `rows` counters, and on enclosing reductions.
+    So softmax or a norm is a few reductions for each row, and then one pass along that row.
     """
 
     counters: Counters
@@ -78,7 +78,7 @@ class Attention:
 
     `query` is over (batch, m, d), `key` over (batch, n, d) and `value` over (batch, n, e). In
     `score`, over (batch, m, n), `result` is the sum over d of query * key. Everything is float32,
-    there are no reductions inside, and d and e have fixed extents of at most `MAX_HEAD`. A row whose
+    no reduction is inside, and d and e have fixed extents of at most `MAX_HEAD`. A row whose
     softmax is NaN (all its scores are -inf, or one is NaN or +inf) has weights of zero with
     `nan_to_zero`, and is NaN without. No keys at all give zero.
     """

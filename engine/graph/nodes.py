@@ -35,7 +35,7 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """`blocks` are the bodies of a branch or a loop; they may use any value made before the node."""
+    """`blocks` are the bodies of a branch or loop; they may use any value made before the node."""
 
     op: Op
     inputs: tuple[Value, ...]

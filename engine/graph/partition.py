@@ -17,7 +17,7 @@ class Partition:
     """It goes by the names of nodes, so that every variant keeps a weight in the same place."""
 
     devices: Mapping[str, str]
-    #: The nodes whose weights stay in host memory, and are offloaded to their device in each run.
+    #: The nodes whose weights stay in host memory, and are copied to their device in each run.
     offloaded: frozenset[str] = frozenset()
 
     @cached_property

@@ -129,7 +129,7 @@ class Sort(Compute):
 class Scatter(Compute):
     """`base[r, c]` with `updates[n, c]` applied, in order, to the int64 `rows[n]`.
 
-    `kind` is "set" or a reduction's operation. A negative row is skipped, and one too large is a fault.
+    `kind` is "set" or a reduction. A negative row is skipped, and one too large is a fault.
     """
 
     kind: str

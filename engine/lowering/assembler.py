@@ -76,7 +76,7 @@ class Assembler:
         return None if value.known else self._places[value][1]
 
     def device_of(self, value: Value, wanted: int | None = None) -> int | None:
-        """Like `location`, but for a constant too, which is put where it is `wanted` if it can be."""
+        """Like `location`, but a constant is put where it is `wanted`, if it can be."""
         if not value.known:
             return self.location(value)
         return self.pools.host if on_host_only(value.dtype) else wanted or 0

@@ -49,7 +49,7 @@ def instantiate(
     change: Callable[[Expr], Expr] | None = None,
     fresh: Iterator[int] | None = None,
 ) -> Expr:
-    """`body` at `index`. Its reductions get counters numbered from `fresh`, so none captures another."""
+    """`body` at `index`. Its reductions get `fresh` counters, so that none captures another."""
     values: dict[Sym, Dim] = dict(zip(counters, index, strict=True))
     if fresh is not None:
         loops = (part for part in walk(body) if part.op in ("fold", "iterate"))

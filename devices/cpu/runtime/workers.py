@@ -4,11 +4,11 @@ A thread reads the job only after it has claimed a task, and the job cannot end 
 does, so a late worker never sees a stale job. The caller works too, and waits only for tasks that
 were claimed. One job runs at a time: a caller that finds the pool taken does its tasks alone.
 
-Nothing relies on x86's order of memory. What is plainly written is ordered by these pairs:
+Nothing relies on x86's order of memory. What is plainly written is ordered by these atomics:
 
-- The job and its inputs: `atomic_store` of a range, and the `compare_and_swap` that claims a task from it.
-- Results and faults: a worker's `atomic_add` to the count of tasks done, and the caller's `atomic_load` of it.
-- One caller's job and the next's: `atomic_store` and `compare_and_swap` of the pool's being taken.
+- The job and its inputs: the store of a range, and the compare-and-swap that claims a task from it.
+- Results and faults: a worker's add to the count of tasks done, and the caller's load of it.
+- One caller's job and the next's: the store and the compare-and-swap of `POOL_TAKEN`.
 
 A caller publishes a range and then looks for a sleeper, who does the opposite. The `fence` keeps
 that store before that load, so at least one of them sees the other.

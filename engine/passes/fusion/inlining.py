@@ -2,8 +2,8 @@
 
 Items are visited last first, so all the reads of one are known by its turn. A map is inlined if
 that does not compute its elements more often than storing it would. A read that uses only the outer
-loops of its kernel is computed outside the inner ones, so a reduction over rows can be inlined where it
-is broadcast back along them: that gives softmax and every norm with no pattern.
+loops of its kernel is computed outside the inner ones, so a reduction over rows can be inlined
+where it is broadcast back along them: that gives softmax and every norm with no pattern.
 """
 
 from collections import defaultdict
@@ -90,7 +90,7 @@ class _Composer(Rewriter):
     def __init__(self, region: Region, rows: Counters | None) -> None:
         super().__init__()
         self.bodies: dict[Expr, Expr] = {}
-        #: The loops round the kernel's reductions. A reduction with fewer would be repeated for each row.
+        #: The loops round the kernel's reductions. One with fewer would be repeated for each row.
         self.rows = rows
         self._region, self._fresh = region, count()
 
@@ -187,7 +187,7 @@ def _can_hold_reduction(read: _Read, rows: Counters | None) -> bool:
 def _centred(region: Region) -> set[Item]:
     """The maps that follow from a reduction broadcast back, as `x - mean` and `exp(x - max)` do.
 
-    They are worth computing again, for further reductions and the result, to keep a row in one kernel.
+    They are worth recomputing, for further reductions and the result, to keep a row in one kernel.
     """
     reduced: set[Item] = set()
     centred: dict[Item, int] = {}

@@ -43,16 +43,16 @@ _SIBLINGS = 3
 
 @dataclass(eq=False)
 class _Unit:
-    """The nodes of one node_key."""
+    """The nodes that have one key."""
 
-    node_key: str
+    key: str
     pin: str | None = None
     is_anchor: bool = False
     #: The rows of its product, if it has siblings.
     rows: Value | None = None
     gpu_seconds: float = 0.0
     host_seconds: float = 0.0
-    #: What it holds, each with whether that can be offloaded; and the bytes that a call would send.
+    #: What it holds, each with whether that can be offloaded; and the bytes that a call would fetch.
     held: dict[Resident, bool] = field(default_factory=dict)
     offloaded: int = 0
 
@@ -64,7 +64,7 @@ class _Tensor:
 
 
 class Stages:
-    """`devices` are those to fill, in order. `calls` are the largest and the usual one."""
+    """`devices` are those to fill, in order. `calls` are the largest and the typical one."""
 
     def __init__(
         self,
@@ -133,9 +133,9 @@ class Stages:
     def partition(self, choice: Sequence[Option]) -> Partition:
         chosen = [(self._units[n], o) for span, o in zip(self._spans(), choice) for n in span]
         return Partition(
-            {unit.node_key: self.devices[option.device] for unit, option in chosen},
+            {unit.key: self.devices[option.device] for unit, option in chosen},
             frozenset(
-                unit.node_key for unit, option in chosen if option.is_offloaded and unit.offloaded
+                unit.key for unit, option in chosen if option.is_offloaded and unit.offloaded
             ),
         )
 
@@ -171,7 +171,7 @@ class Stages:
     def _tensors_of(
         self, flows: list[Flow], nodes: list[Node], results: set[Value]
     ) -> Iterator[_Tensor]:
-        """Light values are made again where they are read, so only their inputs travel."""
+        """Recomputable values are made again where they are read, so only their inputs travel."""
         cached, readers = set(self._cache), defaultdict[Value, list[Hashable]](list)
         for node in nodes:
             if not cached.isdisjoint(node.inputs) and _only_moves(node):
@@ -246,7 +246,7 @@ class Stages:
         for device in range(self._open) if pin is None else [self.devices.index(pin)]:
             name = self.devices[device]
             working = max(
-                self._working[n] + scratch.get((u.node_key, name), 0) for n, u in zip(span, units)
+                self._working[n] + scratch.get((u.key, name), 0) for n, u in zip(span, units)
             )
             if device == self._host:
                 yield Option(

@@ -20,7 +20,7 @@ _MOST_COPIES = 4
 
 
 class Trial(NamedTuple):
-    """What compiling a partition showed: each device's peak, and some labels' scratch bytes."""
+    """What compiling a partition showed: each device's peak, and some nodes' scratch bytes."""
 
     peaks: Mapping[str, int]
     scratch: Mapping[tuple[str, str], int]
@@ -32,7 +32,7 @@ def find_partition(
     """The last of those given to `attempt` that fits. `budgets` are for `stages.devices`."""
     scratch: dict[tuple[str, str], int] = {}
     problem = stages.problem(scratch)
-    #: By how much each device's need has been found to pass the problem's figure.
+    #: By how much each device's peak has been found to pass the problem's figure.
     errors = [0] * len(budgets)
     best, to_beat = None, float("inf")
     for number in range(_MOST_TRIALS):

@@ -2,8 +2,8 @@
 
 1. `pins` fixes what a pattern names. A node goes with a pinned weight that it reads.
 2. Small tensors that the host needs, and can compute by itself, are fixed there.
-3. All else starts on the main device, and `min_cut` moves it wherever that saves copies: any of it to
-   a device that a pin names, and otherwise only small tensors, to the host.
+3. All else starts on the main device, and `min_cut` moves it wherever that saves copies: any of it
+   to a device that a pin names, and otherwise only small tensors, to the host.
 
 For a model that does not fit, a partition takes the place of step 3; see `engine.passes.overflow`.
 

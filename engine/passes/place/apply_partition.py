@@ -63,7 +63,7 @@ def recomputable_values(
 def apply_partition(
     module: Module, partition: Partition, devices: Sequence[str], fixed: Mapping[Hashable, int]
 ) -> tuple[Module, dict[Hashable, int]]:
-    """The module with its recomputable nodes repeated, and the device of each node and parameter."""
+    """The module with recomputable nodes repeated, and the device of each node and parameter."""
     nodes = computing_nodes(module)
     keys, recomputable = node_keys(nodes), recomputable_values(module, nodes)
     places: dict[Node, list[int]] = {}

@@ -1,4 +1,4 @@
-"""Matches the patterns of the `placement` setting against the names of inputs, weights and nodes."""
+"""Matches the `placement` setting's patterns against the names of inputs, weights and nodes."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence

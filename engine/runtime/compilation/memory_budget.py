@@ -96,7 +96,7 @@ class MemoryBudget:
     def search(
         self, module: Module, lower: Callable[[Partition | None], Code], undivided: Code | None
     ) -> Code:
-        """Settles on a partition, or on none. `undivided` is the code for none, if that is at hand."""
+        """Settles on a partition, or on none. `undivided` is the code for none, if at hand."""
         from engine.passes.overflow.stages import Stages
         from engine.passes.overflow.trials import Trial, find_partition
 
@@ -118,13 +118,13 @@ class MemoryBudget:
             if self._fits(estimates):
                 latest[:] = [(code, estimates)]
             scratch = {
-                (node_key, code.devices[placed.device]): nbytes
+                (key, code.devices[placed.device]): nbytes
                 for placed in code.segments
                 for launch in placed.segment.launches
                 if launch.scratch is not None
                 and (nbytes := sizes.of(placed.segment.temps[launch.scratch.index]))
                 for name in launch.nodes
-                for node_key in name.split(" + ")
+                for key in name.split(" + ")
             }
             return Trial({name: estimate.peak for name, estimate in estimates.items()}, scratch)
 
@@ -133,7 +133,7 @@ class MemoryBudget:
             self._settle(found, latest[0][1])
             return latest[0][0]
         if config.overflow == ("auto",) and not config.max_shapes and undivided is not None:
-            self._settle(None, {})  # Nobody asked for these sizes, and smaller profile may fit.
+            self._settle(None, {})  # Nobody asked for these sizes, and smaller calls may fit.
             return undivided
         predicted = problem.outcome([options[0] for options in problem.stages]).nbytes[0]
         nbytes = self.estimate(undivided)[config.device].peak if undivided else predicted

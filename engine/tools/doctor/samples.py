@@ -23,7 +23,7 @@ class Sample(NamedTuple):
     is_stream: bool = False
 
 
-class KernelFamily(NamedTuple):
+class Family(NamedTuple):
     make: Callable[[], Sample]
     precision: str = "fp32"
 
@@ -130,19 +130,16 @@ def _model(inputs: str, outputs: str, nodes: str, weights: Mapping[str, Array]) 
 _layer = partial(_product, partial(dense, epilogue=True))
 
 FAMILIES = {
-    "maps and gathers": KernelFamily(_maps),
-    "folds of rows": KernelFamily(_rows),
-    "folds and scans of a whole tensor": KernelFamily(_long_rows),
-    "TopK and scatter": KernelFamily(_ordering),
-    "a loop": KernelFamily(_loop),
-    **{
-        f"products in {name}": KernelFamily(_layer, name)
-        for name in ("fp32", "tf32", "fp16", "bf16")
-    },
-    "products of bytes": KernelFamily(partial(_product, of_bytes)),
-    "products with int4 weights in fp32": KernelFamily(partial(_product, of_nibbles)),
-    "products with int4 weights in fp16": KernelFamily(partial(_product, of_nibbles), "fp16"),
-    **{f"convolutions in {name}": KernelFamily(_convolutions, name) for name in ("fp32", "fp16")},
-    **{f"attention in {name}": KernelFamily(_attention, name) for name in ("fp32", "fp16")},
-    "a stream": KernelFamily(_stream),
+    "maps and gathers": Family(_maps),
+    "folds of rows": Family(_rows),
+    "folds and scans of a whole tensor": Family(_long_rows),
+    "TopK and scatter": Family(_ordering),
+    "a loop": Family(_loop),
+    **{f"products in {name}": Family(_layer, name) for name in ("fp32", "tf32", "fp16", "bf16")},
+    "products of bytes": Family(partial(_product, of_bytes)),
+    "products with int4 weights in fp32": Family(partial(_product, of_nibbles)),
+    "products with int4 weights in fp16": Family(partial(_product, of_nibbles), "fp16"),
+    **{f"convolutions in {name}": Family(_convolutions, name) for name in ("fp32", "fp16")},
+    **{f"attention in {name}": Family(_attention, name) for name in ("fp32", "fp16")},
+    "a stream": Family(_stream),
 }

@@ -1,4 +1,4 @@
-"""Predicts the memory that code estimates on each device, by following its bytecode with sizes alone.
+"""Predicts the memory that code needs on each device, by following its bytecode with sizes alone.
 
 It takes the greater of two branches, one trip of a loop, and one level of a recursion.
 """
@@ -86,7 +86,7 @@ Registers = dict[int, frozenset[_Allocation]]
 
 
 class _Simulation:
-    """One call. `first` is each device's peak with no graphs, and `beside_graphs` its peak beside them."""
+    """One call. Each device's peak is `first` with no CUDA graphs, and then `beside_graphs`."""
 
     def __init__(
         self, code: Code, targets: Sequence[Target], function: FunctionCode, call: CallShapes

@@ -27,7 +27,7 @@ class LoopsGenerator(Generator):
         parts = list(walk(*values))
         loops = [part for part in parts if part.op in ("fold", "iterate")]
         rows = body.rows
-        # Tasks take whole rows if rows have reductions: a row may be overwritten once they are done.
+        # Tasks take whole rows if rows have reductions, after which a row may be overwritten.
         by_rows = rows < len(body.counters) and any(loop.op == "fold" for loop in loops)
         candidates = body.counters[rows:] if by_rows else body.counters
         lane = self._lane = cost_model.lane_of_stores(body.stores, candidates, machine.lanes)
