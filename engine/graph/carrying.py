@@ -29,7 +29,7 @@ NO_ROOM = Site("capacity", "stream")
 NOT_BACKED_UP = "it would overwrite positions of the cache that are not backed up"
 _LEAST_CAPACITY = 32
 #: How exporters name a decoder's cache, as output and input.
-_DEFAULT_PATTERNS = {"present.*": "past_key_values.*", "present_*": "past_*"}
+_KV_CACHE = {"present.*": "past_key_values.*", "present_*": "past_*"}
 
 
 class Carrying(NamedTuple):
@@ -51,11 +51,7 @@ def pair(signature: Signature, carry: Mapping[str, str] | None) -> dict[str, str
     """The input of each carried output, with every `*` filled in."""
     inputs = {port.name: port for port in signature.inputs}
     if carry is None:
-        found = {
-            o: i
-            for patterns in _DEFAULT_PATTERNS.items()
-            for o, i in _matches(signature, *patterns)
-        }
+        found = {o: i for names in _KV_CACHE.items() for o, i in _matches(signature, *names)}
         pairs = {output: name for output, name in found.items() if name in inputs}
         if not pairs:
             raise ConfigError(

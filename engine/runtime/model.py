@@ -34,7 +34,7 @@ class Model:
             function.name: function for function in executable.description.functions
         }
         self._binding = Binding(executable)
-        self._default_kind = CallKind(interpreted=self.config.executor == "interpreter")
+        self._kind = CallKind(interpreted=self.config.executor == "interpreter")
         self._steppers: dict[Carrying, Stepper] = {}
         #: The variant of "main" that served the last plain call, and the names of its inputs.
         self._last_invoke: Invoke | None = None
@@ -114,7 +114,7 @@ class Model:
         """
         signature = self.signature(function)
         prepared = prepare(signature, feed)
-        kind = kind_of(signature, prepared, self._default_kind._replace(split=hooks is not None))
+        kind = kind_of(signature, prepared, self._kind._replace(split=hooks is not None))
         if to_host is None:
             to_host = not any(isinstance(value, Tensor) for value in prepared.values())
         if timeout is not None:
@@ -167,20 +167,15 @@ class Model:
         pairs = tuple(pair(signature, carry).items())
         carrying = Carrying(pairs, tuple((last or {}).items()), chosen, is_atomic)
         if carrying not in self._steppers:
-            stepper = Stepper(
-                self.executable, self._binding, self._default_kind, signature, carrying
-            )
+            stepper = Stepper(self.executable, self._binding, self._kind, signature, carrying)
             self._steppers.setdefault(carrying, stepper)
         return Stream(self._steppers[carrying])
 
     def _with_outputs(self, positions: tuple[int, ...]) -> "Model":
         """One that computes only these outputs. It shares this model's memory."""
         narrowed = object.__new__(Model)
-        vars(narrowed).update(
-            vars(self),
-            _default_kind=self._default_kind._replace(wanted=positions),
-            _last_invoke=None,
-        )
+        vars(narrowed).update(vars(self), _kind=self._kind._replace(wanted=positions))
+        narrowed._last_invoke = None
         return narrowed
 
     def memory_stats(self) -> dict[str, Stats]:
@@ -201,8 +196,8 @@ class Model:
 
     def _open(self) -> Runner | None:
         """Gets the default variant ready, so that a bad model or setting fails at load."""
-        if not self._default_kind.interpreted:
+        if not self._kind.interpreted:
             self._binding.context(self.device)
-        variant = self.executable.compiler.first(self._default_kind)
+        variant = self.executable.compiler.first(self._kind)
         is_for_streams = self.executable.compiler.budget.purpose is not None
         return self._binding.runner(variant) if variant and not is_for_streams else None

@@ -52,7 +52,7 @@ class _Unit:
     rows: Value | None = None
     gpu_seconds: float = 0.0
     host_seconds: float = 0.0
-    #: What it holds, each with whether that can be offloaded; and the bytes that a call would fetch.
+    #: What it holds, each with whether that can be offloaded; and the bytes that a call fetches.
     held: dict[Resident, bool] = field(default_factory=dict)
     offloaded: int = 0
 

@@ -107,7 +107,7 @@ class Stepper:
         self._is_plain = all(map(is_plain, self.signature.inputs))
         self._has_ranks = all(port.shape is not None for port in signature.inputs)
         self._forms: WeakKeyDictionary[Variant, _StepLayout] = WeakKeyDictionary()
-        if self._has_ranks and (variant := executable.compiler.first(self._kind, is_late=True)):
+        if self._has_ranks and (variant := executable.compiler.first(self._kind, after_load=True)):
             self._form(variant)
 
     def step(self, cell: list[State], feed: Mapping[str, Any], poll: Poll | None) -> list[Any]:

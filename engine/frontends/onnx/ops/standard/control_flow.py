@@ -44,7 +44,7 @@ def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> li
                 not _waits_for_a_run(error)
                 or errors
                 or len(state.scopes) == depth
-                or state.scopes[-1] in (state.probe or ())
+                or state.scopes[-1] in (state.sample_frames or ())
             ):
                 raise
             errors.append(error)
