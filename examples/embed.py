@@ -3,8 +3,8 @@
 import time
 
 import numpy as np
+import tokenizers
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer
 
 import engine
 
@@ -18,8 +18,12 @@ SENTENCES = [
 
 
 def tokenize(sentences: list[str]) -> dict[str, np.ndarray]:
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPO, "tokenizer.json")).compile()
-    encodings = tokenizer.encode_batch(sentences, padding=Padding())
+    tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(REPO, "tokenizer.json"))
+    if tokenizers.__version__.startswith("0."):  # transformers insists on this version.
+        tokenizer.enable_padding()
+        encodings = tokenizer.encode_batch(sentences)
+    else:
+        encodings = tokenizer.compile().encode_batch(sentences, padding=tokenizers.Padding())
     return {
         "input_ids": np.array([each.ids for each in encodings], np.int64),
         "attention_mask": np.array([each.attention_mask for each in encodings], np.int64),

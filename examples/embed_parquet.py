@@ -1,12 +1,13 @@
 """Embeds the "text" column of a Parquet file on Ray, with MiniLM in each worker."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import ray
+import tokenizers
 from huggingface_hub import snapshot_download
-from tokenizers import Padding, Tokenizer, Truncation
 
 from engine.ray import Predictor
 
@@ -20,12 +21,18 @@ class Embedder(Predictor):
         is_local = Path(model).is_dir()
         folder = model if is_local else snapshot_download(model, allow_patterns=[TOKENIZER, MODEL])
         super().__init__(Path(folder, MODEL), outputs=["last_hidden_state"])
-        self.tokenizer = Tokenizer.from_file(str(Path(folder, TOKENIZER))).compile()
+        tokenizer = tokenizers.Tokenizer.from_file(str(Path(folder, TOKENIZER)))
+        if tokenizers.__version__.startswith("0."):  # transformers insists on this version.
+            tokenizer.enable_padding()
+            tokenizer.enable_truncation(256)
+            self.encode = tokenizer.encode_batch
+        else:
+            options = {"padding": tokenizers.Padding(), "truncation": tokenizers.Truncation(256)}
+            self.encode = partial(tokenizer.compile().encode_batch, **options)
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         texts = [text if isinstance(text, str) else "" for text in batch["text"]]
-        options = {"padding": Padding(), "truncation": Truncation(256)}
-        encodings = self.tokenizer.encode_batch(texts, **options)
+        encodings = self.encode(texts)
         tokens = {
             "input_ids": np.array([each.ids for each in encodings]),
             "attention_mask": np.array([each.attention_mask for each in encodings]),
