@@ -4,14 +4,26 @@ import ctypes
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
 
-from devices.cpu.machine import host_features
+from devices.cpu import jit
+from devices.cpu.codegen.builder import (
+    FLOAT,
+    INT32,
+    POINTER,
+    VOID,
+    Procedure,
+    Variable,
+    module_text,
+)
+from devices.cpu.codegen.maths import fma
+from devices.cpu.machine import host
 from devices.device import Ceiling
+from devices.system.locks import COMPILE_LOCK
 
 #: Enough independent sums to keep two multiply-add units with a latency of five cycles busy.
 _CHAINS = 12
@@ -20,97 +32,74 @@ _TRIPS, _ROUNDS = 1_000_000, 15
 _STREAMED_BYTES = 1 << 29
 
 
-@dataclass(frozen=True)
-class _Instruction:
-    """A multiply-add of vectors with 32-bit lanes. `step` makes %bN of %aN and %x, for sum N."""
+class _Instruction(NamedTuple):
+    """A multiply-add of vectors with 32-bit lanes, which adds products of $2 to the sum $0."""
 
     arithmetic: str
+    feature: str
     lanes: int
-    element: str
     products_per_lane: int
-    step: str
+    #: With none, it is LLVM's own multiply-add.
+    assembly: str = ""
+
+
+_BY_PAIRS = "vpmaddubsw $2, $2, {0}; vpmaddwd $2, {0}, {0}; vpaddd {0}, $0, $0"
+_INSTRUCTIONS = (
+    *(_Instruction("fp32", "", lanes, 1) for lanes in (4, 8, 16)),
+    _Instruction("int8", "avx2", 8, 4, _BY_PAIRS.format("%ymm15")),
+    _Instruction("int8", "avx512bw", 16, 4, _BY_PAIRS.format("%zmm15")),
+    _Instruction("int8", "avxvnni", 8, 4, "{vex} vpdpbusd $2, $2, $0"),
+    _Instruction("int8", "avx512vnni", 16, 4, "vpdpbusd $2, $2, $0"),
+    _Instruction("bf16", "avx512bf16", 16, 2, "vdpbf16ps $2, $2, $0"),
+    _Instruction("int8", "dotprod", 4, 4, "sdot $0.4s, $2.16b, $2.16b"),
+    _Instruction("int8", "i8mm", 4, 8, "smmla $0.4s, $2.16b, $2.16b"),
+    _Instruction("bf16", "bf16", 4, 2, "bfdot $0.4s, $2.8h, $2.8h"),
+)
 
 
 @cache
 def measure(threads: int) -> Ceiling:
     rates = dict.fromkeys(("fp32", "bf16", "int8"), 0.0)
-    for each in _instructions():
-        rates[each.arithmetic] = max(rates[each.arithmetic], _rate(each, threads))
+    for each in _INSTRUCTIONS:
+        if not each.feature or each.feature in host().features:
+            rates[each.arithmetic] = max(rates[each.arithmetic], _rate(each, threads))
     # Narrow numbers can always be multiplied as float32.
     rates = {arithmetic: max(rate, rates["fp32"]) for arithmetic, rate in rates.items()}
     parts = np.array_split(np.ones(_STREAMED_BYTES // 4, np.float32), threads)
     return Ceiling(rates, _STREAMED_BYTES / _fastest(lambda n: parts[n].max(), threads, 5))
 
 
-def _instructions() -> list[_Instruction]:
-    """Those that this processor has."""
-    has, found = host_features(), []
-    for lanes in (4, 8, 16):
-        f32 = f"<{lanes} x float>"
-        step = f"%bN = call {f32} @llvm.fmuladd.v{lanes}f32({f32} %x, {f32} %x, {f32} %aN)"
-        found.append(_Instruction("fp32", lanes, "float", 1, step))
-
-    def assembly(arithmetic: str, lanes: int, products_per_lane: int, text: str) -> None:
-        i32 = f"<{lanes} x i32>"
-        registers = "=w,0,w" if has.get("neon") else "=x,0,x,~{xmm15}"
-        step = f'%bN = call {i32} asm "{text}", "{registers}"({i32} %aN, {i32} %x)'
-        found.append(_Instruction(arithmetic, lanes, "i32", products_per_lane, step))
-
-    for feature, lanes, spare in ("avx2", 8, "%ymm15"), ("avx512bw", 16, "%zmm15"):
-        if has.get(feature):
-            pairs = f"vpmaddubsw $2, $2, {spare}; vpmaddwd $2, {spare}, {spare}"
-            assembly("int8", lanes, 4, f"{pairs}; vpaddd {spare}, $0, $0")
-    if has.get("avxvnni"):
-        assembly("int8", 8, 4, "{vex} vpdpbusd $2, $2, $0")
-    if has.get("avx512vnni"):
-        assembly("int8", 16, 4, "vpdpbusd $2, $2, $0")
-    if has.get("avx512bf16"):
-        assembly("bf16", 16, 2, "vdpbf16ps $2, $2, $0")
-    if has.get("dotprod"):
-        assembly("int8", 4, 4, "sdot $0.4s, $2.16b, $2.16b")
-    if has.get("i8mm"):
-        assembly("int8", 4, 8, "smmla $0.4s, $2.16b, $2.16b")
-    if has.get("bf16"):
-        assembly("bf16", 4, 2, "bfdot $0.4s, $2.8h, $2.8h")
-    return found
+def _spinning(instruction: _Instruction) -> str:
+    """The IR of a loop that does nothing but multiply and add in registers."""
+    fn = Procedure("spin", host().features, POINTER)
+    (data,), element = fn.parameters, INT32 if instruction.assembly else FLOAT
+    vector = element.by(instruction.lanes)
+    x, *starts = (
+        fn.effect(vector, f"load volatile {vector}, {data}, align 4") for _ in range(_CHAINS + 1)
+    )
+    sums = list(map(Variable, starts))
+    registers = "=w,0,w" if "neon" in fn.features else "=x,0,x,~{xmm15}"
+    call = f'call {vector} asm "{instruction.assembly}", "{registers}"'
+    for _ in fn.range(0, _TRIPS):
+        for total in sums:
+            old = total.get()
+            new = fn.effect(vector, f"{call}({old}, {x})") if element == INT32 else fma(x, x, old)
+            total.set(new)
+    for total in sums:
+        fn.effect(VOID, f"store volatile {total.get()}, {data}, align 4")
+    return module_text([fn])
 
 
 def _rate(instruction: _Instruction, threads: int) -> float:
-    """The operations a second of a loop that does nothing but multiply and add in registers."""
-    lanes, chains = instruction.lanes, range(_CHAINS)
-    vector = f"<{lanes} x {instruction.element}>"
-    lines = [
-        f"declare {vector} @llvm.fmuladd.v{lanes}f32({vector}, {vector}, {vector})"
-        * (instruction.element == "float"),
-        f'define void @spin(ptr %data) "min-legal-vector-width"="{32 * lanes}" {{',
-        "entry:",
-        f"%x = load volatile {vector}, ptr %data, align 4",
-        *(f"%s{n} = load volatile {vector}, ptr %data, align 4" for n in chains),
-        "br label %loop",
-        "loop:",
-        "%trip = phi i64 [0, %entry], [%next, %loop]",
-        *(f"%a{n} = phi {vector} [%s{n}, %entry], [%b{n}, %loop]" for n in chains),
-        *(instruction.step.replace("N", str(n)) for n in chains),
-        "%next = add i64 %trip, 1",
-        f"%done = icmp eq i64 %next, {_TRIPS}",
-        "br i1 %done, label %exit, label %loop",
-        "exit:",
-        *(f"store volatile {vector} %b{n}, ptr %data, align 4" for n in chains),
-        "ret void }",
-    ]
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    llvm.initialize_native_asmparser()
-    features = host_features().flatten()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        llvm.get_host_cpu_name(), features
-    )
-    with llvm.create_mcjit_compiler(llvm.parse_assembly("\n".join(lines)), machine) as compiled:
-        compiled.finalize_object()
-        spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.get_function_address("spin"))
-        data = np.zeros((threads, 64), np.float32)
-        seconds = _fastest(lambda thread: spin(data[thread].ctypes.data), threads)
-    return 2 * lanes * instruction.products_per_lane * _CHAINS * _TRIPS * threads / seconds
+    """In operations a second."""
+    with COMPILE_LOCK:
+        llvm.initialize_native_asmparser()
+        library = jit.Library([jit.object_code(_spinning(instruction), host())])
+    spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("spin"))
+    data = np.zeros((threads, 64), np.float32)
+    seconds = _fastest(lambda thread: spin(data[thread].ctypes.data), threads)
+    products = instruction.lanes * instruction.products_per_lane * _CHAINS * _TRIPS
+    return 2 * products * threads / seconds
 
 
 def _fastest(work: Callable[[int], object], threads: int, rounds: int = _ROUNDS) -> float:
