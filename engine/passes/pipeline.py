@@ -8,7 +8,7 @@ from engine.graph.nodes import Module
 from engine.passes.attention import expand_softmax, find_attention
 from engine.passes.dead_code import remove_dead, share_repeats
 from engine.passes.editing import each_block, each_function, each_node
-from engine.passes.fusion import Fuser
+from engine.passes.fusion import fuse_block
 from engine.passes.hoist_checks import hoist_checks
 from engine.passes.schedule import group_by_device
 from engine.passes.split_reductions import split_reduction
@@ -55,4 +55,4 @@ def fuse(module: Module, targets: Sequence[Target]) -> Module:
     packer = WeightPacker(targets, module)
     for run in (packer.pack, unfold_formats, packer.tie, group_by_device):
         module = each_block(run)(module)
-    return each_function(Fuser(targets).block)(module)
+    return each_function(partial(fuse_block, targets=targets))(module)

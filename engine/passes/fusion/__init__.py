@@ -21,34 +21,32 @@ from engine.passes.editing import with_blocks
 from engine.passes.fusion.epilogues import attach_epilogues
 from engine.passes.fusion.half_storage import store_halves
 from engine.passes.fusion.inlining import draft_kernels
-from engine.passes.fusion.launches import Launcher
+from engine.passes.fusion.launches import launch_nodes
 from engine.passes.fusion.layouts import Region
 from engine.passes.hoist_checks import with_equality
 
 
-class Fuser:
-    def __init__(self, targets: Sequence[Target]) -> None:
-        self._targets = targets
-        self._launchers = [Launcher(target, device) for device, target in enumerate(targets)]
-
-    def block(self, block: Block, equalities: Equalities | None = None) -> Block:
-        equalities = equalities or Equalities()
-        uses = Counter([*block.results, *(value for node in block.nodes for value in node.uses())])
-        nodes: list[Node] = []
-        for device, group in groupby(block.nodes, lambda n: n.device if _fuses(n) else None):
-            if device is None:
-                for node in group:
-                    nodes.append(with_blocks(node, partial(self.block, equalities=equalities)))
-                    equalities = with_equality(equalities, node)
-                continue
-            run = list(group)
-            inside = Counter(value for node in run for value in node.inputs)
-            escaping = [node.output for node in run if uses[node.output] > inside[node.output]]
-            region = Region(run, escaping, equalities)
-            drafts = attach_epilogues(draft_kernels(region), region)
-            store_halves(drafts, region, self._targets[device])
-            nodes += self._launchers[device].nodes(drafts, region)
-        return replace(block, nodes=tuple(nodes))
+def fuse_block(
+    block: Block, targets: Sequence[Target], equalities: Equalities | None = None
+) -> Block:
+    equalities = equalities or Equalities()
+    uses = Counter([*block.results, *(value for node in block.nodes for value in node.uses())])
+    nodes: list[Node] = []
+    for device, group in groupby(block.nodes, lambda n: n.device if _fuses(n) else None):
+        if device is None:
+            for node in group:
+                fuse = partial(fuse_block, targets=targets, equalities=equalities)
+                nodes.append(with_blocks(node, fuse))
+                equalities = with_equality(equalities, node)
+            continue
+        run = list(group)
+        inside = Counter(value for node in run for value in node.inputs)
+        escaping = [node.output for node in run if uses[node.output] > inside[node.output]]
+        region = Region(run, escaping, equalities)
+        drafts = attach_epilogues(draft_kernels(region), region)
+        store_halves(drafts, region, targets[device])
+        nodes += launch_nodes(drafts, region, targets[device])
+    return replace(block, nodes=tuple(nodes))
 
 
 def _fuses(node: Node) -> bool:

@@ -36,46 +36,43 @@ from engine.passes.fusion.layouts import Item, Region
 _FEW_TERMS = 8
 
 
-class Launcher:
-    def __init__(self, target: Target, device: int) -> None:
-        self._target, self._device = target, device
+def launch_nodes(drafts: list[Draft], region: Region, target: Target) -> list[Node]:
+    """The launches, and then each escaping value that is not their output as an alias."""
+    buffers = {item: item.value for item in region.items if item.op is None}
+    aliases = []
+    for value, item in region.escapes.items():
+        if buffers.setdefault(item, value) is not value:
+            aliases.append(
+                Node(Reshape(), (buffers[item],), (value,), item.site, (), region.device)
+            )
+    return [*(_launch(draft, region, buffers, target) for draft in drafts), *aliases]
 
-    def nodes(self, drafts: list[Draft], region: Region) -> list[Node]:
-        """The launches, and then each escaping value that is not their output as an alias."""
-        buffers = {item: item.value for item in region.items if item.op is None}
-        aliases = []
-        for value, item in region.escapes.items():
-            if buffers.setdefault(item, value) is not value:
-                aliases.append(
-                    Node(Reshape(), (buffers[item],), (value,), item.site, (), self._device)
-                )
-        return [*(self._launch(draft, region, buffers) for draft in drafts), *aliases]
 
-    def _launch(self, draft: Draft, region: Region, buffers: dict[Item, Value]) -> Node:
-        body = canonicalise_loops(draft.body) if isinstance(draft.body, Loops) else draft.body
-        read = [region.items[slot] for slot in loaded_slots(body)]
-        written = [region.items[slot] for slot in stored_slots(body)]
-        for item in written:
-            shape = tuple(item.shape[axis] for axis in item.order)
-            buffers.setdefault(item, Value(TensorType(item.value.dtype, shape), item.value.name))
-        inputs = [buffers[item] for item in read]
-        is_wide = any(len(terms(dim)) > _FEW_TERMS for x in (*read, *written) for dim in x.shape)
-        kind = _WideCanonical if is_wide else _Canonical
-        canonical = kind({item.number: n for n, item in enumerate([*read, *written])})
-        made = canonical.kernel(body, [item.value for item in (*read, *written)], self._target)
-        updates = isinstance(body, kernel.Scatter)
-        if updates:
-            inputs.append(buffers[region.items[draft.item.operands[0].slot]])
-        op = Launch(
-            made,
-            tuple(canonical.sizes),
-            tuple(canonical.faults),
-            updates,
-            _in_place(body, read, written),
-            tuple(filter(None, draft.nodes)),
-        )
-        outputs = tuple(buffers[item] for item in written)
-        return Node(op, tuple(inputs), outputs, draft.item.site, (), self._device)
+def _launch(draft: Draft, region: Region, buffers: dict[Item, Value], target: Target) -> Node:
+    body = canonicalise_loops(draft.body) if isinstance(draft.body, Loops) else draft.body
+    read = [region.items[slot] for slot in loaded_slots(body)]
+    written = [region.items[slot] for slot in stored_slots(body)]
+    for item in written:
+        shape = tuple(item.shape[axis] for axis in item.order)
+        buffers.setdefault(item, Value(TensorType(item.value.dtype, shape), item.value.name))
+    inputs = [buffers[item] for item in read]
+    is_wide = any(len(terms(dim)) > _FEW_TERMS for x in (*read, *written) for dim in x.shape)
+    kind = _WideCanonical if is_wide else _Canonical
+    canonical = kind({item.number: n for n, item in enumerate([*read, *written])})
+    made = canonical.kernel(body, [item.value for item in (*read, *written)], target)
+    updates = isinstance(body, kernel.Scatter)
+    if updates:
+        inputs.append(buffers[region.items[draft.item.operands[0].slot]])
+    op = Launch(
+        made,
+        tuple(canonical.sizes),
+        tuple(canonical.faults),
+        updates,
+        _in_place(body, read, written),
+        tuple(filter(None, draft.nodes)),
+    )
+    outputs = tuple(buffers[item] for item in written)
+    return Node(op, tuple(inputs), outputs, draft.item.site, (), region.device)
 
 
 def _in_place(body: Body, read: list[Item], written: list[Item]) -> tuple[tuple[int, int], ...]:

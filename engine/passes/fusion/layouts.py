@@ -78,11 +78,12 @@ class Item:
 
 
 class Region:
-    """A run of computing nodes. Values that come in or escape are dense and row-major."""
+    """A run of computing nodes on one device. What comes in or escapes is dense and row-major."""
 
     def __init__(
         self, nodes: list[Node], escaping: list[Value], equalities: Mapping[Sym, Dim]
     ) -> None:
+        self.device = nodes[0].device
         self.items: list[Item] = []
         self._rewriter = Rewriter(equalities)
         self._by_value: dict[Value, Item] = {}
