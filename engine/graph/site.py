@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from devices.kernel.symbolic import Dim, Sym, substitute
@@ -32,3 +32,8 @@ class Site:
             for name, t in self.inputs
         )
         return f"{self}: {cause}" + (f"\n{inputs[1:]}" if inputs else "")
+
+
+def separated(nodes: Sequence[str]) -> list[str]:
+    """A pass that merges nodes joins their names with " + "."""
+    return [name for joined in nodes for name in joined.split(" + ")]

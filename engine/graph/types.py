@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from devices.kernel.dtypes import STRING, DType, name_of
-from devices.kernel.symbolic import Shape, Sym
+from devices.kernel.symbolic import Dim, Shape, Sym, product
 
 
 def dtype_text(dtype: DType) -> str:
@@ -15,6 +15,10 @@ def dtype_text(dtype: DType) -> str:
 class TensorType:
     dtype: DType
     shape: Shape
+
+    @property
+    def nbytes(self) -> Dim:
+        return product((self.dtype.itemsize, *self.shape))
 
     def __str__(self) -> str:
         return f"{dtype_text(self.dtype)}[{', '.join(map(str, self.shape))}]"

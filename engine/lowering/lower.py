@@ -18,7 +18,7 @@ from engine.graph.value import Value
 from engine.lowering.assembler import Assembler, Pools
 from engine.lowering.calls import CHECKED_ON_USE, Calls
 from engine.lowering.release import release
-from engine.lowering.segments import lower_run, nbytes_of
+from engine.lowering.segments import lower_run
 from engine.passes.hoist_checks import with_equality
 from engine.passes.place import Placement
 from engine.vm import instructions as ins
@@ -201,7 +201,7 @@ class _Lowering:
                 out.emit(ins.Own((register,), (fetch(start),), device))
             elif self.split and values[0] not in self.result_values:
                 storage, tensor = out.fresh(), values[0].tensor
-                out.emit(ins.AllocStorage(storage, (), out.sizes, nbytes_of(tensor), device, site))
+                out.emit(ins.AllocStorage(storage, (), out.sizes, tensor.nbytes, device, site))
                 out.emit(ins.View((register,), storage, out.sizes, tensor, device, site))
             else:
                 allocated[register] = values[0].tensor
@@ -353,7 +353,7 @@ class _Lowering:
 
 def _is_vast(node: Node) -> bool:
     """Whether to ask for its memory only once it runs. A segment asks for all of its at once."""
-    sizes = (nbytes_of(v.type) for v in node.outputs if isinstance(v.type, TensorType))
+    sizes = (v.type.nbytes for v in node.outputs if isinstance(v.type, TensorType))
     return any(estimate(size) > _VAST_BYTES for size in sizes)
 
 

@@ -24,6 +24,7 @@ from engine.graph.control import If, Loop
 from engine.graph.nodes import Block, Node
 from engine.graph.partition import SMALLEST_OFFLOADED
 from engine.graph.primitives import Launch
+from engine.graph.site import separated
 from engine.graph.types import TensorType
 from engine.graph.value import Value
 from engine.vm.analysis.liveness import Liveness
@@ -76,10 +77,6 @@ class Lowered:
     inputs: list[Value]
     outputs: list[tuple[Value | None, list[Value]]]
     views: list[tuple[Value, Value]]
-
-
-def nbytes_of(tensor: TensorType) -> Dim:
-    return product((tensor.dtype.itemsize, *tensor.shape))
 
 
 def lower_run(
@@ -147,10 +144,8 @@ class _Flattener:
             self.buffers.update(zip(node.outputs, outputs, strict=True))
 
     def _is_offloaded(self, node: Node, op: Launch) -> bool:
-        names = node.site.name, *node.site.name.split(" + ")  # Merged products join their names.
-        return isinstance(op.kernel.body, Product) and any(
-            name in self._offloaded for name in names
-        )
+        names = {node.site.name, *separated([node.site.name])}
+        return isinstance(op.kernel.body, Product) and not names.isdisjoint(self._offloaded)
 
     def _buffer(self, value: Value) -> Buffer:
         if value not in self.buffers:
@@ -198,11 +193,7 @@ class _Flattener:
 
 def _fetched(buffer: Buffer) -> Buffer:
     weights = buffer.source
-    if (
-        weights is None
-        or not weights.known
-        or estimate(nbytes_of(buffer.type)) < SMALLEST_OFFLOADED
-    ):
+    if weights is None or not weights.known or estimate(buffer.type.nbytes) < SMALLEST_OFFLOADED:
         return buffer
     return Buffer(buffer.type, fetched=weights)
 
@@ -298,7 +289,7 @@ def _assemble(
     refs = {buffer: Ref("operand", n) for n, buffer in enumerate((*inputs, *outputs))}
     refs |= {buffer: Ref("constant", n) for n, buffer in enumerate(constants)}
     refs |= {buffer: Ref("temp", n) for n, buffer in enumerate(temps)}
-    temp_bytes = [nbytes_of(buffer.type) for buffer in temps]
+    temp_bytes = [buffer.type.nbytes for buffer in temps]
     lifetimes = _lifetimes(steps, temps, temp_bytes)
     fetches = _fetches(temps, lifetimes, len(constants))
     for fetch in fetches:
@@ -321,7 +312,7 @@ def _assemble(
         slots = (*step.reads[: len(step.reads) - op.updates], *step.writes)
         buffers = tuple(refs[buffer] for buffer in slots)
         assembled.append(native.Launch(op.kernel, buffers, sizes, scratch, op.nodes))
-    operand_bytes = [nbytes_of(buffer.type) for buffer in (*inputs, *outputs)]
+    operand_bytes = [buffer.type.nbytes for buffer in (*inputs, *outputs)]
     sizes_used = [size for s in assembled if isinstance(s, native.Launch) for size in s.sizes]
     return Segment(
         tuple(symbols_of(*dict.fromkeys((*operand_bytes, *temp_bytes, *sizes_used)))),

@@ -13,10 +13,9 @@ from engine.graph.guards import Samples
 from engine.graph.inputs import unknown_name
 from engine.graph.nodes import Module
 from engine.graph.ports import Port
+from engine.graph.site import separated
 from engine.graph.types import TensorType, dtype_text
-from engine.lowering.segments import nbytes_of
 from engine.runtime.compilation.executable import Executable
-from engine.tools.node_names import separated
 from engine.vm.analysis.memory_estimate import KINDS
 from engine.vm.code import Code, PlacedSegment, Transfer
 
@@ -150,7 +149,7 @@ def _placement(code: Code, device: int) -> dict[str, Any]:
 
 def _transfer(code: Code, transfer: Transfer) -> dict[str, Any]:
     """Its `bytes` are a number, a formula over the model's sizes, or None."""
-    nbytes = nbytes_of(transfer.type) if isinstance(transfer.type, TensorType) else None
+    nbytes = transfer.type.nbytes if isinstance(transfer.type, TensorType) else None
     return {
         "function": transfer.function,
         "name": transfer.name,

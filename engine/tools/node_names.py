@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
-
-def separated(nodes: Sequence[str]) -> list[str]:
-    """A pass that merges nodes joins their names with " + "."""
-    return [name for joined in nodes for name in joined.split(" + ")]
+from engine.graph.site import separated
 
 
 def node_list(nodes: Sequence[str], most: int | None = None) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from devices.kernel.dtypes import on_host_only
-from devices.kernel.symbolic import estimate, product
+from devices.kernel.symbolic import estimate
 from engine.graph import control
 from engine.graph.nodes import Block, Module, Node
 from engine.graph.types import TensorType
@@ -95,7 +95,7 @@ class Traffic:
     def _made(self, value: Value, depth: int) -> Flow:
         flow = self._flow(value)
         if isinstance(value.type, TensorType) and not on_host_only(value.dtype):
-            nbytes = estimate(product(value.tensor.shape)) * value.dtype.itemsize
+            nbytes = estimate(value.type.nbytes)
             cost = (COPY + min(max(nbytes, 0), COPY >> 16)) * trips_at(depth)
             if cost > flow.cost:
                 flow.cost, flow.value, flow.trips = cost, value, trips_at(depth)

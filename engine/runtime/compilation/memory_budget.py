@@ -13,6 +13,7 @@ from engine.graph.guards import Samples
 from engine.graph.nodes import Module
 from engine.graph.partition import Partition
 from engine.graph.ports import Description, Signature
+from engine.graph.site import separated
 from engine.runtime.compilation.shape_profile import (
     GeneratorProfile,
     ShapeProfile,
@@ -123,8 +124,7 @@ class MemoryBudget:
                 for launch in placed.segment.launches
                 if launch.scratch is not None
                 and (nbytes := sizes.of(placed.segment.temps[launch.scratch.index]))
-                for name in launch.nodes
-                for key in name.split(" + ")
+                for key in separated(launch.nodes)
             }
             return Trial({name: estimate.peak for name, estimate in estimates.items()}, scratch)
 
