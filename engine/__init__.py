@@ -67,7 +67,7 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
-_HOMES = {name: "engine.errors" for name in __all__ if name.endswith("Error")} | {
+_MODULES = {name: "engine.errors" for name in __all__ if name.endswith("Error")} | {
     "Builder": "engine.frontends.builder",
     "Config": "engine.config",
     "DeviceError": "devices",
@@ -105,16 +105,16 @@ pickle_names.register()
 if not TYPE_CHECKING:  # A type checker would let any misspelt name pass through this.
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'engine' has no attribute {name!r}")
-        return getattr(importlib.import_module(_HOMES[name]), name)
+        return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def _restore(name: str, *data: Any) -> Any:
     """The one function that a pickle names, with the public name of a class. It must stay here."""
     module, _, name = f"engine.{name}".rpartition(".")
     kind = getattr(importlib.import_module(module), name)
-    return getattr(kind, "_from_plain", kind)(*data)
+    return getattr(kind, "_unpickle", kind)(*data)
 
 
 def __dir__() -> list[str]:

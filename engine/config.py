@@ -151,7 +151,7 @@ def resolve_with_origins(
 
 
 def device_name(value: object) -> str:
-    """Return a device's usual name: "GPU" and "CUDA" become "cuda:0", and "cpu:0" becomes "cpu"."""
+    """A device's canonical name: "GPU" and "CUDA" become "cuda:0", and "cpu:0" becomes "cpu"."""
     name = _text(value).lower()
     if match := re.fullmatch(r"(?:cuda|gpu)(?:\s*:\s*(\d{1,9}))?", name):
         return f"cuda:{int(match[1] or 0)}"

@@ -58,8 +58,8 @@ def register() -> None:
 
 
 def _find(module: str, name: str) -> Any:
-    for home, names in _MOVED[module].items():
+    for current, names in _MOVED[module].items():
         for old, _, new in (each.partition("=") for each in names.split()):
             if old == name:
-                return pkgutil.resolve_name(f"{home}:{new or old}")
+                return pkgutil.resolve_name(f"{current}:{new or old}")
     raise AttributeError(f"module {module!r} is only for old pickles, and has no {name!r}")

@@ -18,9 +18,9 @@ class Machine:
     features: frozenset[str]
     lanes: int  # float32 elements in a vector register
     registers: int
-    #: The dot products that tiles use: "bytes" (VNNI), "signed_bytes" (sdot), "byte_matrices"
-    #: (i8mm) and "bfloat16". Without the features, they are spelled out, so that any processor can
-    #: test those tiles.
+    #: The dot products that microkernels use: "bytes" (VNNI), "signed_bytes" (sdot),
+    #: "byte_matrices" (i8mm) and "bfloat16". Without the features, they are emulated, so that any
+    #: processor can test those microkernels.
     dots: frozenset[str] = frozenset()
 
     @property

@@ -26,7 +26,7 @@ from devices.system.host_memory import HostSource
 from devices.system.locks import COMPILE_LOCK
 from devices.system.thread_pool import ThreadPool
 
-#: Code is a kernel, or the name of a routine or of a library of tiles.
+#: Code is a kernel, or the name of a routine or of a library of microkernels.
 Code = Kernel | str
 #: Smaller tensors are plain NumPy arrays: a pool's bookkeeping would outlast a small model's run.
 SMALLEST_POOLED = 16 << 10

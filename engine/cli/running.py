@@ -91,7 +91,7 @@ def compile_ahead(
         if output is not None:
             executable.save(output, late_bound=late_bound, constants=side_file, portable=portable)
     code, device = executable.code, executable.config.device
-    if warm:  # A family's first variant is the one that was used last.
+    if warm:  # Each kind of call's first variant is the one that was used last.
         programs = (
             known[0].program for known in executable.compiler.variants.known.values() if known
         )

@@ -230,7 +230,7 @@ class InferenceSession:
         vars(self).update(state)
 
     @classmethod
-    def _from_plain(
+    def _unpickle(
         cls,
         model: Model,
         options: dict[str, Any],

@@ -113,7 +113,7 @@ class TorchModel(Model):
         return _restore, ("pytorch.TorchModel", *data)
 
     @classmethod
-    def _from_plain(cls, *data: Any) -> "TorchModel":
+    def _unpickle(cls, *data: Any) -> "TorchModel":
         origin, example, settings = data
         return cls(origin, _Split(example), Config(**settings), {}, None)
 

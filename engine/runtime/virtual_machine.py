@@ -93,7 +93,7 @@ class VirtualMachine:
         return _restore, ("VirtualMachine", self.model, self.hooks, *state)
 
     @classmethod
-    def _from_plain(cls, *data: Any) -> "VirtualMachine":
+    def _unpickle(cls, *data: Any) -> "VirtualMachine":
         vm = cls.__new__(cls)
         vm.model, vm.hooks, vm._inputs, vm._buffers, vm._results = data
         return vm

@@ -57,9 +57,9 @@ def dummy_inputs(
         raise InputError(f"the input {min(both)!r} has both a file and a --shape")
     fixed = shapes | {name: x.shape for name, x in given.items() if isinstance(x, np.ndarray)}
     for port in ports:
-        for label, size in zip(port.shape or (), fixed.get(port.name, ())):
-            if isinstance(label, str):
-                sizes.setdefault(label, size)
+        for dim, size in zip(port.shape or (), fixed.get(port.name, ())):
+            if isinstance(dim, str):
+                sizes.setdefault(dim, size)
     random = np.random.default_rng(0)
     feed = {}
     for port in ports:
@@ -76,7 +76,7 @@ def dummy_inputs(
 
 
 def _parse(rules: Sequence[str], ports: Sequence[Port]) -> tuple[dict[str, Shape], dict[str, int]]:
-    labels = {size: None for port in ports for size in port.shape or () if isinstance(size, str)}
+    dims = {size: None for port in ports for size in port.shape or () if isinstance(size, str)}
     shapes, sizes = {}, {}
     for rule in rules:
         name, equals, text = rule.rpartition("=")
@@ -86,8 +86,8 @@ def _parse(rules: Sequence[str], ports: Sequence[Port]) -> tuple[dict[str, Shape
         name = name.strip()
         if any(port.name == name for port in ports):
             shapes[name] = tuple(map(int, words))
-        elif name not in labels:
-            known = [*ports, *(Port(label, "size") for label in labels)]
+        elif name not in dims:
+            known = [*ports, *(Port(dim, "size") for dim in dims)]
             raise InputError(f"--shape: {unknown_name('name', name, known)}")
         elif len(words) != 1:
             raise InputError(f"--shape {rule!r}: {name!r} is one size, so give one number")
@@ -100,32 +100,32 @@ def _shape_for(port: Port, sizes: dict[str, int], others: Sequence[Shape]) -> Sh
     """A named size keeps the first value that it gets, which goes into `sizes`."""
     declared = (None,) if port.shape is None else port.shape
     shape = []
-    for axis, label in enumerate(declared):
-        if isinstance(label, int):
-            shape.append(label)
-        elif label is None:
+    for axis, dim in enumerate(declared):
+        if isinstance(dim, int):
+            shape.append(dim)
+        elif dim is None:
             shape.append(_free_size(port, axis, "", others))
         else:
-            terms = [term.strip() for term in label.split("+")]
-            for term in terms if label not in sizes else ():
+            terms = [term.strip() for term in dim.split("+")]
+            for term in terms if dim not in sizes else ():
                 size = int(term) if term.isdecimal() else _free_size(port, axis, term, others)
                 sizes.setdefault(term, size)
-            shape.append(sizes[label] if label in sizes else sum(sizes[term] for term in terms))
+            shape.append(sizes[dim] if dim in sizes else sum(sizes[term] for term in terms))
     return tuple(shape)
 
 
-def _free_size(port: Port, axis: int, label: str, others: Sequence[Shape]) -> int:
-    rank, label = len(port.shape or (None,)), label.lower()
+def _free_size(port: Port, axis: int, dim: str, others: Sequence[Shape]) -> int:
+    rank, dim = len(port.shape or (None,)), dim.lower()
     # A decoder's cache starts empty, so that its mask is as long as its tokens.
-    if "past" in label or (axis > 0 and port.name.startswith("past")):
+    if "past" in dim or (axis > 0 and port.name.startswith("past")):
         return 0
     if alike := [shape for shape in others if len(shape) == rank or (shape and axis == 0)]:
         return alike[0][axis]
-    if "channel" in label or (rank == 4 and axis == 1 and not label):
+    if "channel" in dim or (rank == 4 and axis == 1 and not dim):
         return _CHANNELS
-    if axis == 0 or "batch" in label:
+    if axis == 0 or "batch" in dim:
         return 1
-    if rank == 2 and _SOUND.search(f"{port.name.lower()} {label}"):
+    if rank == 2 and _SOUND.search(f"{port.name.lower()} {dim}"):
         return _SAMPLES
     return _SIDE if rank == 4 and axis > 1 else _LENGTH
 

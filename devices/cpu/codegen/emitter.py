@@ -42,7 +42,7 @@ from devices.kernel.symbolic import (
 #: Reductions with this many trips at most are written out, so that their indexes can be hoisted.
 _MOST_UNROLLED, _DEEPEST_UNROLLED = 9, 12
 #: Vectors that a long reduction keeps under way at once, to hide the latency of its operation.
-STREAMS = 4
+UNROLL = 4
 #: A longer reduction goes in chunks, so that a sum does not lose its small terms to rounding.
 _LONGEST_CHUNK = 1 << 14
 
@@ -91,9 +91,9 @@ class Emitter:
         steps = self.fn.sequence(INT32, range(count))
         return steps < self.fn.integer(larger(smaller(remaining, count), 0)).convert("trunc", INT32)
 
-    def vectors(self, counter: Sym, start: Int, length: Int, streams: int = 1) -> Iterator[Emitter]:
-        """Loops over part of a counter: `streams` whole vectors at a time, then masked ones."""
-        wide = self.width * streams
+    def vectors(self, counter: Sym, start: Int, length: Int, unroll: int = 1) -> Iterator[Emitter]:
+        """Loops over part of a counter: `unroll` whole vectors at a time, then masked ones."""
+        wide = self.width * unroll
         whole = length // wide * wide
         for done in self.fn.range(0, whole, wide):
             yield self.along(counter, Lanes(start + done, wide))
@@ -355,15 +355,15 @@ class Emitter:
         self, reduction: Expr, lane: Sym, start: Value, first: Int, length: Int
     ) -> Value:
         """Reduces part of one counter into one vector."""
-        streams = STREAMS if estimate(lane.extent) >= STREAMS * self.width else 1
-        totals = {n * self.width: Variable(start.splat(n * self.width)) for n in (1, streams)}
-        for here in self.vectors(lane, first, length, streams):
+        unroll = UNROLL if estimate(lane.extent) >= UNROLL * self.width else 1
+        totals = {n * self.width: Variable(start.splat(n * self.width)) for n in (1, unroll)}
+        for here in self.vectors(lane, first, length, unroll):
             total = totals[here.lanes.count]
             old = total.get()
             new = here._combined(reduction, old)
             total.set(new if here.mask is None else here.mask.select(new, old))
-        run, wide = totals[self.width].get(), totals[streams * self.width].get()
-        for at in range(0, wide.type.lanes, self.width) if streams > 1 else ():
+        run, wide = totals[self.width].get(), totals[unroll * self.width].get()
+        for at in range(0, wide.type.lanes, self.width) if unroll > 1 else ():
             part = wide.shuffle(wide, range(at, at + self.width))
             run = operations.apply(reduction.attr, reduction.dtype, run, part)
         return run

@@ -82,7 +82,7 @@ class Executable:
         return _restore, ("Executable", *data, self.arch, self.compiler.device_map)
 
     @classmethod
-    def _from_plain(
+    def _unpickle(
         cls, source: Any, settings: dict[str, Any], arch: str | None, device_map: dict[str, str]
     ) -> Executable:
         config = Config(**settings)

@@ -35,7 +35,7 @@ class Runner:
     params: dict[str, dict[str, Type]]
     results: dict[str, list[tuple[str, Type]]]
     #: The device that each parameter is wanted on.
-    homes: dict[str, list[str]]
+    param_devices: dict[str, list[str]]
 
 
 class Binding:
@@ -104,10 +104,10 @@ class Binding:
         constants = [self._constant(code, constant) for constant in code.constants]
         machine = Machine(code, contexts, self._executable.config.max_call_depth, constants)
         drop_pages(constant.array for constant in code.constants if constant.device != code.host)
-        homes = {f.name: [code.devices[n] for n in f.param_devices] for f in code.functions}
+        param_devices = {f.name: [code.devices[n] for n in f.param_devices] for f in code.functions}
         is_seeded = SEEDED_KEY in code.host_functions()
         invoke = self._series.numbering(machine.invoke) if is_seeded else machine.invoke
-        return Runner(invoke, *types_of(code), homes)
+        return Runner(invoke, *types_of(code), param_devices)
 
     def _constant(self, code: Code, constant: Constant) -> AnyTensor:
         """Variants map the same bytes for equal weights, which a device then holds only once."""
@@ -123,9 +123,9 @@ class Binding:
         from engine.interpreter.executor import Interpreter
 
         _register_host_functions()
-        homes = {f.name: [HOST] * len(f.body.params) for f in module.functions}
+        param_devices = {f.name: [HOST] * len(f.body.params) for f in module.functions}
         invoke = self._series.numbering(Interpreter(module, self.to_host).invoke)
-        return Runner(invoke, *types_of(module), homes)
+        return Runner(invoke, *types_of(module), param_devices)
 
 
 def types_of(

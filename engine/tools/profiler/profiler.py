@@ -224,7 +224,7 @@ class Profiler:
         return self._model._binding.context(step.device).choice(step.kernel, step.sizes)
 
     def _moved(self, name: str, value: Any, device: str | None) -> Any:
-        """The value with its host tensors sent to `device`, or with None the others fetched."""
+        """The value with its host tensors copied to `device`, or with None the others fetched."""
 
         def move(tensor: AnyTensor) -> AnyTensor:
             source = tensor.device if isinstance(tensor, Tensor) else None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from devices.cpu.codegen import cost_model
 from devices.cpu.codegen.builder import Value, ceil_div, smaller
-from devices.cpu.codegen.emitter import STREAMS, Emitter
+from devices.cpu.codegen.emitter import UNROLL, Emitter
 from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tasks
 from devices.cpu.machine import Machine
 from devices.kernel.expr import walk
@@ -35,20 +35,20 @@ class LoopsGenerator(Generator):
         others = [counter for counter in body.counters if counter not in (lane, self._interleaved)]
         split = rows if by_rows else len(others)
         self._shared, self._inner = others[:split], others[split:]
-        self._streams = 1
+        self._unroll = 1
         if lane is not None and len(parts) <= _LONGEST_INTERLEAVED:
             reduced = any(lane in loop.vars for loop in loops)
-            self._streams = _streams(lane.extent, machine.lanes) if reduced else 1
+            self._unroll = _unroll(lane.extent, machine.lanes) if reduced else 1
         elif (
             lane is not None
             and len(parts) <= _LONGEST_PAIRED
             and any(lane in x.vars for x in loops)
         ):
-            self._streams = min(_streams(lane.extent, machine.lanes), 2)
+            self._unroll = min(_unroll(lane.extent, machine.lanes), 2)
         length = 1 if lane is None or by_rows else lane.extent
         # Short rows stay whole too, so that the length of their loop is known.
         short = isinstance(length, int) and length <= (_LONGEST_WHOLE if self._shared else 1)
-        self._piece = 0 if short else self._streams * machine.lanes
+        self._piece = 0 if short else self._unroll * machine.lanes
         self._band = 0
         if lane is not None and not loops and not short and self._interleaved is None:
             across = _transposed_counters(body, lane)
@@ -76,7 +76,7 @@ class LoopsGenerator(Generator):
             bands = row.fn.spans(start, start + size, self._band) if self._band else [(start, size)]
             for band in bands:
                 for outer in row.loops(self._inner):
-                    inner = [outer] if lane is None else outer.vectors(lane, *band, self._streams)
+                    inner = [outer] if lane is None else outer.vectors(lane, *band, self._unroll)
                     for here in inner:
                         self._store(here)
 
@@ -120,7 +120,7 @@ def _transposed_counters(body: Loops, lane: Sym) -> list[Sym]:
     return [c for offset in strided for c in body.counters if stride_of(offset, c) == 1]
 
 
-def _streams(extent: Dim, lanes: int) -> int:
-    if not isinstance(extent, int) or extent >= 4 * STREAMS * lanes:
-        return STREAMS
-    return next((n for n in (STREAMS, 2) if extent % (n * lanes) == 0), 1)
+def _unroll(extent: Dim, lanes: int) -> int:
+    if not isinstance(extent, int) or extent >= 4 * UNROLL * lanes:
+        return UNROLL
+    return next((n for n in (UNROLL, 2) if extent % (n * lanes) == 0), 1)
