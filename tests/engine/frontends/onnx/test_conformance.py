@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.loader import load_model_tests
 
 import engine.ort as ort
 from tests.engine.frontends.onnx.harness import assert_same
@@ -24,7 +24,7 @@ GPU_STRIDE = 25
 @pytest.fixture(scope="module")
 def cases():
     with warnings.catch_warnings(action="ignore"):
-        return sorted(collect_testcases(None), key=lambda case: case.name)
+        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
 
 
 def plain(value):
