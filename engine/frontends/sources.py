@@ -140,10 +140,9 @@ class ModuleSource(Source):
         return self._module
 
     def portable(self) -> Portable:
-        used = (value for f in self._module.functions for value in f.body.captures())
         weights: dict[str, Array] = {}
-        for number, value in enumerate(dict.fromkeys(used)):
-            if value.data is not None:
+        for number, value in enumerate(self._module.constants()):
+            if value.data is not None and value.recipe is None:
                 is_usable = value.name and value.name not in weights
                 weights[value.name if is_usable else f"{value.name}#{number}"] = value.data
         return Portable(self._module, weights)

@@ -1,4 +1,4 @@
-"""PyTorch modules, through its own ONNX exporter. It needs the extra `torch`."""
+"""PyTorch modules: traced to ATen, guarded, and run on the engine. It needs the extra `torch`."""
 
 from engine.pytorch.dynamo import backend
 from engine.pytorch.model import TorchModel

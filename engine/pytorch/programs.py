@@ -1,191 +1,299 @@
-"""The models that serve one module: one for each range of sizes that PyTorch traced it for."""
+"""Runs a trace: its parts on the engine, and between them what is left to PyTorch."""
 
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_unflatten
 
-from devices.cache import DiskCache
 from devices.device import Progress
+from devices.kernel.dtypes import U64
+from devices.kernel.symbolic import Sym, substitute, symbols_of
+from devices.registry import get_device
 from devices.system.locks import COMPILE_LOCK
 from engine.config import Config
-from engine.errors import EngineError, InputError, UnsupportedError
-from engine.pytorch.exporting import Graph, export
-from engine.pytorch.rehearsal import Rehearsal
-from engine.pytorch.tensors import as_array, as_tensor
-from engine.runtime.compilation.loader import open_executable
+from engine.errors import InputError, ModelError, UnsupportedError
+from engine.frontends.aten.graph import Graph, Node, Number, Tensor, mapped
+from engine.frontends.aten.importer import KEY, AtenSource, Subgraph, why_refused, why_untraceable
+from engine.pytorch.partition import partition
+from engine.pytorch.tensors import Layout, as_array, as_tensor, host_array, is_plain, overlap
+from engine.pytorch.tracing.capture import Capture, Result
+from engine.pytorch.weights import Views, Weights
+from engine.runtime.compilation.executable import Executable
 from engine.runtime.model import Model
 
-#: Exports of one module that are kept, and sets of sizes that are remembered to suit one.
-_MOST_EXPORTS, _MOST_SIZES = 16, 1024
-_USUAL_EXPORTS = 4
-_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+T = TypeVar("T")
+#: The real tensor or the integer for each of a graph's tensors.
+Values = dict[Tensor, Any]
 
-#: Calls a module with flat inputs.
-Call = Callable[[Any, Sequence[Any]], Any]
+#: Traces of one function that are kept, and calls that are remembered to suit one.
+_MOST_TRACES, _MOST_CALLS = 16, 1024
 
-
-@dataclass(frozen=True)
-class Export:
-    graph: Graph
-    model: Model
-    structure: Any
-    #: For each leaf of the result, what makes it from the next output; or else the leaf itself.
-    leaves: list[Any]
-    #: The inputs that the module writes to. Their new values are the model's last outputs.
-    written: list[int]
-
-    def feed(self, inputs: Sequence[Any]) -> dict[str, Any]:
-        arrays = [np.array(x) if type(x) is int else as_array(x) for x in inputs]
-        return dict(zip(self.model._names, arrays))
-
-    def rebuilt(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
-        """Returns what the module would have, and does to the inputs what it would have."""
-        given = iter(outputs)
-        leaves = [leaf(next(given)) if callable(leaf) else leaf for leaf in self.leaves]
-        for position, value in zip(self.written, given):
-            inputs[position].copy_(as_tensor(value))
-        return tree_unflatten(leaves, self.structure)
+log = logging.getLogger("engine.pytorch")
 
 
-class Programs:
-    """Each input is an integer, or a tensor whose sizes may change along its `open_axes`."""
+class Traces(Generic[T]):
+    """What was made of each trace of one function, by the calls that it serves."""
+
+    def __init__(self) -> None:
+        self.kept: list[tuple[Any, Capture | None, T]] = []
+        self._by_call: dict[Any, T] = {}
+
+    def find(
+        self, inputs: Sequence[Any], form: Any, trace: Callable[[], tuple[Capture | None, T]]
+    ) -> T:
+        """`form` has whatever else a trace depends on. With no capture, it serves these sizes."""
+        modes = torch.get_default_dtype(), torch._C._is_any_autocast_enabled() and _autocast()
+        call = form, modes, *map(_type_of, inputs)
+        if (found := self._by_call.get(call)) is not None:
+            return found
+        with COMPILE_LOCK:
+            kind = form, modes, *map(_kind_of, inputs)
+            fits = (
+                t for k, capture, t in self.kept if k == kind and capture and capture.holds(inputs)
+            )
+            if (found := next(fits, None)) is None:
+                capture, found = trace()
+                if len(self.kept) >= _MOST_TRACES:
+                    self._by_call = {}
+                self.kept = [(kind, capture, found), *self.kept[: _MOST_TRACES - 1]]
+            if len(self._by_call) >= _MOST_CALLS:
+                self._by_call = {}
+            self._by_call[call] = found
+        return found
+
+
+class Ports(NamedTuple):
+    """The names that a model shows. Its graph is then one part, with nothing left to PyTorch."""
+
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    weights: Sequence[str]
+
+
+class Part:
+    """Some nodes, compiled with the weights as they are now."""
 
     def __init__(
         self,
-        module: Any,
-        call: Call,
-        names: Sequence[str],
-        open_axes: Sequence[Collection[int]],
+        subgraph: Subgraph,
+        positions: Mapping[Tensor, int],
+        tensors: Sequence[Any],
+        weights: Weights,
         config: Config,
+        progress: Progress | None,
+    ) -> None:
+        constants = {name: positions[tensor] for name, tensor in subgraph.constants.items()}
+        arrays = {name: host_array(tensors[n]) for name, n in constants.items()}
+        digests = [
+            repr((weights.digests[n], tensors[n].storage_offset(), tensors[n].stride()))
+            for n in constants.values()
+        ]
+        source = AtenSource(subgraph, arrays, digests)
+        self.model, self.subgraph = Model(Executable(source, config, None, progress)), subgraph
+        self._live = {name: x for name, x in subgraph.inputs.items() if x in positions}
+        self._inputs = [item for item in subgraph.inputs.items() if item[0] not in self._live]
+        self._views = Views()
+
+    def feed(self, values: Values) -> dict[str, Any]:
+        live = [values[tensor] for tensor in self._live.values()]
+        feed = dict(zip(self._live, self._views.of(live))) if live else {}
+        for name, tensor in self._inputs:
+            feed[name] = np.array(x) if type(x := values[tensor]) is int else as_array(x)
+        if self.subgraph.is_random:
+            feed[KEY] = np.array(
+                torch.empty((), dtype=torch.int64, device="cpu").random_().item(), U64
+            )
+        return feed
+
+    def keep(self, values: Values, arrays: Sequence[Any]) -> None:
+        for tensor, array in zip(self.subgraph.outputs.values(), arrays):
+            value = as_tensor(array)
+            if tensor.dtype is not None and tensor.dtype.kind == "c":
+                value = torch.view_as_complex(value.contiguous())
+            is_there = tensor.device == "cpu" and value.is_cpu
+            values[tensor] = value if is_there else value.to(tensor.device)
+
+
+class Program:
+    """A trace with one set of weights. It is compiled again when they change."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        config: Config,
+        ports: Ports | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self._whole, self._names, self._open_axes = _Whole(module, call), names, open_axes
-        self._config, self._progress = config, progress
-        self._exports: list[Export] = []
-        self._by_sizes: dict[tuple[Any, ...], Export] = {}
+        self.capture, self._config, self._ports, self._progress = capture, config, ports, progress
+        results = [leaf for leaf in capture.leaves if isinstance(leaf, Result)]
+        wanted = [result.base for result in results] if ports is None else ports.outputs.values()
+        sized = (s for result in results for view in result.views for s in view.symbols())
+        self._wanted = dict.fromkeys(
+            [*wanted, *capture.writes.values(), *(capture.graph.origins[s].tensor for s in sized)]
+        )
+        self.nodes = capture.graph.needed_for(self._wanted)
+        #: Why each node is left to PyTorch.
+        self.left = {node: why for node in self.nodes if (why := why_refused(node))}
+        self._placed = replace(config, device=get_device(config.device).name)
+        self._changes: Counter[int] = Counter()
+        #: Each step, with the tensors that nothing needs after it.
+        self._compiled: tuple[Weights, list[tuple[Part | Node, list[Tensor]]]] | None = None
 
-    def export_for(self, inputs: Sequence[Any]) -> Export:
-        """The inputs have the dtypes and the ranks of the first ones."""
-        sizes = tuple([x if type(x) is int else x.shape for x in inputs])
-        if (found := self._by_sizes.get(sizes)) is not None:
-            return found
-        with COMPILE_LOCK:
-            found = next((each for each in self._exports if each.graph.holds(inputs)), None)
-            if found is None or len(self._by_sizes) >= _MOST_SIZES:
-                self._by_sizes = {}
-            if found is None:
-                with torch.inference_mode(False):
-                    found = self._export(inputs)
-                if len(self._exports) == _USUAL_EXPORTS:
-                    warnings.warn(
-                        "PyTorch exports this module again and again, as its Python depends on "
-                        f"sizes (len(x) does; x.shape[0] need not). The sizes are now {sizes}",
-                        stacklevel=2,
-                    )
-                self._exports = [found, *self._exports[: _MOST_EXPORTS - 1]]
-            self._by_sizes[sizes] = found
-        return found
+    def steps(self, weights: Sequence[Any]) -> list[tuple[Part | Node, list[Tensor]]]:
+        compiled = self._compiled
+        if compiled is None or compiled[0].have_changed(weights):
+            with COMPILE_LOCK:
+                latest = self._compiled  # Another thread may have compiled it meanwhile.
+                if latest is compiled or latest is None or latest[0].have_changed(weights):
+                    latest = self._compiled = self._compile(weights)
+                compiled = latest
+        return compiled[1]
 
-    def _export(self, inputs: Sequence[Any]) -> Export:
-        rehearsal = self._rehearse(inputs)
-        paths, structure = list(named_leaves(rehearsal.result)), tree_flatten(rehearsal.result)[1]
-        leaves = [_maker(path, leaf) for path, leaf in paths]
-        written = sorted(rehearsal.written)
-        dtypes = {n: _NUMBERS.get(type(x)) for n, (_, x) in enumerate(paths) if callable(leaves[n])}
-        flat = _Flat(self._whole, dtypes, written)
-        cache = DiskCache(self._config.cache_dir, self._config.cache_limit)
-        axes = list(map(sorted, self._open_axes))
-        graph = Graph.cached(cache, f"{rehearsal.digest} {axes}")
-        if graph is None or not graph.holds(inputs):
-            graph = export(flat, _copies(inputs), self._open_axes)
-            # Libraries do some things only once in a process, so a later rehearsal may differ.
-            for digest in {rehearsal.digest, self._rehearse(inputs).digest}:
-                graph.keep(cache, f"{digest} {axes}")
-        outputs = [_output_name(paths[n][0]) for n in dtypes] + [self._names[n] for n in written]
-        files = graph.with_weights(flat, self._names, _apart(outputs, self._names))
-        model = Model(open_executable(files, self._config, None, None, self._progress, {}))
-        return Export(graph, model, structure, leaves, written)
+    def bind(self, inputs: Sequence[Any], weights: Sequence[Any]) -> Values:
+        """Raises if the tensors share memory, or lie in it, in a way that the trace cannot know."""
+        capture = self.capture
+        values = dict(zip((*capture.inputs, *capture.weights), (*inputs, *weights)))
+        for written in capture.writes:
+            others = (x for tensor, x in values.items() if tensor is not written)
+            if any(torch.is_tensor(x) and overlap(values[written], x) for x in others):
+                raise UnsupportedError("it writes to a tensor that shares memory with another")
+        for x in filter(torch.is_tensor, values.values()) if capture.reads_strides else ():
+            if x.storage_offset() or not Layout.of(x.shape, x.stride()).is_dense:
+                raise UnsupportedError("it uses the strides of a tensor that is part of another")
+        return values
 
-    def _rehearse(self, inputs: Sequence[Any]) -> Rehearsal:
+    def run(self, values: Values, steps: Sequence[tuple[Part | Node, list[Tensor]]]) -> Any:
+        for step, finished in steps:
+            if isinstance(step, Part):
+                step.keep(values, step.model.run(step.feed(values)))
+            else:
+                with torch._C._DisableAutocast(), torch.no_grad():
+                    results = _call(self.capture.graph, step, values, step.args)
+                values.update(zip(step.outputs, tree_leaves(results)))  # type: ignore[arg-type]
+            for tensor in finished:
+                del values[tensor]
+        return self.finish(values)
+
+    def finish(self, values: Values) -> Any:
+        """Returns what the function would have, and does to its inputs what it would have."""
+        capture, made = self.capture, {}
+        for tensor, new in capture.writes.items():
+            values[tensor].detach().copy_(values[new])
+        for leaf in capture.leaves:
+            if isinstance(leaf, Result) and id(leaf) not in made:
+                value, views = values.get(leaf.base), leaf.views
+                if value is None:
+                    value, views = values[leaf.value], ()
+                for view in views:
+                    value = _call(capture.graph, view, values, (value, *view.args[1:]))
+                made[id(leaf)] = value.item() if leaf.is_number else value
+        return tree_unflatten(
+            [made.get(id(leaf), leaf) for leaf in capture.leaves], capture.structure
+        )
+
+    def _compile(self, tensors: Sequence[Any]) -> tuple[Weights, list[Any]]:
+        capture = self.capture
+        written = [n for n, tensor in enumerate(capture.weights) if tensor in capture.writes]
+        written += [n for n, tensor in enumerate(capture.weights) if tensor.dtype is None]
+        with torch.inference_mode(False), torch.no_grad():
+            weights = Weights(tensors, self._placed, written, self._changes)
         try:
-            return Rehearsal(self._whole, _copies(inputs))
-        except EngineError:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise InputError(f"the module fails on these inputs in PyTorch: {cause}") from error
+            return weights, self._steps(tensors, weights)
+        except (UnsupportedError, ModelError, InputError):
+            others = (node for node in self.nodes if node not in self.left)
+            more = {node: why for node in others if (why := why_untraceable(capture.graph, node))}
+            if not more:
+                raise
+            self.left |= more
+        return weights, self._steps(tensors, weights)
+
+    def _steps(self, tensors: Sequence[Any], weights: Weights) -> list[Any]:
+        capture, graph, ports = self.capture, self.capture.graph, self._ports
+        if ports is not None and self.left:
+            listed = "".join(f"\n  {line}" for line in self.reasons())
+            raise UnsupportedError(
+                f"the module calls operators that the engine lacks:{listed}\n"
+                'torch.compile(backend="tensor_engine") leaves such operators to PyTorch.'
+            )
+        positions = {tensor: n for n, tensor in enumerate(capture.weights)}
+        groups = [self.nodes] if ports else partition(graph, self.nodes, self.left)
+        needed, steps = dict.fromkeys([*self._wanted, *capture.inputs, *positions]), []
+        for group in reversed(groups):
+            nodes = group if isinstance(group, list) else [group]
+            made = dict.fromkeys(tensor for node in nodes for tensor in node.outputs if tensor)
+            uses = [*(t for node in nodes for t in graph.uses(node))]
+            uses += ports.outputs.values() if ports else []
+            used = dict.fromkeys(tensor for tensor in uses if tensor not in made)
+            step: Part | Node
+            if isinstance(group, list):
+                names = {
+                    t: ports.weights[n] if ports else f"weight {n}" for t, n in positions.items()
+                }
+                fixed = {names[t]: t for t in used if positions.get(t) in weights.digests}
+                inputs = dict(ports.inputs) if ports else {}
+                fed = [t for t in used if t not in inputs.values() and names.get(t) not in fixed]
+                inputs |= {names.get(t, f"input {n}"): t for n, t in enumerate(fed)}
+                outputs = {f"output {n}": t for n, t in enumerate(made) if t in needed}
+                subgraph = Subgraph(
+                    graph, nodes, inputs, ports.outputs if ports else outputs, fixed
+                )
+                step = Part(subgraph, positions, tensors, weights, self._config, self._progress)
+            else:
+                step = group
+            steps.append((step, [tensor for tensor in used if tensor not in needed]))
+            needed |= used
+        return steps[::-1]
+
+    def reasons(self) -> list[str]:
+        """A line for each operator that is left to PyTorch."""
+        names = {
+            node: node.name if "::" in node.name else f"aten.{node.name}" for node in self.left
+        }
+        return list(dict.fromkeys(f"{names[node]}: {why}" for node, why in self.left.items()))
 
 
-class _Whole(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, module: Any, call: Call) -> None:
-        super().__init__()
-        self.module, self.call = module, call
+def _call(graph: Graph, node: Node, values: Values, args: Sequence[Any]) -> Any:
+    """Runs a node in PyTorch."""
 
-    def forward(self, *flat: Any) -> Any:
-        return self.call(self.module, flat)
+    def size(symbol: Sym) -> int:
+        tensor, axis = graph.origins[symbol]
+        return int(values[tensor] if axis is None else values[tensor].shape[axis])
 
+    def real(x: Any) -> Any:
+        if isinstance(x, Sym):
+            return substitute(x, {symbol: size(symbol) for symbol in symbols_of(x)})
+        return (
+            values[x.tensor].item()
+            if isinstance(x, Number)
+            else values[x]
+            if isinstance(x, Tensor)
+            else x
+        )
 
-class _Flat(_Whole):
-    """As the exporter needs it: it gives a list of tensors, and writes to no input."""
-
-    def __init__(self, whole: _Whole, dtypes: dict[int, Any], written: list[int]) -> None:
-        """`dtypes` has the leaves that are wanted, with a dtype for those that are numbers."""
-        super().__init__(whole.module, whole.call)
-        self._dtypes, self._written = dtypes, written
-
-    def forward(self, *flat: Any) -> Any:
-        inputs = [x.clone() if n in self._written else x for n, x in enumerate(flat)]
-        leaves = tree_leaves(super().forward(*inputs))
-        return [
-            leaves[n] if dtype is None else torch.scalar_tensor(leaves[n], dtype=dtype)
-            for n, dtype in self._dtypes.items()
-        ] + [inputs[n] for n in self._written]
+    return node.run(*mapped(real, args), **mapped(real, node.kwargs))
 
 
-def named_leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """PyTorch's own paths fail on classes that were registered without keys, as many are."""
-    children, structure = tree_flatten(tree, lambda node: node is not tree)
-    if structure.is_leaf():
-        yield name, tree
-        return
-    keys = list(tree if isinstance(tree, Mapping) else getattr(tree, "_fields", ()))
-    for n, child in enumerate(children):
-        key = keys[n] if len(keys) == len(children) else n
-        yield from named_leaves(child, f"{name}.{key}" if name else str(key))
-
-
-def _output_name(name: str) -> str:
-    return name if name and not name[0].isdigit() else f"output.{name}".rstrip(".")
-
-
-def _apart(names: Sequence[str], taken: Sequence[str]) -> list[str]:
-    used = list(taken)
-    for name in names:
-        while name in used:
-            name += "_out"
-        used.append(name)
-    return used[len(taken) :]
-
-
-def _maker(path: str, leaf: Any) -> Any:
-    if torch.is_tensor(leaf):
-        return as_tensor
-    if type(leaf) in _NUMBERS:
-        return lambda value: as_tensor(value).item()
-    if isinstance(leaf, str | None):
-        return leaf
-    raise UnsupportedError(
-        f"the module returns a {type(leaf).__name__} as {_output_name(path)!r}, which cannot be "
-        "exported; it must return tensors and numbers, in tuples, lists or dicts"
+def _autocast() -> tuple[Any, ...]:
+    return tuple(
+        torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
     )
 
 
-def _copies(inputs: Sequence[Any]) -> list[Any]:
-    """A module may write to its inputs, and one tensor may be given for two of them."""
-    dense = torch.contiguous_format
-    return [x if type(x) is int else x.detach().clone(memory_format=dense) for x in inputs]
+def _type_of(x: Any) -> Any:
+    if type(x) is int:
+        return x
+    try:
+        return type(x), x.dtype, x.device, x.shape, x.stride()
+    except RuntimeError:  # It is not strided, and is refused.
+        return None
+
+
+def _kind_of(x: Any) -> Any:
+    if type(x) is int or not is_plain(x):
+        return type(x) is int
+    return x.dtype, x.device, Layout.of(x.shape, x.stride())

@@ -1,38 +1,127 @@
 """PyTorch's tensors as the engine's, and back, with no copy."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  It gives NumPy the names of the narrow floats.
 import numpy as np
 import torch
 
+from devices.kernel.dtypes import Array, DType, dtype_named
 from engine.config import Config
 from engine.errors import InputError
 
-_NUMPY_LACKS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8}
-_NUMPY_LACKS |= {torch.float8_e5m2: torch.int8}
-_NARROW = {np.dtype(str(dtype).removeprefix("torch.")): dtype for dtype in _NUMPY_LACKS}
-_NAMED = {theirs: ours for ours, theirs in _NARROW.items()}
+_NARROW = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
+DTYPES: dict[Any, DType] = {
+    getattr(torch, name): dtype_named(name)
+    for name in (*_NAMES.split(), "complex64", "complex128", *_NARROW)
+}
+_NUMPY_LACKS = {dtype_named(name): getattr(torch, name) for name in _NARROW}
+
+
+class _Memory:
+    """Shows NumPy a tensor's memory, and keeps it alive.
+
+    `Tensor.numpy` and DLPack would tell PyTorch that the memory may be written to.
+    """
+
+    def __init__(self, tensor: Any) -> None:
+        self._storage, size = tensor.untyped_storage(), tensor.element_size()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address_of(tensor), False),
+            "shape": tuple(tensor.shape),
+            "strides": None if tensor.is_contiguous() else tuple(n * size for n in tensor.stride()),
+            "typestr": f"|V{size}",
+        }
+
+
+def address_of(tensor: Any) -> int:
+    return int(torch._C._data_address(tensor) + tensor.storage_offset() * tensor.element_size())
 
 
 def as_array(tensor: Any) -> Any:
-    """A view for NumPy; or the tensor itself if it is on a GPU, where the engine adopts it."""
-    tensor = tensor.detach() if tensor.requires_grad else tensor
+    """A view for NumPy; or the tensor itself if it is on a GPU, where the engine adopts it.
+
+    Complex numbers become pairs of floats.
+    """
+    if tensor.is_complex() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     if not tensor.is_cpu:
-        return tensor
-    # Tensor.numpy would forbid its owner ever to resize the storage.
-    if tensor.dtype in _NAMED:
-        return np.from_dlpack(tensor.view(_NUMPY_LACKS[tensor.dtype])).view(_NAMED[tensor.dtype])
-    return np.from_dlpack(tensor)
+        return tensor.detach()
+    if not tensor.numel():
+        return np.empty(tensor.shape, DTYPES[tensor.dtype])
+    return np.asarray(_Memory(tensor)).view(DTYPES[tensor.dtype])
+
+
+def host_array(tensor: Any) -> Array:
+    array: Array = as_array(tensor if tensor.is_cpu else tensor.detach().cpu())
+    return array
 
 
 def as_tensor(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return torch.from_dlpack(value)
-    if value.dtype in _NARROW:
-        return torch.from_numpy(value.view(f"i{value.itemsize}")).view(_NARROW[value.dtype])
+    if value.dtype in _NUMPY_LACKS:
+        return torch.from_numpy(value.view(f"i{value.itemsize}")).view(_NUMPY_LACKS[value.dtype])
     return torch.from_numpy(value)
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is no more than strided memory."""
+    is_subclass = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    is_special = is_subclass or tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    return tensor.layout == torch.strided and not is_special and torch._C._has_storage(tensor)
+
+
+class Layout(NamedTuple):
+    """What strides say apart from sizes. It decides whether a reshape is a view or a copy."""
+
+    #: The axes, from the outermost in memory.
+    order: tuple[int, ...]
+    #: Those that are broadcast, and those whose stride is not what the inner axes make it.
+    repeated: frozenset[int] = frozenset()
+    gapped: frozenset[int] = frozenset()
+
+    @staticmethod
+    def of(shape: Sequence[int], strides: Sequence[int]) -> "Layout":
+        long = [axis for axis, size in enumerate(shape) if size > 1 and 0 not in shape]
+        repeated = {axis for axis in long if strides[axis] == 0}
+        moved = [axis for axis in long if axis not in repeated]
+        outer_first, gapped, dense = sorted(moved, key=lambda axis: -strides[axis]), set(), 1
+        for axis in reversed(outer_first):
+            gapped |= {axis} if strides[axis] != dense else set()
+            dense = strides[axis] * shape[axis]
+        places = dict(zip(moved, outer_first))
+        order = tuple(places.get(axis, axis) for axis in range(len(shape)))
+        return Layout(order, frozenset(repeated), frozenset(gapped))
+
+    @property
+    def is_dense(self) -> bool:
+        return not self.repeated and not self.gapped
+
+    def strides(self, shape: Sequence[Any]) -> list[Any]:
+        """Some that have this layout."""
+        strides, dense = [0] * len(shape), 1
+        for axis in reversed(self.order):
+            if axis not in self.repeated:
+                strides[axis] = dense + 1 if axis in self.gapped else dense
+                dense = strides[axis] * (
+                    shape[axis] or 1 if type(shape[axis]) is int else shape[axis]
+                )
+        return strides
+
+
+def overlap(a: Any, b: Any) -> bool:
+    """Whether the spans of memory from their first elements to their last meet."""
+
+    def end(x: Any) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+        return int(address_of(x) + (last + 1) * x.element_size() * (x.numel() > 0))
+
+    return address_of(a) < end(b) and address_of(b) < end(a)
 
 
 def refuse_gradients(values: Any) -> None:
@@ -45,5 +134,5 @@ def refuse_gradients(values: Any) -> None:
 
 def on_device_of(values: Any, config: Config) -> Config:
     """Tensors on a GPU choose that one, unless the settings name a device."""
-    devices = (str(x.device) for x in values if torch.is_tensor(x) and not x.is_cpu)
+    devices = (str(x.device) for x in values if torch.is_tensor(x) and x.is_cuda)
     return replace(config, device=next(devices, "auto")) if config.device == "auto" else config

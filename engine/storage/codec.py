@@ -10,6 +10,7 @@ import dataclasses
 import json
 import struct
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -112,8 +113,10 @@ def _take_apart(item: Any, store: Store | None, layouts: dict[str, list[str]]) -
     if isinstance(item, bytes):
         return "bytes", base64.b64encode(item).decode()
     if isinstance(item, Value):
-        if item.formatted and (recipe := item.recipe):
-            return "formatted", item.type, item.name, recipe.op, recipe.inputs, recipe.site
+        # A constant keeps its recipe, since a weight that it is made of may be late-bound.
+        if item.known and (recipe := item.recipe):
+            tag = "formatted" if item.formatted else "derived"
+            return tag, item.type, item.name, recipe.op, recipe.inputs, recipe.site
         return "value", item.type, item.name, item.array() if item.known else None, item.content
     if type(item) in (list, frozenset):
         return type(item).__name__, *item
@@ -143,7 +146,8 @@ def _makers(fetch: Callable[[str], Array] | None) -> dict[str, Callable[..., Any
         "float": lambda bits: np.frombuffer(bytes.fromhex(bits), ">f8").item(),
         "bytes": base64.b64decode,
         "value": _value,
-        "formatted": _formatted,
+        "formatted": partial(_derived, True),
+        "derived": partial(_derived, False),
     }
 
 
@@ -157,9 +161,11 @@ def _value(declared: Any, name: str, data: Array | None, content: Any) -> Value:
     return value
 
 
-def _formatted(declared: Any, name: str, op: Any, inputs: tuple[Value, ...], site: Any) -> Value:
+def _derived(
+    formatted: bool, declared: Any, name: str, op: Any, inputs: tuple[Value, ...], site: Any
+) -> Value:
     value = Value(declared, name)
-    value.known = value.formatted = True
+    value.known, value.formatted = True, formatted
     value.recipe = record_for("graph.Node")(op, inputs, (value,), site)
     return value
 

@@ -1,6 +1,7 @@
 """Both ways in from PyTorch, against eager mode."""
 
 import gc
+import math
 import pickle
 import subprocess
 import sys
@@ -12,8 +13,10 @@ import torch
 from torch import nn
 
 import engine
-from engine.pytorch import programs, watching
+from engine.pytorch import programs
 from engine.pytorch.tensors import as_array, as_tensor
+from engine.pytorch.tracing.capture import Trace
+from tests.engine.pytorch.ways import Function, check, compiled, loaded
 
 Pair = namedtuple("Pair", "mean rows")
 SCALE = 2.0
@@ -31,47 +34,20 @@ class Net(nn.Module):
         return self.head(self.norm(self.conv(image)).relu_().mean((2, 3))) * SCALE
 
 
-class Function(nn.Module):
-    def __init__(self, forward):
-        super().__init__()
-        self.forward = forward
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
-
-
 @pytest.fixture
-def exports(monkeypatch, tmp_path):
-    """Counts them, from an empty cache of graphs."""
-    made, export, cache = [], programs.export, programs.DiskCache
-    monkeypatch.setattr(programs, "export", lambda *given: made.append(1) or export(*given))
-    monkeypatch.setattr(programs, "DiskCache", lambda *_: cache(tmp_path))
+def traces(monkeypatch):
+    made, finish = [], Trace.finish
+    monkeypatch.setattr(Trace, "finish", lambda *given: made.append(1) or finish(*given))
     return made
 
 
-def loaded(module, *example):
-    return engine.load(module, example_inputs=example, device="cpu")
-
-
-def compiled(module, *_):
-    return torch.compile(module, backend="tensor_engine", dynamic=True, options={"device": "cpu"})
-
-
-def check(model, module, *inputs):
-    torch.testing.assert_close(model(*inputs), module(*inputs), atol=1e-4, rtol=1e-4)
-
-
 @pytest.mark.parametrize("way", [loaded, compiled])
-def test_sizes_stay_open_and_changed_weights_are_seen(way, exports):
+def test_sizes_stay_open_and_changed_weights_are_seen(way, traces):
     net, image = Net(), torch.randn(2, 3, 8, 6)
     model = way(net, image[:1])
     for shape in (2, 3, 8, 6), (3, 3, 5, 9), (4, 3, 12, 12):
         check(model, net, torch.randn(shape))
+    assert len(traces) == 1
     for change in (
         lambda: net.conv.weight.mul_(2),
         lambda: net.head.weight.data[77].__setitem__(3, 50.0),
@@ -83,52 +59,14 @@ def test_sizes_stay_open_and_changed_weights_are_seen(way, exports):
     ):
         change()
         check(model, net, image)
-    assert len(exports) <= 2  # The second is for a start at `image`'s sizes.
 
 
-@pytest.mark.parametrize("is_foreign", [False, True])
-def test_the_watch_sees_writes_and_hashes_only_after_a_sign(is_foreign, monkeypatch):
-    array = np.ones((64, 64), np.float32)
-    tensors = [torch.from_numpy(array) if is_foreign else torch.tensor(array)]
-    watch = watching.Watch(tensors)
-    view = tensors[0].numpy()
-    assert not watch.has_changed(tensors)
-    with monkeypatch.context() as patch:
-        patch.delattr(watching, "_checksum")
-        assert (tensors[0] @ tensors[0]).any() and not watch.has_changed(tensors)
-    view *= 2
-    assert watch.has_changed(tensors)
-
-
-def test_a_second_start_exports_only_if_the_program_changed(exports, monkeypatch):
-    image = torch.randn(1, 3, 4, 4)
-    for _ in range(2):
-        check(loaded(net := Net(), image), net, image)
-    assert len(exports) == 1
-    monkeypatch.setitem(globals(), "SCALE", 3.0)
-    check(loaded(net, image), net, image)
-    assert len(exports) == 2
-
-
-def test_another_process_exports_nothing(tmp_path):
-    script = """if 1:
-        import sys, torch, engine
-        net, x = torch.nn.Linear(4, 3), torch.ones(2, 4)
-        with torch.no_grad():
-            first = engine.load(net, example_inputs=x)
-            for model in first, torch.compile(net, backend="tensor_engine"):
-                torch.testing.assert_close(model(x), net(x))
-        print("onnxscript" in sys.modules)"""
-    runs = (subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2))
-    assert list(runs)[1] == "False\n"
-
-
-def test_python_that_depends_on_sizes_is_traced_again(exports):
+def test_python_that_depends_on_sizes_is_traced_again(traces):
     module = Function(lambda x: x + 1 if x.shape[0] % 2 else x[:, :2] * 2)
     model = loaded(module, torch.ones(3, 4))
     for rows in 5, 4, 7, 6:
         check(model, module, torch.randn(rows, 4))
-    assert len(exports) == 2
+    assert len(traces) == 2
 
 
 def test_arguments_and_results_keep_their_structure():
@@ -199,8 +137,9 @@ def test_modules_of_one_class_keep_their_own_weights_and_let_them_go():
     nets, image = [Net(), Net()], torch.randn(2, 3, 4, 4)
     for net in nets * 2:
         check(compiled(net), net, image)
-    count = lambda: sum(type(each) is programs.Programs for each in gc.get_objects())  # noqa: E731
-    gc.collect()
+    count = lambda: sum(type(each) is programs.Program for each in gc.get_objects())  # noqa: E731
+    while gc.collect():
+        pass
     before = count()
     del nets[0]
     gc.collect()
@@ -218,9 +157,10 @@ def test_what_cannot_run_gets_a_clear_error():
     x, counter = torch.ones(2, 4), nn.Linear(4, 4)
     counter.register_forward_hook(lambda module, *_: module.bias.add_(1))
     for module, words in (
-        (Function(lambda x: x if x.sum() > 0 else -x), "cannot export.*Could not guard"),
+        (Function(lambda x: x if x.sum() > 0 else -x), "decides by a tensor's values"),
         (Function(lambda x: [x, object()]), "returns a object as 'output.1'"),
-        (nn.Sequential(nn.Dropout()), r"0 \(Dropout\) is in training mode"),
+        (nn.BatchNorm1d(4), r"in training mode: call .eval\(\)"),
+        (Function(lambda x: torch.linalg.svdvals(x)), r"lacks:\n  aten._linalg_svd"),
         (counter, "writes to its own 'bias'"),
     ):
         with pytest.raises(engine.UnsupportedError, match=words):
@@ -236,3 +176,79 @@ def test_what_cannot_run_gets_a_clear_error():
     with pytest.raises(engine.InputError, match="fails on these inputs"):
         model(torch.ones(2, 5))
     check(model, layer, x)
+
+
+def test_a_later_process_compiles_nothing_and_imports_no_onnx(tmp_path):
+    script = """if 1:
+        import sys, torch, engine
+        torch.manual_seed(0)
+        net, x = torch.nn.Linear(4, 3), torch.ones(2, 4)
+        with torch.no_grad():
+            first = engine.load(net, example_inputs=x, device="cpu")
+            for model in first, torch.compile(net, backend="tensor_engine"):
+                torch.testing.assert_close(model(x), net(x))
+        print("onnx" in sys.modules, "engine.lowering.compiler" in sys.modules)"""
+    runs = (subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2))
+    assert list(runs)[1] == "False False\n"
+
+
+def saved(model, path, **options):
+    model.executable.save(path / "m.engine", **options)
+    return path / "m.engine"
+
+
+@pytest.mark.parametrize(
+    ("forward", "served", "refused"),
+    [
+        (lambda x: x.sum(0) / len(x), [3], [1, 8]),
+        (lambda x: x * 2 if x.shape[0] > 4 else x + 100, [1, 4], [5]),
+        (lambda x: x + 1 if x.shape[0] % 2 else x, [1, 7], [2]),
+        (lambda x: x.squeeze(0).sum(-1), [2, 9], [1]),
+        (lambda x: x / math.sqrt(x.shape[0]), [3], [4]),
+        (lambda x: x * x.shape[0] ** -0.5 + 1 / x.shape[0], [1, 9], []),
+        (lambda x: x[: int(x.shape[0] * 0.7)], [3], [10]),
+        (lambda x: torch.stack([row * n for n, row in enumerate(x)]), [3], [2, 4]),
+    ],
+)
+def test_a_saved_file_checks_what_the_python_assumed(forward, served, refused, tmp_path):
+    model = loaded(forward, torch.ones(3, 2))
+    file = engine.load(saved(model, tmp_path, portable=True), device="cpu")
+    for rows in served:
+        x = torch.randn(rows, 2)
+        np.testing.assert_allclose(file.run({"x": x.numpy()})[0], forward(x), atol=1e-5)
+    for rows in refused:
+        x = torch.randn(rows, 2)
+        with pytest.raises(engine.InputError, match=r"only for sizes where|must have size"):
+            file.run({"x": x.numpy()})
+        check(model, forward, x)
+
+
+def test_a_saved_file_has_the_weights_of_its_time_and_needs_no_pytorch(tmp_path):
+    layer, x = nn.Linear(32, 32), torch.randn(3, 32)
+    view, model = layer.weight.detach().numpy(), loaded(layer, x)
+    earlier, before = model.executable, layer(x)
+    view[3] = 1
+    np.testing.assert_allclose(engine.load(earlier)(input=x.numpy())["output"], before, atol=1e-5)
+    np.savez(tmp_path / "data.npz", x=x, y=layer(x))
+    script = f"""if 1:
+        import sys, numpy as np, engine
+        data = np.load({str(tmp_path / "data.npz")!r})
+        y = engine.load({str(saved(model, tmp_path))!r}, device="cpu")(input=data["x"])["output"]
+        np.testing.assert_allclose(y, data["y"], atol=1e-5)
+        assert "torch" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_weights_can_be_late_bound_by_their_names(tmp_path):
+    layer, x = nn.Linear(32, 24), torch.randn(3, 32)
+    path = saved(loaded(layer, x), tmp_path, late_bound=2048)
+    layer.weight.mul_(2)
+    model = engine.load(path, constants={"weight": layer.weight.detach().numpy()}, device="cpu")
+    np.testing.assert_allclose(model(input=x.numpy())["output"], layer(x), atol=1e-5)
+
+
+def test_the_profiler_takes_a_loaded_module():
+    net, image = Net(), torch.randn(1, 3, 4, 4)
+    profiler = engine.Profiler(loaded(net, image))
+    np.testing.assert_allclose(profiler.run({"image": image.numpy()})[0], net(image), atol=1e-4)
+    assert "convolution" in str([operation.nodes for operation in profiler.operations])

@@ -1,0 +1,287 @@
+"""Operators that read or write at the positions that a tensor gives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from devices.kernel.dtypes import BOOL, I64, U8, is_float
+from devices.kernel.symbolic import flatten, strides_for
+from engine import ir
+from engine.frontends.aten.ops.pointwise import floor_divide, scalar
+from engine.frontends.aten.registry import aten
+from engine.frontends.common.indexing import (
+    checked_index,
+    flattened,
+    non_zero,
+    scattered,
+    true_positions,
+)
+from engine.ir import Dim, Expr, Shape, TensorType, Value
+
+_REDUCTIONS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul"}
+_REDUCTIONS |= {"amax": "max", "amin": "min"}
+
+
+def with_an_axis(x: Value) -> Value:
+    """PyTorch lets a tensor with no axes stand for a vector of one element."""
+    return x if x.rank else ir.reshape(x, [1])
+
+
+@aten("embedding")
+def embedding(out: TensorType, table: Value, ids: Value, *_: Any) -> Value:
+    return ir.tabulate(out.shape, lambda i: table[ids[i[:-1]], i[-1]])
+
+
+@aten("index_select")
+def index_select(out: TensorType, x: Value, dim: int, index: Value) -> Value:
+    x, index = with_an_axis(x), with_an_axis(index)
+    axis = dim % x.rank
+    shape = ir.replaced(x.shape, axis, index.size)
+    chosen = ir.tabulate(shape, lambda i: x[ir.replaced(i, axis, index[i[axis]])])
+    return ir.reshape(chosen, out.shape)
+
+
+@aten("gather")
+def gather(out: TensorType, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+    x, index = with_an_axis(x), with_an_axis(index)
+    if index.size == 0:
+        return ir.full(out.shape, 0, x.dtype)
+    axis = dim % x.rank
+    _require_within(index, x, axis)
+    chosen = ir.tabulate(index.shape, lambda i: x[ir.replaced(i, axis, index[i])])
+    return ir.reshape(chosen, out.shape)
+
+
+def _require_within(index: Value, x: Value, axis: int | None) -> None:
+    for other, (count, size) in enumerate(zip(index.shape, x.shape, strict=True)):
+        if other != axis:
+            ir.require(count <= size, f"the index is too long on axis {other}")
+
+
+class _Indexing:
+    """NumPy's advanced indexing: `x[a, :, b]` has the indices a, None and b."""
+
+    def __init__(self, x: Value, indices: Sequence[Value | None]) -> None:
+        self.x, self.indices, axis = x, dict[int, Value](), 0
+        for index in indices:
+            is_mask = index is not None and index.dtype in (BOOL, U8)
+            if index is not None:
+                self.indices |= enumerate(self._of_mask(index, axis) if is_mask else [index], axis)
+            axis += index.rank if index is not None and is_mask else 1
+        axes = list(self.indices)
+        self.block = ir.broadcast_shapes(*(index.shape for index in self.indices.values()))
+        #: Where the block lies in the result: in place of its axes only if they are adjacent.
+        self.start = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+        self.others = [n for n in range(x.rank) if n not in self.indices]
+        sizes = [x.shape[n] for n in self.others]
+        self.shape = (*sizes[: self.start], *self.block, *sizes[self.start :])
+
+    def position(self, axis: int, at: Shape) -> Expr:
+        """Along an indexed axis, for the index `at` into the block."""
+        index = self.indices[axis]
+        return ir.wrap(index[ir.broadcast_index(at, index.shape, self.block)], self.x.shape[axis])
+
+    def element(self, i: Shape) -> Expr:
+        end = self.start + len(self.block)
+        place: dict[int, Dim | Expr] = dict(zip(self.others, (*i[: self.start], *i[end:])))
+        place |= {axis: self.position(axis, i[self.start : end]) for axis in self.indices}
+        return self.x[tuple(place[axis] for axis in range(self.x.rank))]
+
+    def _of_mask(self, mask: Value, axis: int) -> list[Value]:
+        for size, wanted in zip(mask.shape, self.x.shape[axis:]):
+            ir.require_same(size, wanted, "the sizes of a mask and of what it indexes")
+        table = non_zero(mask.cast(BOOL))
+        return [flattened(ir.narrow(table, 0, n, 1)) for n in range(mask.rank)]
+
+
+@aten("index.Tensor _unsafe_index")
+def index(out: TensorType, x: Value, indices: Sequence[Value | None]) -> Value:
+    indexing = _Indexing(x, indices)
+    return ir.tabulate(indexing.shape, indexing.element)
+
+
+@aten("index_put _unsafe_index_put")
+def index_put(
+    out: TensorType, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool
+) -> Value:
+    first, *more = indices
+    if first is not None and first.dtype == BOOL and not more and values.size == 1:
+        # The count of places is not needed, so the host does not wait for it.
+        mask = ir.expand(ir.unsqueeze(first, range(first.rank, x.rank)), x.shape)
+        value = ir.reshape(values, []).cast(x.dtype)
+        if not accumulate:
+            return ir.where(mask, value, x)
+    indexing = _Indexing(x, indices)
+    order, start, block = [*indexing.indices, *indexing.others], indexing.start, indexing.block
+
+    def row(i: Shape) -> Expr:
+        flat = ir.index(0)
+        for axis in indexing.indices:
+            flat = flat * x.shape[axis] + checked_index(indexing.position(axis, i), x.shape[axis])
+        return flat
+
+    values = ir.squeeze(values, range(values.rank - len(indexing.shape)))
+    updates, end = ir.expand(values.cast(x.dtype), indexing.shape), start + len(block)
+    updates = ir.transpose(updates, [*range(start, end), *range(start), *range(end, updates.rank)])
+    rows, kind = ir.tabulate(block, row), "add" if accumulate else "none"
+    result = scattered(ir.transpose(x, order), len(indexing.indices), rows, updates, kind)
+    return ir.transpose(result, [order.index(axis) for axis in range(x.rank)])
+
+
+#: Applies updates to a tensor at given places, with "none" or a fold.
+_Scatter = Callable[[Value, Value, str], Value]
+
+
+def _elements_at(x: Value, dim: int, index: Value, source: Any) -> tuple[_Scatter, Value]:
+    """How `scatter` writes to a tensor of the shape of `x`, and its updates."""
+    shape, index = with_an_axis(x).shape, with_an_axis(index)
+    axis = dim % len(shape)
+    if index.size == 0:
+        return lambda base, *_: base, ir.full([0], 0, x.dtype)
+    _require_within(index, with_an_axis(x), axis)
+    if is_tensor := isinstance(source, Value) and source.rank > 0:
+        _require_within(index, source, None)
+
+    def row(i: Shape) -> Expr:
+        along = checked_index(index[i].cast(I64), shape[axis]) * strides_for(shape)[axis]
+        return along + flatten(ir.replaced(i, axis, 0), shape)
+
+    rows = ir.tabulate(index.shape, row)
+    updates = ir.tabulate(
+        index.shape, lambda i: scalar(source[i] if is_tensor else source, x.dtype)
+    )
+    return lambda base, new, kind: scattered(base, base.rank, rows, new, kind), updates
+
+
+def _slices_at(x: Value, dim: int, index: Value, source: Value) -> tuple[_Scatter, Value]:
+    """The same, for `index_add` and its relatives."""
+    size = with_an_axis(x).shape[dim]
+    rows = ir.elementwise(lambda at: checked_index(at.cast(I64), size), index)
+
+    def write(base: Value, new: Value, kind: str) -> Value:
+        first, updates = (ir.move_axis(with_an_axis(each), dim, 0) for each in (base, new))
+        return ir.reshape(ir.move_axis(scattered(first, 1, rows, updates, kind), 0, dim), x.shape)
+
+    return write, source
+
+
+def _reduced(x: Value, write: _Scatter, updates: Value, reduce: str, include_self: bool) -> Value:
+    kind = _REDUCTIONS[reduce]
+    # Where its own value does not count, one of the updates stands in for it, or else 0 or 1.
+    neutral = ir.full(updates.shape, int(kind == "mul"), x.dtype)
+    base = x if include_self else write(x, updates if kind in ("min", "max") else neutral, "none")
+    total = write(base, updates, kind)
+    if reduce != "mean":
+        return total
+    counts = write(ir.full(x.shape, int(include_self), I64), ir.full(updates.shape, 1, I64), "add")
+    total = ir.widened(total)
+    counts = ir.maximum(counts, 1).cast(total.dtype)
+    return total / counts if is_float(x.dtype) else ir.elementwise(floor_divide, total, counts)
+
+
+@aten("scatter")
+def scatter(
+    out: TensorType, x: Value, dim: int, index: Value, source: Any, reduce: str = ""
+) -> Value:
+    write, updates = _elements_at(x, dim, index, source)
+    return write(x, updates, _REDUCTIONS[reduce] if reduce else "none")
+
+
+@aten("scatter_reduce scatter_add")
+def scatter_reduce(
+    out: TensorType,
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Value,
+    reduce: str = "sum",
+    include_self: bool = True,
+) -> Value:
+    return _reduced(x, *_elements_at(x, dim, index, source), reduce, include_self)
+
+
+@aten("index_reduce")
+def index_reduce(
+    out: TensorType,
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Value,
+    reduce: str,
+    include_self: bool,
+) -> Value:
+    return _reduced(x, *_slices_at(x, dim, index, source), reduce, include_self)
+
+
+@aten("put")
+def put(out: TensorType, x: Value, index: Value, source: Value, accumulate: bool) -> Value:
+    return ir.reshape(
+        index_put(out, flattened(x), [flattened(index)], flattened(source), accumulate), x.shape
+    )
+
+
+@aten("nonzero")
+def nonzero(out: TensorType, x: Value) -> Value:
+    return ir.transpose(non_zero(x.cast(BOOL)), [1, 0])
+
+
+@aten("masked_select")
+def masked_select(out: TensorType, x: Value, mask: Value) -> Value:
+    shape = ir.broadcast_shapes(x.shape, mask.shape)
+    positions, _ = true_positions(flattened(ir.expand(mask, shape)))
+    return ir.take(flattened(ir.expand(x, shape)), positions, 0)
+
+
+@aten("masked_scatter")
+def masked_scatter(out: TensorType, x: Value, mask: Value, source: Value) -> Value:
+    x, mask, source = (
+        flattened(ir.expand(x, out.shape)),
+        flattened(ir.expand(mask, out.shape)),
+        flattened(source),
+    )
+    running = ir.cumulative("add", mask.cast(I64), 0)
+    filled = ir.tabulate(x.shape, lambda i: ir.when(mask[i], source[running[i] - 1], x[i]))
+    return ir.reshape(filled, out.shape)
+
+
+@aten("searchsorted")
+def searchsorted(
+    out: TensorType,
+    edges: Value,
+    x: Any,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Value | None = None,
+) -> Value:
+    """A binary search. `out` has the dtype in which the two are compared."""
+    size, right = edges.shape[-1], right or side == "right"
+    edges = edges if sorter is None else gather(edges.tensor, edges, -1, sorter)
+    trips = size.bit_length() if isinstance(size, int) else 40
+
+    def at(i: Shape) -> Expr:
+        value = scalar(x[i] if isinstance(x, Value) else x, out.dtype)
+
+        def step(trip: Dim, count: Expr) -> Expr:
+            more = count + (ir.const(1, I64) << ir.index(trips - 1 - trip))
+            edge = edges[(*i[: edges.rank - 1], ir.in_range(more - 1, size))].cast(out.dtype)
+            is_past = ~(edge > value) if right else ~(edge >= value)
+            return ir.when(more <= size, ir.where(is_past, more, count), count)
+
+        return ir.iterate(trips, ir.const(0, I64), step) if trips else ir.const(0, I64)
+
+    return ir.tabulate(out.shape, at)
+
+
+@aten("bucketize")
+def bucketize(out: TensorType, x: Any, edges: Value, out_int32: bool, right: bool) -> Value:
+    return searchsorted(out, edges, x, right=right)
+
+
+@aten("repeat_interleave.Tensor")
+def repeat_interleave(out: TensorType, counts: Value, output_size: Dim | None) -> Value:
+    negative = ir.fault(I64, "a count of repeats is negative")
+    ends = ir.cumulative(
+        "add", ir.elementwise(lambda n: ir.when(n >= 0, n.cast(I64), negative), counts), 0
+    )
+    (total,) = ir.dims(ir.tabulate([], lambda _: ir.padded(ends, [counts.size - 1], 0)))
+    return searchsorted(TensorType(I64, (total,)), ends, ir.arange(total), right=True)

@@ -1,0 +1,114 @@
+"""Pools over sliding windows, and adaptive ones. The batch axis may be missing."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from devices.kernel.dtypes import I64, limits
+from devices.kernel.expr import neutral
+from devices.kernel.symbolic import flatten
+from engine import ir
+from engine.frontends.aten.ops.layers import per_axis
+from engine.frontends.aten.registry import aten
+from engine.frontends.common.windows import Pool, Window
+from engine.ir import Dim, Expr, Shape, TensorType, Value
+
+#: Combines `item(position)` over the positions that the output at an index covers.
+_Fold = Callable[[str, Shape, Callable[[Shape], Expr]], Expr]
+
+
+def _sliding(
+    x: Value, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> Pool:
+    taps, strides, dilations = (
+        tuple(map(ir.static_size, per_axis(each, rank)))
+        for each in (kernel, stride or kernel, dilation)
+    )
+    pads = per_axis(padding, rank)
+    return Pool(x, Window(taps, strides, dilations, pads, pads), ceil_mode)
+
+
+def _greatest(x: Value, rank: int, shape: Shape, fold: _Fold) -> list[Value]:
+    """The maxima, and where each lies in its image: the last NaN, or else the first maximum."""
+    x = ir.widened(x)
+    greatest = ir.tabulate(shape, lambda i: fold("max", i, x.__getitem__))
+
+    def position(i: Shape) -> Expr:
+        def place(p: Shape) -> Expr:
+            flat = ir.index(flatten(p[-rank:], x.shape[-rank:]))
+            other = ir.where(ir.is_nan(x[p]), -1 - flat, limits(I64)[1])
+            return ir.where(ir.equal(x[p], greatest[i]), flat, other)
+
+        found = fold("min", i, place)
+        return ir.where(found < 0, -1 - found, found)
+
+    return [greatest, ir.tabulate(shape, position)]
+
+
+def max_pool(rank: int, out: TensorType, x: Value, *geometry: Any) -> list[Value]:
+    return _greatest(x, rank, out.shape, _sliding(x, rank, *geometry).fold)
+
+
+def average_pool(
+    rank: int,
+    out: TensorType,
+    x: Value,
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Value:
+    pool, x = _sliding(x, rank, kernel, stride, padding, 1, ceil_mode), ir.widened(x)
+    return ir.tabulate(
+        out.shape,
+        lambda i: (
+            pool.fold("add", i, x.__getitem__) / (divisor or pool.count(i, count_include_pad))
+        ),
+    )
+
+
+def _spans(i: Shape, sizes: Shape, counts: Shape) -> list[tuple[Dim, Dim]]:
+    """The start and the end of an adaptive window along each axis."""
+    axes = zip(i[-len(sizes) :], sizes, counts)
+    return [(n * size // count, ir.ceil_div((n + 1) * size, count)) for n, size, count in axes]
+
+
+def _adaptive(
+    sizes: Shape, counts: Shape, kind: str, i: Shape, item: Callable[[Shape], Expr]
+) -> Expr:
+    is_even = [ir.holds(ir.same(size % count, 0)) for size, count in zip(sizes, counts)]
+    widest = [
+        s // c if even else ir.ceil_div(s, c) + 1 for s, c, even in zip(sizes, counts, is_even)
+    ]
+    spans = _spans(i, sizes, counts)
+
+    def tap(r: Shape) -> Expr:
+        pixel = [start + n for (start, _), n in zip(spans, r)]
+        inside = ir.product(p < end for p, (_, end), even in zip(pixel, spans, is_even) if not even)
+        value = item((*i[: -len(sizes)], *pixel))
+        return ir.when(inside, value, neutral(kind, value.dtype))
+
+    return ir.fold(kind, widest, tap)
+
+
+def adaptive_max_pool(out: TensorType, x: Value, counts: Sequence[Dim], rank: int) -> list[Value]:
+    return _greatest(x, rank, out.shape, partial(_adaptive, x.shape[-rank:], out.shape[-rank:]))
+
+
+def adaptive_average_pool(out: TensorType, x: Value, counts: Sequence[Dim], rank: int) -> Value:
+    x, sizes, counts = ir.widened(x), x.shape[-rank:], out.shape[-rank:]
+
+    def at(i: Shape) -> Expr:
+        count = ir.product(end - start for start, end in _spans(i, sizes, counts))
+        return _adaptive(sizes, counts, "add", i, x.__getitem__) / count
+
+    return ir.tabulate(out.shape, at)
+
+
+for _rank in (2, 3):
+    aten(f"max_pool{_rank}d_with_indices")(partial(max_pool, _rank))
+    aten(f"avg_pool{_rank}d")(partial(average_pool, _rank))
+    aten(f"adaptive_max_pool{_rank}d")(partial(adaptive_max_pool, rank=_rank))
+    aten(f"_adaptive_avg_pool{_rank}d")(partial(adaptive_average_pool, rank=_rank))
