@@ -47,6 +47,8 @@ _OUTSIDE_FIELDS = {
     "format": re.compile(r"\{\{|\}\}|\{(?:[^{}]|\{[^{}]*\})*\}|([^{}]+)"),
     "%": re.compile(r"%(?:\([^()]*\))?[^a-zA-Z%]*[hlL]?.|([^%]+)"),
 }
+#: A field that makes a character of a number, which may be a byte of a message.
+_CHARACTER = re.compile(r"[%)][-#0-9 +.*]*[hlL]?c|c\}")
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 
@@ -250,7 +252,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         result = _kept(function(*args, **kwargs))
         if not isinstance(result, str) and type(result) is not int:
             return result
-        if taint.is_trusted([args, list(kwargs.values())]):
+        spells = name in _OUTSIDE_FIELDS and isinstance(result, str) and _CHARACTER.search(args[0])
+        if not spells and taint.is_trusted([args, list(kwargs.values())]):
             return _kept(taint.trusted(result)) if isinstance(result, str) else result
         if not isinstance(result, str):
             return taint.TaintedInt(result)

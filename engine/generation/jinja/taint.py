@@ -76,7 +76,8 @@ def subscript(text: str, index: int | slice) -> str:
 
 
 def join(separator: str, parts: list[str]) -> str:
-    return _with_mask(separator.join(parts), mask_of(separator).join(map(mask_of, parts)))
+    text = str.join(separator, parts)  # Markup's own method would escape the parts.
+    return _with_mask(text, mask_of(separator).join(map(mask_of, parts)))
 
 
 def repeat(text: str, times: int) -> str:
