@@ -1,4 +1,4 @@
-"""The first form of each kernel: its own primitive, with loads of other values not yet resolved."""
+"""The kernel that each primitive starts as, before fusion inlines its inputs or adds epilogues."""
 
 from dataclasses import dataclass, field
 

@@ -199,7 +199,7 @@ def test_a_divided_decoder_makes_few_copies_and_its_cache_stays(small_decoder, s
         known = divided.model.executable.compiler.variants.known
         (step,) = (variants[0].program for family, variants in known.items() if family.carrying)
         assert 0 < len(step.transfers) <= 4
-        with divided._decoder.context() as context:
+        with divided._decoder.kv_cache() as context:
             held = [(each.device, each.tensor) for _, each in context.stream._held()]
         emulator.counts.clear()
         emulator.fetched = 0
