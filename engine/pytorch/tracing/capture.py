@@ -112,7 +112,8 @@ class Trace:
             # Otherwise an example's batch of 1 would be taken for a fixed size.
             stack.enter_context(_config.patch(backed_size_oblivious=True))
             # Libraries then leave out their shortcuts that look at a tensor's values.
-            stack.enter_context(patch.object(torch.compiler, "_is_compiling_flag", True))
+            flags = {"_is_compiling_flag": True, "_is_exporting_flag": True}
+            stack.enter_context(patch.multiple(torch.compiler, **flags))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             # It would log each failure, even of an attempt that a later one makes good.

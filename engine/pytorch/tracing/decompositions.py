@@ -93,6 +93,13 @@ def _dropout(x: Any, p: float, train: bool) -> Any:
     return aten.native_dropout(x, p, True)[0] if train and p else x
 
 
+@_register(REWRITES, aten.rrelu_with_noise.default)
+def _rrelu(
+    x: Any, noise: Any, low: float = 1 / 8, high: float = 1 / 3, train: bool = False, *_: Any
+) -> Any:
+    return NotImplemented if train else F.leaky_relu(x, (low + high) / 2)
+
+
 @_register(REWRITES, aten.bernoulli_.float, aten.bernoulli_.Tensor)
 def _bernoulli(x: Any, p: Any = 0.5, generator: Any = None) -> Any:
     chances = torch.empty_like(x, dtype=torch.float64).fill_(p) if isinstance(p, float) else p

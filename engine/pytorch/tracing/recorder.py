@@ -4,6 +4,7 @@ Each tensor is an alias of some memory, by a chain of views. A write gives that 
 and each other alias makes its views again when it is next read.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +26,7 @@ from engine.pytorch.tracing import decompositions
 from engine.pytorch.tracing.sizes import Sizes
 
 aten = torch.ops.aten
+log = logging.getLogger("engine.pytorch")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "searchsorted", "bucketize")
 _ON_FLOATS = {"Add": aten.add.Tensor, "Mul": aten.mul.Tensor, "FloatPow": aten.pow.Tensor_Tensor}
 _ON_FLOATS |= {"FloatTrueDiv": aten.div.Tensor, "IntTrueDiv": aten.div.Tensor}
@@ -76,7 +78,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def given(self, like: Any, shape: Sequence[Any]) -> Any:
         """A fake that is an input of the graph."""
         if not is_plain(like):
-            raise UnsupportedError(f"a {type(like).__name__} of layout {like.layout} is not dense")
+            kind = f"{type(like).__name__} ({like.layout}, on {like.device})"
+            raise UnsupportedError(f"a {kind} is more than strided memory")
         strides = Layout.of(like.shape, like.stride()).strides(shape)
         with torch.utils._python_dispatch._disable_current_modes(), self.fake_mode:
             fake = torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
@@ -207,8 +210,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         known = len(self.origins)
         outputs = [None if fake is None else self._tensor(fake) for fake in fakes]
         node = self.emit(operator, args, kwargs, outputs)
-        if len(self.origins) == known and why_refused(node):
-            outputs = self._decomposed(operator, args, kwargs, fakes) or outputs
+        is_lacking, place = len(self.origins) == known and why_refused(node), len(self.nodes) - 1
+        if is_lacking and (parts := self._decomposed(operator, args, kwargs, fakes)):
+            outputs = parts
+            del self.nodes[place]
         for fake, output in zip(fakes, outputs):
             if output is not None:
                 self._aliases[id(fake)] = Alias(fake, Memory(output))
@@ -227,6 +232,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                     for part, fake in zip(parts, fakes, strict=True)
                 ]
         except Exception:  # It may decline in any way. The operator then stays whole.
+            log.debug("%s cannot be decomposed", operator, exc_info=True)
             copies = []
         if copies and not any(map(why_refused, self.nodes[start:])):
             return [None if copy is None else self.read(self.alias(copy)) for copy in copies]

@@ -23,4 +23,4 @@ def left(caplog):
 
     with caplog.at_level(logging.WARNING, "engine.pytorch"):
         yield lines
-    assert asked or not lines()
+    assert asked or lines() == []

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from devices.kernel.dtypes import BOOL, I64, U8, is_float
+from devices.kernel.dtypes import BOOL, F64, I64, U8, is_float
 from devices.kernel.symbolic import flatten, strides_for
 from engine import ir
 from engine.frontends.aten.ops.pointwise import floor_divide, scalar
@@ -285,3 +285,24 @@ def repeat_interleave(out: TensorType, counts: Value, output_size: Dim | None) -
     )
     (total,) = ir.dims(ir.tabulate([], lambda _: ir.padded(ends, [counts.size - 1], 0)))
     return searchsorted(TensorType(I64, (total,)), ends, ir.arange(total), right=True)
+
+
+@aten("histc")
+def histogram(out: TensorType, x: Value, bins: int, low: float, high: float) -> Value:
+    if low >= high:
+        raise ir.unsupported("only a given range is implemented")
+
+    def row(v: Expr) -> Expr:
+        place = ir.minimum(((v - low) * bins / (high - low)).cast(I64), bins - 1)
+        return ir.where((v >= low) & (v <= high), place, -1)
+
+    rows = ir.elementwise(row, ir.widened(x) if is_float(x.dtype) else x.cast(F64))
+    return scattered(ir.full([bins], 0, I64), 1, rows, ir.full([x.size], 1, I64), "add")
+
+
+@aten("bincount")
+def bincount(out: TensorType, x: Value, weights: Value | None, least: Dim) -> Value:
+    (count,) = ir.dims(ir.maximum(ir.reduce("max", x.cast(I64), [0]), least - 1) + 1)
+    rows = ir.elementwise(lambda v: checked_index(v.cast(I64), count), x)
+    terms = ir.full(x.shape, 1, out.dtype) if weights is None else weights.cast(out.dtype)
+    return scattered(ir.full([count], 0, out.dtype), 1, rows, terms, "add")

@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from devices.kernel.dtypes import BOOL, F32
+from devices.kernel.dtypes import BOOL, F32, I64
 from engine import ir, nn
+from engine.frontends.aten.ops.indexing import searchsorted
 from engine.frontends.aten.ops.pointwise import add, mul, scalar
 from engine.frontends.aten.registry import aten
 from engine.frontends.common.linalg import determinant
@@ -41,6 +42,18 @@ def _added(product: Value, bias: Value, beta: Any, alpha: Any) -> Value:
         return mul(total, scale) if beta == 0 else add(mul(total, scale), shift, factor)
 
     return ir.elementwise(at, product, alpha, bias, beta)
+
+
+@aten("_grouped_mm transformers::grouped_mm_fallback")
+def grouped_matmul(out: TensorType, x: Value, experts: Value, ends: Value, *more: Any) -> Value:
+    """The rows up to each of the `ends` are multiplied with the next of a stack of matrices."""
+    if (x.rank, experts.rank) != (2, 3) or any(isinstance(each, Value) for each in more):
+        raise ir.unsupported("only rows by a stack of matrices, with no bias, are implemented")
+    rows, count = x.shape[0], experts.shape[0]
+    chosen = searchsorted(TensorType(I64, (rows,)), ends, ir.arange(rows), right=True)
+    matrices = ir.take(ir.widened(experts), ir.minimum(chosen, count - 1), 0)
+    y = ir.squeeze(ir.matmul(ir.unsqueeze(ir.widened(x), [1]), matrices), [1])
+    return ir.where(ir.unsqueeze(chosen, [1]) < count, y, 0)
 
 
 @aten("linear.default")

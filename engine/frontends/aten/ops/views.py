@@ -168,6 +168,11 @@ def view_scatter(out: TensorType, x: Value, new: Value, name: str, *args: Any) -
     return ir.reshape(ir.scatter(ir.reshape(x, [x.size, 1]), rows, updates), x.shape)
 
 
+@aten("diagonal_scatter")
+def diagonal_scatter(out: TensorType, x: Value, new: Value, *args: int) -> Value:
+    return view_scatter(out, x, new.cast(x.dtype), "diagonal.default", *args)
+
+
 @aten("cat")
 def cat(out: TensorType, parts: Sequence[Value], dim: int) -> Value:
     """An empty vector may stand among tensors of any rank."""
