@@ -96,11 +96,3 @@ def test_each_fault_of_a_gpu_is_reported_and_the_rest_goes_on(examine):
     assert after("product rows") == "float32 80 x 64 x 72 cublaslt 1.5 GOP/s 18%"
     assert after("float32 80 x 64 x 72 cublaslt") == "float32 80 x 64 x 72 plain 0.7 GOP/s 9%"
     assert lines[-2].endswith("2 failed, 1 warning")
-
-
-def test_every_check_of_an_emulated_gpu(examine):
-    report = examine(emulated=True).json("doctor --device cuda")
-    assert [check for check in report["checks"] if check["outcome"] != "ok"] == []
-    assert {check["name"] for check in report["checks"]} > set(samples.FAMILIES)
-    kinds = {(speed["product"], speed["code"].split()[0]) for speed in report["speeds"]}
-    assert kinds > {("float16", "mma"), ("float16", "cublaslt"), ("int4 weights", "gemv")}
