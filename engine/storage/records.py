@@ -12,7 +12,7 @@ _STABLE = {
     "engine.graph.ports": "inputs.Description inputs.Port inputs.Signature",
     "engine.graph.types": "types.ObjectType types.OptionalType types.SequenceType types.TensorType",
     "engine.graph.nodes": "graph.Block graph.Function graph.Module graph.Node",
-    "devices.kernel.formats": "formats.Codes formats.Foreign formats.Plain",
+    "devices.kernel.formats": "formats.BlockQuant formats.Codes formats.Foreign formats.Plain",
     "devices.kernel.product": "product.Window",
     "engine.graph.site": "graph.Site",
     "engine.graph.control": """control.Builtin control.Call control.Cast control.EmptySequenceType

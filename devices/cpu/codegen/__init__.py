@@ -9,7 +9,7 @@ from devices.cpu.codegen.elementwise.scan_sort_scatter import (
     ScatterGenerator,
     SortGenerator,
 )
-from devices.cpu.codegen.gemm import microkernels, quantised_microkernels
+from devices.cpu.codegen.gemm import microkernels, quantised_microkernels, quantised_weights
 from devices.cpu.codegen.gemm.blocking import SlabGenerator
 from devices.cpu.codegen.gemm.quantised import BlockGenerator
 from devices.cpu.codegen.gemm.winograd import WinogradGenerator
@@ -40,7 +40,7 @@ def generator_for(kernel: kinds.Kernel, machine: Machine) -> Generator:
 
 def library_source(name: str, machine: Machine) -> str:
     """The tiles that a generator names as its `helper`."""
-    is_blocks = name.startswith(quantised_microkernels.PREFIX)
+    is_blocks = name.startswith(quantised_weights.PREFIX)
     return (quantised_microkernels.library_source if is_blocks else microkernels.library_source)(
         name, machine
     )

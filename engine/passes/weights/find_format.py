@@ -8,7 +8,7 @@ import numpy as np
 
 from devices.kernel.dtypes import I32, U8, Array, is_float
 from devices.kernel.expr import Expr, Rewriter, children, load, walk
-from devices.kernel.formats import Codes, Format, Plain
+from devices.kernel.formats import Codes, Format, Plain, packed_fields
 from devices.kernel.kernels import Counters
 from devices.kernel.symbolic import Dim, Shape, Sym, estimate, flatten, unflatten, var, vars_of
 from engine import ir
@@ -187,16 +187,6 @@ def _regrouped(node: Node, index: Shape, rows: Counters, at: Sym) -> Encoding | 
             parts += [arrays[-1].reshape(1, -1)] * format.table
             return encoded(replace(format, block=size), parts, length)
     return None
-
-
-def packed_fields(codes: Array, bits: int) -> Array:
-    """Rows of codes, in bytes as `Codes` has them."""
-    if bits == 8:
-        return codes
-    in_byte = 8 // bits
-    codes = np.pad(codes, [(0, 0), (0, -codes.shape[1] % in_byte)])
-    packed: Array = np.bitwise_or.reduce([codes[:, n::in_byte] << n * bits for n in range(in_byte)])
-    return packed
 
 
 def _table(value: Expr, rows: Counters, item: Sym, arrays: Sequence[Array]) -> Array:

@@ -21,7 +21,7 @@ from devices.kernel.dtypes import (
     dtype_named,
 )
 from devices.kernel.expr import Expr, Rewriter, load
-from devices.kernel.formats import Codes, Foreign, Plain
+from devices.kernel.formats import BlockQuant, Codes, Foreign, Plain
 from devices.kernel.narrow import storage_dtype
 from devices.kernel.panels import Panels, spilled
 from devices.kernel.product import Arithmetic, Packing, Request
@@ -190,7 +190,10 @@ def _described(
 def _narrowed(part: Array, number: int, encoding: Encoding, target: Target) -> Array:
     """In bfloat16 if that loses nothing. Scales and zeros also get a dtype that tiles know."""
     known = (F32, BF16, *[F16] * target.converts_halves, *[U8, I8] * (number == 2))
-    if isinstance(encoding.format, Codes) and number > 0 and part.dtype not in known:
+    format = encoding.format
+    is_factor = isinstance(format, Codes) and number > 0
+    is_factor |= isinstance(format, BlockQuant) and number == 1 and not format.exponents
+    if is_factor and part.dtype not in known:
         part = part.astype(F32)
     if part.dtype != F32 or encoding.rows * estimate(encoding.at.extent) < _FEWEST_NARROWED:
         return part

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from devices.kernel.dtypes import F32, I8, U8, Array, is_float
-from devices.kernel.formats import Codes, Plain
+from devices.kernel.formats import Codes, Plain, packed_fields
 from devices.kernel.symbolic import estimate
 from devices.system.mappings import drop_pages
 from engine.graph.nodes import Block, Node
@@ -18,7 +18,6 @@ from engine.passes.weights.find_format import (
     encoding_of,
     fixed_shape,
     name_of,
-    packed_fields,
 )
 
 FORMATS = {"int8": Codes(8, 0, 0), "int4": Codes(4, 32, 8)}

@@ -12,6 +12,11 @@ _PAIRS = {
     8: ("avx2", "avx2.pmadd.wd", "avx2.pmadd.ub.sw"),
     16: ("avx512bw", "avx512.pmaddw.d.512", "avx512.pmaddubs.w.512"),
 }
+_SHUFFLES = {
+    4: ("ssse3", "ssse3.pshuf.b.128"),
+    8: ("avx2", "avx2.pshuf.b"),
+    16: ("avx512bw", "avx512.pshuf.b.512"),
+}
 
 
 def of_shorts(a: Value, b: Value, total: Value | None = None) -> Value:
@@ -95,6 +100,30 @@ def of_bfloats(word: Value, words: Value, total: Value) -> Value:
     for x, y in ((a & -0x10000, b & -0x10000), (a << 16, b << 16)):
         total = fma(x.convert("bitcast", FLOAT), y.convert("bitcast", FLOAT), total)
     return total
+
+
+def looked_up(table: list[int], words: Value) -> Value:
+    """Each byte, which is below 16, replaced by that entry of the table."""
+    fn, lanes = words.fn, words.type.lanes
+    places = words.reinterpret(BYTE.by(4 * lanes))
+    entries, (feature, name) = fn.sequence(BYTE, table * (lanes // 4)), _SHUFFLES[lanes]
+    if "neon" in fn.features:
+        text = fn.call_text(places.type, "llvm.aarch64.neon.tbl1.v16i8", entries, places)
+        return fn.effect(places.type, text).reinterpret(words.type)
+    if feature in fn.features:
+        return _x86(name, places.type, entries, places).reinterpret(words.type)
+    choices = [fn.constant(places.type, entry) for entry in table]
+    for bit in 1, 2, 4, 8:
+        is_clear = (places & bit).equals(0)
+        choices = list(map(is_clear.select, choices[::2], choices[1::2]))
+    return choices[0].reinterpret(words.type)
+
+
+def in_order(x: Value) -> Value:
+    """Keeps LLVM from regrouping an unrolled tile's sums, for which it would need more registers."""
+    is_register = x.type.bits * x.type.lanes == 256 and "avx2" in x.fn.features
+    text = f'call {x.type} asm sideeffect "", "=x,0"({x})'
+    return x.fn.effect(x.type, text) if is_register else x
 
 
 def _spelled_out(widening: str, a: Value, signed: Value, total: Value) -> Value:

@@ -1,18 +1,19 @@
 """Products of codes in blocks, where the rows may be rounded to bytes."""
 
-from devices.cpu.codegen.builder import BYTE, FLOAT, INT32, Int, Value, smaller
+from devices.cpu.codegen.builder import BYTE, FLOAT, INT16, INT32, Int, Value, larger, smaller
 from devices.cpu.codegen.denormals import flushing
 from devices.cpu.codegen.emitter import Emitter
-from devices.cpu.codegen.gemm import quantised_microkernels
 from devices.cpu.codegen.gemm.driver import ProductGenerator, Range
 from devices.cpu.codegen.gemm.pack_rows import STAGED_BYTES
+from devices.cpu.codegen.gemm.quantised_microkernels import call
+from devices.cpu.codegen.gemm.quantised_weights import Blocks, Operands, Scheme
 from devices.cpu.codegen.generator import Frame
 from devices.cpu.codegen.maths import ROUNDER, fma
 from devices.cpu.codegen.operations import reduce_lanes
 from devices.cpu.codegen.pointers import Pointer
 from devices.cpu.machine import Machine
 from devices.kernel.dtypes import I8, I32, U8
-from devices.kernel.formats import Codes
+from devices.kernel.formats import BlockQuant, Codes
 from devices.kernel.kernels import Kernel
 from devices.kernel.product import Request
 from devices.kernel.symbolic import estimate
@@ -20,43 +21,42 @@ from devices.kernel.symbolic import estimate
 _ROUNDER_BITS = 0x4B400000
 #: A group whose greatest element is less than this is zero: the inverse would overflow.
 _TINY = 1e-35
+#: An unpacked slab stays in the first-level cache.
+_SLAB_BYTES = 20 << 10
 
 
 def suits(request: Request) -> bool:
     format = request.format
-    is_linear = isinstance(format, Codes) and not format.table and format.block % 16 == 0
-    return is_linear and request.codes.dtype in (U8, I8) and request.window is None
-
-
-def group_of(format: Codes) -> int:
-    """How many elements of a row share a scale."""
-    return 16 if format.block % 32 else 32
+    if not isinstance(format, Codes | BlockQuant) or (isinstance(format, Codes) and format.table):
+        return False
+    return format.block % 16 == 0 and request.codes.dtype in (U8, I8) and request.window is None
 
 
 class BlockGenerator(ProductGenerator):
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel, machine)
         packing = self.body.weights.packing
-        assert packing is not None and isinstance(packing.format, Codes)
-        format, (codes, scales, *zeros) = packing.format, packing.dtypes
-        self._kind = kind = quantised_microkernels.Blocks(
-            format.bits, group_of(format), self.vectors, codes, scales, "".join(zeros)
-        )
-        self.helper, self._k = kind.name, estimate(self.form.k.extent)
+        assert packing is not None and isinstance(format := packing.format, Codes | BlockQuant)
+        kind = Blocks.of(format, self.vectors, packing.dtypes)
+        self._scheme = scheme = Scheme(kind, machine)
+        self.helper, self._k, self._parts = kind.name, estimate(self.form.k.extent), packing.dtypes
         self._groups = -(-self._k // kind.group)
         self._groups_in_block = format.block // kind.group or self._groups
-        self._zero = 1 if format.zero is None else format.zero + kind.bias(machine)
-        self.tile_rows, self._record = kind.height(machine), kind.record(machine)
-        self.rows_worth_sharing = 8 * self.tile_rows
-        self.limit_rows(STAGED_BYTES // (self._groups * self._record))
+        #: What a row's sum is multiplied by as it is staged.
+        self._share = 1 if kind.has_offsets else -scheme.taken(format.zero or 0)
+        whole = kind.superblock or 1
+        self._slab = max(_SLAB_BYTES // (4 * scheme.unpacked_words) // whole, 1) * whole
+        self.tile_rows, self.rows_worth_sharing = scheme.height, 8 * scheme.height
+        self.limit_rows(STAGED_BYTES // (self._groups * scheme.record))
 
     def prepare(self, frame: Frame, outer: Emitter, rows: Range) -> Pointer:
-        form, fn, size, height = self.form, outer.fn, self._kind.group, self.tile_rows
-        staged = frame.reserve(BYTE, self.most_rows * self._groups * self._record)
-        step = height * self._record
+        form, fn, height = self.form, outer.fn, self.tile_rows
+        size, record = self._scheme.kind.group, self._scheme.record
+        staged = frame.reserve(BYTE, self.most_rows * self._groups * record)
+        step = height * record
         for row in fn.range(0, rows[1]):
             source = outer.at([form.row], [rows[0] + row]).place(form.a.attr, form.a.dims[0])
-            first = staged + (row // height * self._groups * step + row % height * self._record)
+            first = staged + (row // height * self._groups * step + row % height * record)
             for group in fn.range(0, self._k // size):
                 self._round((source + group * size).load(size), first + group * step)
             if rest := self._k % size:
@@ -66,31 +66,54 @@ class BlockGenerator(ProductGenerator):
 
     def _round(self, x: Value, record: Pointer) -> None:
         """Writes one group. As integers, magnitudes have NaN as the greatest, so it is kept."""
-        kind, element = self._kind, self._kind.element(self.machine)
+        scheme, size = self._scheme, x.type.lanes
         magnitudes = x.convert("bitcast", INT32) & 0x7FFFFFFF
         greatest = reduce_lanes("max", I32, magnitudes).convert("bitcast", FLOAT)
         inverse = (greatest < _TINY).select(0, 127.0 / greatest)
         steps = fma(x, inverse, ROUNDER).convert("bitcast", INT32)
-        total = reduce_lanes("add", I32, steps) - kind.group * _ROUNDER_BITS
-        narrow = steps.convert("trunc", element)
-        record.of(element).store(narrow.shuffle(narrow, kind.order(self.machine)))
-        factors, scale = (record + (self._record - 8)).of(FLOAT), greatest * (1 / 127)
+        total = reduce_lanes("add", I32, steps) - size * _ROUNDER_BITS
+        narrow = steps.convert("trunc", scheme.element)
+        record.of(scheme.element).store(narrow.shuffle(narrow, scheme.order))
+        factors, scale = record.of(FLOAT) + scheme.steps, greatest * (1 / 127)
         factors.store(scale)
-        (factors + 1).store((total * -self._zero).convert("sitofp", FLOAT) * scale)
+        (factors + 1).store((total * self._share).convert("sitofp", FLOAT) * scale)
+        if scheme.middle:  # The first two bytes of each word go to the first int16.
+            firsts = sorted(at for n, at in enumerate(scheme.order) if n % 4 < 2)
+            part = reduce_lanes("add", I32, steps.shuffle(steps, firsts)) - size // 2 * _ROUNDER_BITS
+            for n, half in enumerate((part, total - part)):
+                ((factors + 2).of(INT16) + n).store((half * -scheme.middle).convert("trunc", INT16))
 
     def multiply(
         self, frame: Frame, outer: Emitter, prepared: Pointer, rows: Range, panel: Int, columns: Int
     ) -> None:
-        sums = frame.reserve(FLOAT, self.tile_rows * self.width)
-        numbers = (0, 1, 2 if self._kind.zeros else 1)
-        codes, scales, zeros = (self.part(outer, number, panel).address for number in numbers)
-        for start in outer.fn.range(0, rows[1], self.tile_rows):
-            strip = rows[0] + start, smaller(rows[1] - start, self.tile_rows)
-            a = prepared + start * (self._groups * self._record)
-            operands = quantised_microkernels.Operands(
-                a.address, codes, scales, zeros, sums.address, self._groups, self._groups_in_block
-            )
-            self.prefetch_epilogue(outer, strip, panel)
-            with flushing(outer.fn):
-                quantised_microkernels.call_tile(frame.helper, strip[1], operands)
-            self.epilogue(outer, sums, strip, panel, columns)
+        fn, scheme, count = outer.fn, self._scheme, len(self._parts)
+        sums = frame.reserve(FLOAT, self.most_rows * self.width)
+        slab = frame.reserve(INT32, self._slab * scheme.unpacked_words)
+        factors = frame.reserve(FLOAT, 2 * scheme.kind.superblock * self.width)
+        parts = [self.part(outer, min(number, count - 1), panel) for number in range(4)]
+        places = [place.address for place in (*parts, factors, slab)]
+        are_few = fn.integer(rows[1]) <= scheme.few_rows
+        group_bytes = scheme.kind.group * scheme.kind.low_bits // 8 * self.width
+        # Each strip prefetches its share of the next slab's codes.
+        share = group_bytes // larger((rows[1] + self.tile_rows - 1) // self.tile_rows, 2)
+        for first, groups in fn.spans(0, self._groups, are_few.select(self._groups, self._slab)):
+            stop = first + groups
+            following = parts[0].of(BYTE) + stop * group_bytes
+            given = Operands(
+                prepared.address, sums.address, *places, following.address, share,
+                first, stop, self._groups_in_block,
+            )  # type: ignore[call-arg]  # fmt: skip
+            with fn.when(~are_few):
+                call(frame.helper, 0, given)
+            is_last = fn.integer(stop).equals(self._groups)
+            for start in fn.range(0, rows[1], self.tile_rows):
+                strip = rows[0] + start, smaller(rows[1] - start, self.tile_rows)
+                a, c = prepared + start * (self._groups * scheme.record), sums + start * self.width
+                ahead = following + start // self.tile_rows * groups * share
+                with fn.when(is_last):
+                    self.prefetch_epilogue(outer, strip, panel)
+                own = given._replace(a=a.address, c=c.address, ahead=ahead.address)
+                with flushing(fn):
+                    call(frame.helper, are_few.select(0, scheme.few_rows) + strip[1], own)
+                with fn.when(is_last):
+                    self.epilogue(outer, c, strip, panel, columns)

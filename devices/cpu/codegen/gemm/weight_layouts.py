@@ -1,10 +1,11 @@
 """Chooses how a processor wants a product's constant weights, and which arithmetic it uses."""
 
-from devices.cpu.codegen.gemm import microkernels, quantised, quantised_microkernels
+from devices.cpu.codegen.gemm import microkernels, quantised
+from devices.cpu.codegen.gemm.quantised_weights import group_of
 from devices.cpu.codegen.gemm.winograd import patch_for
 from devices.cpu.machine import Machine
 from devices.kernel.dtypes import I16
-from devices.kernel.formats import Codes, Plain
+from devices.kernel.formats import BlockQuant, Codes, Plain
 from devices.kernel.panels import Panels, overflowing
 from devices.kernel.product import Arithmetic, Request
 from devices.kernel.symbolic import estimate, product
@@ -25,9 +26,9 @@ def layout_for(request: Request, machine: Machine, bfloat16: bool) -> tuple[Pane
         return _for_integers(request, machine, width), "int32"
     may_round = estimate(product(request.shape[1:-1])) <= _DEEPEST_ROUNDED
     if request.arithmetic == "int8" and may_round and quantised.suits(request):
-        assert isinstance(format, Codes)
-        nbytes = quantised.group_of(format) * format.bits // 8
-        return Panels(width, quantised_microkernels.word_bytes(machine, nbytes), nbytes), "int8"
+        assert isinstance(format, Codes | BlockQuant)
+        bits = format.bits if isinstance(format, Codes) else format.low_bits
+        return Panels(width, 4, group_of(format) * bits // 8), "int8"
     if not isinstance(format, Plain):
         return Panels(width), "float32"
     patch = patch_for(request, machine)

@@ -1,148 +1,49 @@
 """Codes packed into words, and the block formats of GGUF files."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 
-from devices.kernel.dtypes import F16, F32, I8, I32, U8, U16, U32, U64
+from devices.kernel.dtypes import U8, U32, U64, Array
 from engine import ir
+from engine.frontends.common.gguf_blocks import BLOCK_TYPES
 from engine.frontends.onnx.protos import dtype_of
 from engine.frontends.onnx.registry import operator
+from engine.host_functions import host_function
 from engine.ir import Dim, Expr, Shape, Value
 
-#: What the codes of IQ4_NL and IQ4_XS stand for.
-_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-
-
-@dataclass(frozen=True)
-class _Block:
-    """The fields of one block, by their offsets in bytes."""
-
-    data: Value
-    start: Dim
-
-    def byte(self, at: Dim) -> Expr:
-        return self.data[self.start + at].cast(I32)
-
-    def signed(self, at: Dim) -> Expr:
-        return self.data[self.start + at].bitcast(I8).cast(I32)
-
-    def half(self, at: Dim) -> Expr:
-        return (self.byte(at) | self.byte(at + 1) << 8).cast(U16).bitcast(F16).cast(F32)
-
-    def bits(self, at: Dim, first: Dim, count: int) -> Expr:
-        return self.byte(at) >> ir.lift(first, I32) & (1 << count) - 1
-
-    def code(self, at: int, n: Dim, width: int, run: int) -> Expr:
-        """Code `n`, where each `run` bytes hold their first codes in their lowest bits."""
-        in_byte = 8 // width
-        return self.bits(
-            at + n // (run * in_byte) * run + n % run, n // run % in_byte * width, width
-        )
-
-
-def _times(scale: Expr, code: Expr) -> Expr:
-    return scale * code.cast(F32)
-
-
-def _five_bits(b: _Block, at: int, n: Dim) -> Expr:
-    return b.code(at + 4, n, 4, 16) | b.code(at, n, 1, 1) << 4
-
-
-def _q2_k(b: _Block, n: Dim) -> Expr:
-    scale, least = _times(b.half(80), b.bits(n // 16, 0, 4)), b.bits(n // 16, 4, 4)
-    return _times(scale, b.code(16, n, 2, 32)) - _times(b.half(82), least)
-
-
-def _q3_k(b: _Block, n: Dim) -> Expr:
-    scale = b.code(96, n // 16, 4, 8) | b.code(104, n // 16, 2, 4) << 4
-    code = b.code(32, n, 2, 32) | b.code(0, n, 1, 32) << 2
-    return _times(_times(b.half(108), scale - 32), code - 4)
-
-
-def _with_six_bit_scales(b: _Block, n: Dim, code: Expr) -> Expr:
-    """Q4_K and Q5_K. The last four scales borrow the top bits of the first four's bytes."""
-    column = n // 32 % 4
-
-    def field(row: int) -> Expr:
-        own = 4 + 4 * row + column
-        borrowed = b.bits(12 + column, 4 * row, 4) | b.bits(own, 6, 2) << 4
-        return ir.when(n < 128, b.bits(own, 0, 6), borrowed)
-
-    return _times(_times(b.half(0), field(0)), code) - _times(b.half(2), field(1))
-
-
-def _q5_k(b: _Block, n: Dim) -> Expr:
-    return _with_six_bit_scales(b, n, b.code(48, n, 4, 32) | b.code(16, n, 1, 32) << 4)
-
-
-def _q6_k(b: _Block, n: Dim) -> Expr:
-    code = b.code(0, n, 4, 64) | b.code(128, n, 2, 32) << 4
-    return _times(_times(b.half(208), b.signed(192 + n // 16)), code - 32)
-
-
-def _q8_k(b: _Block, n: Dim) -> Expr:
-    scale = b.byte(0) | b.byte(1) << 8 | b.byte(2) << 16 | b.byte(3) << 24
-    return _times(scale.bitcast(F32), b.signed(4 + n))
-
-
-def _level(code: Expr) -> Expr:
-    return ir.constant(_LEVELS, F32)[code]
-
-
-def _iq4_xs(b: _Block, n: Dim) -> Expr:
-    scale = b.code(4, n // 32, 4, 1) | b.code(2, n // 32, 2, 1) << 4
-    return _times(b.half(0), scale - 32) * _level(b.code(8, n, 4, 16))
-
-
-def _mxfp4(b: _Block, n: Dim) -> Expr:
-    """The scale is 2**(byte - 127). Half of it is a float32 for every byte."""
-    exponent = b.byte(0)
-    subnormal = ir.const(1 << 21, I32) << ir.minimum(exponent, 1)
-    halved = ir.where(exponent < 2, subnormal, (exponent - 1) << 23).bitcast(F32)
-    value = b.code(1, n, 4, 16).cast(U8).bitcast(np.dtype(ml_dtypes.float4_e2m1fn))
-    return halved * (value.cast(F32) * 2)
-
-
-#: The elements and the bytes in a block, and the decoder.
-_FORMATS: dict[str, tuple[int, int, Callable[[_Block, Dim], Expr]]] = {
-    "gguf:q4_0": (32, 18, lambda b, n: _times(b.half(0), b.code(2, n, 4, 16) - 8)),
-    "gguf:q4_1": (32, 20, lambda b, n: _times(b.half(0), b.code(4, n, 4, 16)) + b.half(2)),
-    "gguf:q5_0": (32, 22, lambda b, n: _times(b.half(0), _five_bits(b, 2, n) - 16)),
-    "gguf:q5_1": (32, 24, lambda b, n: _times(b.half(0), _five_bits(b, 4, n)) + b.half(2)),
-    "gguf:q8_0": (32, 34, lambda b, n: _times(b.half(0), b.signed(2 + n))),
-    "gguf:q8_1": (32, 36, lambda b, n: _times(b.half(0), b.signed(4 + n))),
-    "gguf:q2_k": (256, 84, _q2_k),
-    "gguf:q3_k": (256, 110, _q3_k),
-    "gguf:q4_k": (256, 144, lambda b, n: _with_six_bit_scales(b, n, b.code(16, n, 4, 32))),
-    "gguf:q5_k": (256, 176, _q5_k),
-    "gguf:q6_k": (256, 210, _q6_k),
-    "gguf:q8_k": (256, 292, _q8_k),
-    "gguf:iq4_nl": (32, 18, lambda b, n: b.half(0) * _level(b.code(2, n, 4, 16))),
-    "gguf:iq4_xs": (256, 136, _iq4_xs),
-    "gguf:tq2_0": (256, 66, lambda b, n: _times(b.half(64), b.code(0, n, 2, 32) - 1)),
-    "gguf:mxfp4": (32, 17, _mxfp4),
-}
+_PREFIX = "gguf:"
 
 
 @operator("DequantizePacked")
 def dequantize_packed(
     x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1
 ) -> Value:
-    if format not in _FORMATS:
-        raise ir.unsupported(f"the format {format!r} is not one of {', '.join(_FORMATS)}")
-    elements, size, decode = _FORMATS[format]
-    if (x.dtype, x.rank) != (U8, 1) or not shape or min(shape) < 0 or shape[-1] % elements:
-        raise ir.invalid(f"it needs a vector of bytes, and rows of whole blocks of {elements}")
-    blocks = ir.product(shape) // elements
-    ir.require_same(x.shape[0], blocks * size, "the counts of bytes given and needed")
+    names = {_PREFIX + name.lower(): name for name in BLOCK_TYPES}
+    if format not in names:
+        raise ir.unsupported(f"the format {format!r} is not one of {', '.join(names)}")
+    kind = BLOCK_TYPES[names[format]]
+    if (x.dtype, x.rank) != (U8, 1) or not shape or min(shape) < 0 or shape[-1] % kind.elements:
+        raise ir.invalid(f"it needs a vector of bytes, and rows of whole blocks of {kind.elements}")
+    rows, blocks = math.prod(shape[:-1]), shape[-1] // kind.elements
+    ir.require_same(x.shape[0], rows * blocks * kind.nbytes, "the counts of bytes given and needed")
+    if 0 in shape:
+        return ir.full(shape, 0, dtype_of(output_dtype))
+    if x.known:
+        arrays = _gguf_parts(x.array(), names[format], rows)
+        parts: Sequence[Value] = [ir.constant(array, name=x.name) for array in arrays]
+    else:
+        sample = kind.parts(np.zeros((1, kind.nbytes), U8))
+        types = [ir.TensorType(part.dtype, (rows, blocks * part.size)) for part in sample]
+        parts = ir.call_host("gguf_parts", [x], types, name=names[format], rows=rows)
+    whole = ir.reshape(ir.decoded(kind.format, parts, shape[-1]), shape)
+    return whole.cast(dtype_of(output_dtype))
 
-    def at(i: Shape) -> Expr:
-        return decode(_Block(x, i[0] * size), i[1]).cast(dtype_of(output_dtype))
 
-    return ir.reshape(ir.tabulate([blocks, elements], at), shape)
+@host_function("gguf_parts")
+def _gguf_parts(x: Array, name: str, rows: int) -> tuple[Array, ...]:
+    return tuple(BLOCK_TYPES[name].parts(x.reshape(rows, -1)))
 
 
 def _grouping(bits: int, radix: int, group_size: int) -> tuple[int, int, int]:
