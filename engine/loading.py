@@ -22,12 +22,12 @@ def load(
 ) -> Model:
     """Opens a model and compiles it, unless it is in the cache.
 
-    `model` is an ONNX or saved file's path or bytes, a model's folder, "hf://owner/repo/file.onnx",
-    a Builder's module, an Executable, or PyTorch's Module or ExportedProgram. `settings` (device,
+    `model` is an ONNX, GGUF or saved file's path or bytes, a model's folder, an hf:// address, a
+    Builder's module, an Executable, or PyTorch's Module or ExportedProgram. `settings` (device,
     allocator, threads, placement, ...) override the ENGINE_* variables and the TOML file `config`.
-    `constants` has a saved file's late-bound constants. `progress` is called with the kernels done
-    and to do, while any are compiled. `example_inputs` are a PyTorch module's arguments, in a tuple
-    or a dict.
+    Among them, `adapter` is a LoRA adapter's folder. `constants` has a saved file's late-bound
+    constants. `progress` is called with the steps done and to do, of quantising and of compiling.
+    `example_inputs` are a PyTorch module's arguments, in a tuple or a dict.
     """
     if is_pytorch(model) and constants is None:
         from engine.pytorch.model import TorchModel

@@ -41,17 +41,18 @@ def write_json(path, entries):
     path.write_text(json.dumps(entries))
 
 
-def write_tokenizer(folder):
-    """Byte-level, with no merges, so that a text's tokens are its UTF-8."""
+def byte_vocabulary():
     shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = [byte for byte in range(256) if byte not in shown]
-    vocabulary = {chr(byte): byte for byte in shown} | {
-        chr(256 + n): b for n, b in enumerate(hidden)
-    }
+    return {chr(byte): byte for byte in shown} | {chr(256 + n): b for n, b in enumerate(hidden)}
+
+
+def write_tokenizer(folder):
+    """Byte-level, with no merges, so that a text's tokens are its UTF-8."""
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [{"id": 256 + n, "content": c, "special": True} | flags for n, c in enumerate(CONTROLS)]
     level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    model = {"type": "BPE", "vocab": vocabulary, "merges": []}
+    model = {"type": "BPE", "vocab": byte_vocabulary(), "merges": []}
     parts = {"added_tokens": added, "pre_tokenizer": level, "decoder": level, "model": model}
     write_json(folder / "tokenizer.json", {"version": "1.0"} | parts)
     settings = {"chat_template": TEMPLATE, "eos_token": {"content": CONTROLS[1]}}
@@ -68,9 +69,8 @@ def template_in(folder):
     return ChatTemplate(TokenizerFiles(ModelFiles(folder)).chat(), tokenizer_in(folder))
 
 
-def write_checkpoint(folder, dtype=ml_dtypes.bfloat16, shards=1, **changes):
-    """Gives a function from tokens to the logits at each position."""
-    config, random, weights = CONFIG | changes, np.random.default_rng(0), {}
+def random_weights(config, dtype):
+    random, weights = np.random.default_rng(0), {}
     width, inner, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
 
@@ -96,7 +96,12 @@ def write_checkpoint(folder, dtype=ml_dtypes.bfloat16, shards=1, **changes):
         add(at + "mlp.gate_proj.weight", inner, width)
         add(at + "mlp.up_proj.weight", inner, width)
         add(at + "mlp.down_proj.weight", width, inner)
+    return weights
 
+
+def write_checkpoint(folder, dtype=ml_dtypes.bfloat16, shards=1, **changes):
+    """Gives a function from tokens to the logits at each position."""
+    weights = random_weights(config := CONFIG | changes, dtype)
     folder.mkdir(parents=True, exist_ok=True)
     files = (
         [f"model-{n}.safetensors" for n in range(shards)] if shards > 1 else ["model.safetensors"]
@@ -110,10 +115,10 @@ def write_checkpoint(folder, dtype=ml_dtypes.bfloat16, shards=1, **changes):
     write_json(folder / "config.json", config)
     write_tokenizer(folder)
     wide = {name: array.astype(np.float64) for name, array in weights.items()}
-    return lambda ids: _forward(config, wide, ids)
+    return lambda ids: forward(config, wide, ids)
 
 
-def _forward(config, weights, ids):
+def forward(config, weights, ids):
     size, positions = config["head_dim"], np.arange(len(ids))
     turns = np.exp(1j * positions[:, None] * config["rope_theta"] ** -np.arange(0, 1, 2 / size))
     ago = positions[:, None] - positions

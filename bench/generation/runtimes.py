@@ -34,8 +34,12 @@ class Lap:
 
 
 def engine_lap(folder: Path, length: int, threads: int) -> Lap:
-    generator = engine.Generator(folder, device="cpu", threads=threads)
-    return _lap(lambda prompt: generator.tokens(prompt, **_GREEDY), length)
+    return generator_lap(engine.Generator(folder, device="cpu", threads=threads), length, 0)
+
+
+def generator_lap(generator: engine.Generator, length: int, number: int) -> Lap:
+    """Laps of one generator have different numbers, so that none finds its prompt in the cache."""
+    return _lap(lambda ids: generator.tokens([ids[0] + number, *ids[1:]], **_GREEDY), length)
 
 
 def genai_lap(folder: Path, length: int, threads: int) -> Lap:

@@ -14,7 +14,7 @@ from bench.gpu.timing import Setting, fully_tuned
 from devices import get_device
 from devices.kernel.dtypes import F16, U8, Array
 from devices.kernel.formats import Codes
-from engine import ir
+from engine import ir, nn
 from engine.families import read_family
 from engine.files.documents import Document
 from engine.frontends.checkpoints.tracing import trace_decoder
@@ -99,7 +99,7 @@ def write(folder: Path, shape: Shape) -> int:
     return tensors.product_bytes
 
 
-class _RandomTensors:
+class _RandomTensors(nn.Tensors):
     """Matrices are int4 in blocks, with scales that keep the size of what they multiply."""
 
     def __init__(self) -> None:

@@ -30,6 +30,9 @@ class Settings:
     weights: Annotated[
         str | None, Option(metavar="FORMAT", help="stored, or int8 or int4 to quantise at load.")
     ] = None
+    adapter: Annotated[
+        str | None, Option(metavar="FOLDER", help="A LoRA adapter in PEFT's layout, to apply.")
+    ] = None
     tune: Annotated[
         bool | None, Option("--tune/--no-tune", help="Time a GPU's candidates for each kernel.")
     ] = None
@@ -60,6 +63,7 @@ class Settings:
         common |= {"precision": self.precision, "weights": self.weights, "tune": self.tune}
         lists = {"placement": self.place, "overflow": self.overflow, "max_shapes": self.max_shape}
         common |= {key: ",".join(given) if given else None for key, given in lists.items()}
+        common |= {} if self.adapter is None else {"adapter": self.adapter}
         common["memory_limit"] = self.memory_limit
         common["trust_machine_code"] = self.trust_machine_code or None
         names = ("device", "allocator", "threads")

@@ -13,8 +13,8 @@ def refuse_adapter(files: FileSystem, folder: str, label: str) -> None:
     # Exports lie in onnx/, below the files that describe them.
     if _has_adapter(files, folder) or (name == "onnx" and _has_adapter(files, above)):
         raise UnsupportedError(
-            f"{label} comes with an adapter ({ADAPTER}), and adapters are not supported. Merge it "
-            "into the weights with PEFT's merge_and_unload(), or move it away to run the base model"
+            f"{label} comes with an adapter ({ADAPTER}), which is applied only if you ask. Give "
+            "its folder as adapter= (--adapter) with the base model, or move it away to run without"
         )
 
 

@@ -123,9 +123,15 @@ class MappedFile:
             return self
         for folder in (scratch, None):
             with suppress(OSError), TemporaryFile(dir=folder) as file:
-                copy_contents(self._descriptor, file, self.size)
+                self.copy_to(file)
                 return MappedFile(file, self.label)
         return MappedFile(self.read(0, self.size), self.label)
+
+    def copy_to(self, file: BinaryIO) -> None:
+        if self._data is None:
+            copy_contents(self._descriptor, file, self.size)
+        else:
+            file.write(self._data)
 
     def is_touched(self) -> bool:
         """Whether its timestamps show a write since it was opened. Some writes do not show."""

@@ -5,7 +5,8 @@ from pathlib import Path
 from devices.cache import DiskCache
 from engine.files.folder import Folder
 from engine.files.mapped import MappedFile
-from engine.frontends.checkpoints.source import CheckpointSource
+from engine.frontends.checkpoints.gguf_file import is_gguf
+from engine.frontends.checkpoints.source import GgufSource, SafetensorsSource
 from engine.frontends.sources import OnnxSource, Source
 
 #: The file by which a checkpoint is named.
@@ -16,6 +17,8 @@ SAVED_SUFFIX = ".engine"
 
 def source_in(file: MappedFile, folder: Folder, cache: DiskCache) -> Source:
     """An ONNX model, or a checkpoint."""
+    if is_gguf(file):
+        return GgufSource(file, folder, cache)
     if Path(file.label).name != CONFIG:
         return OnnxSource(file, folder, cache)
-    return CheckpointSource(file, folder, cache)
+    return SafetensorsSource(file, folder, cache)

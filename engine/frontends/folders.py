@@ -10,8 +10,11 @@ from engine import families
 from engine.errors import ModelError
 from engine.files.adapters import refuse_adapter
 from engine.files.documents import Document
-from engine.files.folder import check_location, follow_links
+from engine.files.folder import Folder, check_location, follow_links
 from engine.files.hub import Repository, locate
+from engine.files.mapped import MappedFile
+from engine.frontends.checkpoints.gguf_file import SPLIT, SUFFIX, Header, is_gguf, open_splits
+from engine.frontends.checkpoints.gguf_model import GgufModel
 from engine.frontends.checkpoints.safetensors import INDEX, WHOLE
 from engine.frontends.file_types import CONFIG, SAVED_SUFFIX
 
@@ -22,13 +25,16 @@ _EXPORTS = "onnx"
 _DECODERS = ("model", "decoder_model_merged", "decoder_with_past_model")
 _VARIANTS = (None, "q4", "int8", "quantized", "uint8", "fp16", "q4f16")
 _EXPORT = re.compile(rf"(?:{_EXPORTS}/)?({'|'.join(_DECODERS)})(?:_(\w+))?\.onnx")
-_MOST_LISTED = 12
+_MOST_LISTED, _MOST_GGUF = 12, 60
 
 
 class ModelFiles:
-    """`origin` is a folder or a repository, or the model's file in one."""
+    """`origin` is a folder or a repository, or the model's file in one.
 
-    def __init__(self, origin: str | os.PathLike[str]) -> None:
+    Unless the caller `has_adapter`, one that lies there is an error.
+    """
+
+    def __init__(self, origin: str | os.PathLike[str], has_adapter: bool = False) -> None:
         if not isinstance(origin, str | os.PathLike):
             raise ModelError(f"a language model is a path or hf://owner/repo, not {origin!r:.60}")
         self._files, path = locate(origin)
@@ -38,14 +44,22 @@ class ModelFiles:
         if posixpath.basename(folder) == _EXPORTS and not has_config:
             folder, named = posixpath.dirname(folder), named and f"{_EXPORTS}/{named}"
         self._folder, self.label = folder, os.fspath(origin)
-        refuse_adapter(self._files, folder, self.label)
+        if not has_adapter:
+            refuse_adapter(self._files, folder, self.label)
+        #: That of a GGUF model, which stands for all the files that would lie beside another.
+        self.gguf = self._gguf_header(named)
         self.genai, self.config = self.document(GENAI).section("model"), self.document(CONFIG)
+        if not named:
+            named = self._choose(exports_only=folder != path)
+            self.gguf = self._gguf_header(named)
+        if self.gguf is not None:
+            self.config = GgufModel([self.gguf]).config
         #: What `engine.load` takes.
-        self.model = self._address(named or self._choose(exports_only=folder != path))
+        self.model = self._address(named)
 
     def read(self, name: str) -> bytes | None:
         path = posixpath.join(self._folder, name)
-        if not self._files.is_file(path):
+        if self.gguf is not None or not self._files.is_file(path):
             return None
         file = self._files.fetch(path)
         try:
@@ -62,6 +76,31 @@ class ModelFiles:
         data = self.read(name)
         return Document.parse(b"{}" if data is None else data, self._address(name))
 
+    def _gguf_header(self, name: str) -> Header | None:
+        """A file of an unknown kind is looked into, since Ollama's have no suffix."""
+        if not name or name.lower().endswith((".onnx", ".json", SAVED_SUFFIX)):
+            return None
+        path = posixpath.join(self._folder, name)
+        file = MappedFile(self._files.fetch(path), self._address(name))
+        if not is_gguf(file):
+            return None
+        if (header := Header(file)).keys.get("split.no", int):
+            open_splits(header, Folder(None))  # It says which file to give.
+        return header
+
+    def _gguf_files(self, folder: str) -> list[str]:
+        """The models in a folder or just below it. Large repositories give each its own."""
+        if isinstance(self._files, Repository):
+            paths = (
+                path for path in self._files.paths if path.startswith(f"{folder}/".lstrip("/"))
+            )
+            names = [path[len(folder) :].lstrip("/") for path in paths]
+        else:
+            names = self._files.list(folder)
+            below = (name for name in names if self._files.is_folder(f"{folder}/{name}"))
+            names += [f"{at}/{name}" for at in list(below) for name in _listed(f"{folder}/{at}")]
+        return sorted(filter(_is_gguf_model, names))
+
     def _choose(self, exports_only: bool) -> str:
         if self.genai.entries:
             name = self.genai.section("decoder").need("filename", str)
@@ -77,6 +116,15 @@ class ModelFiles:
         is_known = families.is_known(self.config.get("model_type", str)) and not exports_only
         choices = [CONFIG] * (is_checkpoint and (is_known or not exports)) + exports
         if not choices:
+            is_file = self._folder.lower().endswith(SUFFIX) and not os.path.isdir(self._folder)
+            home = posixpath.dirname(self._folder) if is_file else self._folder
+            choices = self._gguf_files(home)
+            if is_file or len(choices) > 1:
+                fault = "does not exist" if is_file else "has several GGUF files"
+                example = self._files.address(posixpath.join(home, *choices[:1]))
+                listed = f". Name one, as in {example}: {', '.join(choices[:_MOST_GGUF])}"
+                raise ModelError(f"{self.label} {fault}" + listed * bool(choices))
+        if not choices:
             raise ModelError(self._nothing_found())
         if len(choices) > 1:
             chosen = "the safetensors checkpoint" if choices[0] == CONFIG else choices[0]
@@ -88,7 +136,7 @@ class ModelFiles:
     def _nothing_found(self) -> str:
         if not isinstance(self._files, Repository) and not os.path.isdir(self._folder):
             return f"there is no folder {self.label}; a repository is written hf://owner/repo"
-        text = f"{self.label} has no ONNX model, and no {CONFIG} with safetensors"
+        text = f"{self.label} has no ONNX model, no GGUF file, and no {CONFIG} with safetensors"
         if not isinstance(self._files, Repository):
             return text
         nested = [
@@ -102,6 +150,17 @@ class ModelFiles:
 
     def _address(self, name: str) -> str:
         return self._files.address(posixpath.join(self._folder, name))
+
+
+def _listed(folder: str) -> list[str]:
+    return os.listdir(folder) if os.access(folder, os.R_OK) else []
+
+
+def _is_gguf_model(name: str) -> bool:
+    """Later files of a split model are not, nor are a vision tower and an importance matrix."""
+    split, name = SPLIT.search(name), name.lower()
+    is_other = re.search(r"mmproj|(^|[/._-])imatrix(_\w+)?\.gguf", name)
+    return name.endswith(SUFFIX) and not is_other and (not split or int(split[1]) == 1)
 
 
 def _preference(name: str) -> tuple[int, int, str]:

@@ -15,6 +15,8 @@ from devices.system.mappings import untouched
 from engine.errors import InputError, ModelError
 from engine.files.documents import Document
 from engine.files.mapped import MappedFile
+from engine.frontends.checkpoints.checkpoint import Checkpoint
+from engine.frontends.checkpoints.source import traced
 from engine.frontends.sources import ModuleSource, Source
 from engine.graph.guards import Samples
 from engine.graph.inputs import convert, unknown_name
@@ -43,6 +45,7 @@ class SavedSource(Source):
         self._container, self._scratch = Container(file), scratch
         if "manifest" not in self._container.table:
             raise ModelError(f"{file.label} holds constants, not a program; pass it as constants=")
+        self.is_checkpoint = "checkpoint" in self._container.table
         self.description: Description
         with reading(self._container, "description"):
             self.description, self._late = read_section(self._container, "description")
@@ -97,7 +100,12 @@ class SavedSource(Source):
         graph = self._parsed()
         if isinstance(graph, Source):
             return graph.portable()
-        return Portable(self._container.read("onnx"), graph.weights)
+        return Portable(self._container.read("onnx"), graph.weights, graph.formats)
+
+    def checkpoint(self) -> Checkpoint:
+        container = self._container
+        config = Document.parse(container.read("checkpoint"), container.file.label)
+        return Checkpoint(config, dict(self._read_weights("weights")), self._formats())
 
     def close(self) -> None:
         self._graph = None
@@ -105,19 +113,22 @@ class SavedSource(Source):
     def _parsed(self) -> OnnxGraph | Source:
         if self._graph is None and "module" in self._container.table:
             self._graph = ModuleSource(self._read_weights("module"))
-        if self._graph is None and "checkpoint" in self._container.table:
-            from engine.frontends.checkpoints.tracing import TracedCheckpoint
-
-            config = Document.parse(self._container.read("checkpoint"), self._container.file.label)
-            self._graph = TracedCheckpoint(config, dict(self._read_weights("weights")))
+        if self._graph is None and self.is_checkpoint:
+            self._graph = traced(self.checkpoint())
         if self._graph is None:
             from engine.frontends.onnx.importer import OnnxGraph
             from engine.frontends.onnx.protos import parse_model
 
             model = parse_model(self._container.read("onnx"), self._container.file.label)
             weights = dict(self._read_weights("weights"))
-            self._graph = OnnxGraph(model, None, weights)
+            self._graph = OnnxGraph(model, None, weights, self._formats())
         return self._graph
+
+    def _formats(self) -> dict[str, Any]:
+        if "formats" not in self._container.table:
+            return {}
+        with reading(self._container, "formats"):
+            return dict(read_section(self._container, "formats"))
 
     def _read_weights(self, section: str) -> Any:
         late = self._supplied

@@ -26,6 +26,7 @@ from engine.storage.codec import decode, encode
 from engine.storage.saved import Portable
 
 if TYPE_CHECKING:
+    from engine.frontends.checkpoints.checkpoint import Checkpoint
     from engine.frontends.onnx.importer import OnnxGraph
 
 #: A larger file holds its own weights, and is not searched for others ahead of the parser.
@@ -43,6 +44,8 @@ class Source(ABC):
     description: Description
     #: A digest of all its contents, or None if its compiled programs are not to be cached.
     identity: str | None = None
+    #: Whether it is a family's tensors by name, which can be adapted and quantised as such.
+    is_checkpoint = False
 
     @abstractmethod
     def trace(self, samples: Samples, overridden: Collection[str] = ()) -> Module:
@@ -51,6 +54,9 @@ class Source(ABC):
     @abstractmethod
     def portable(self) -> Portable:
         """What a saved file keeps of it."""
+
+    def checkpoint(self) -> Checkpoint:
+        raise TypeError(f"{type(self).__name__} is not a checkpoint")
 
     def close(self) -> None:  # noqa: B027
         """Lets go of what was parsed. The next trace parses it again."""

@@ -13,6 +13,7 @@ from engine.frontends.folders import ModelFiles
 from engine.generation.batches import Padding, padding_of
 from engine.generation.decoder import Decoder, purpose_of
 from engine.generation.detokenizer import Detokenizer
+from engine.generation.gguf_tokenizer import GgufTokenizer
 from engine.generation.loops import generate_batch, generate_one
 from engine.generation.options import NAMES, Defaults, options_among
 from engine.generation.requests import Generation, Request
@@ -32,7 +33,7 @@ Prompt = str | Sequence[int] | Sequence[Message]
 class Generator:
     """A language model that makes tokens or text. Threads may share one.
 
-    `source` is a folder or "hf://owner/repo" with an ONNX decoder or a safetensors checkpoint, or
+    `source` is a folder or "hf://owner/repo" with an ONNX decoder, safetensors or a GGUF file, or
     the model's file in one. The other arguments are those of `engine.load`. Each method checks its
     arguments at once, and returns an iterator that computes as it is read.
     """
@@ -40,7 +41,7 @@ class Generator:
     def __init__(
         self, source: str | os.PathLike[str], *, progress: Progress | None = None, **settings: Any
     ) -> None:
-        files = ModelFiles(source)
+        files = ModelFiles(source, has_adapter=settings.get("adapter") is not None)
         #: The file that was loaded.
         self.source: str = files.model
         #: The most tokens that the model can see, if its files say.
@@ -50,7 +51,7 @@ class Generator:
             or files.config.get("n_positions", int)
         )
         self._defaults = Defaults(files, self.context_length)
-        self._tokenizer_files = TokenizerFiles(files)
+        self._tokenizer_files = GgufTokenizer(files.gguf) if files.gguf else TokenizerFiles(files)
         config, constants = settings.pop("config", None), settings.pop("constants", None)
         executable = open_executable(files.model, config, constants, None, progress, settings)
         if progress is not None:

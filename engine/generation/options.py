@@ -13,6 +13,7 @@ from typing import Any
 from engine.errors import ConfigError, ModelError, UnsupportedError
 from engine.files.documents import Document
 from engine.frontends.folders import GENAI, ModelFiles
+from engine.generation.gguf_tokenizer import gguf_options
 
 _FILE = "generation_config.json"
 #: Asking for one of these is asking to sample. Greedy decoding does not look at them.
@@ -197,6 +198,9 @@ class Defaults:
 
 def _documents(files: ModelFiles) -> Iterable[Document]:
     """Later ones win. Their keys are renamed to ours."""
+    if files.gguf is not None:
+        yield gguf_options(files.gguf)
+        return
     own, search = files.document(_FILE), files.document(GENAI).section("search")
     for document in files.config.section("text_config"), files.config, own, files.genai, search:
         entries = document.entries

@@ -30,7 +30,7 @@ _CLASS_OF = {"qwen2|qwen2_moe|qwen3|qwen3_moe|qwen3_next": "Qwen2", r"gemma\w*":
 _CLASS_OF |= {"gpt2|gpt_neo|gptj|opt|phi": "GPT2"}
 #: For these, transformers takes tokenizer.json as it is, whatever class the files name.
 _NO_CLASS = r"m(?:i[sx]|inis)tral\d?|phi3|phimoe|glm4?|gpt_bigcode|smollm3|granite\w*|olmo3"
-_QWEN2_WORDS = (
+QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -240,9 +240,9 @@ def _rebuild(definition: dict[str, Any], kind: str, config: Document) -> None:
         "ignore_merges": False,
         "unk_token": model.get("unk_token") if kind == "Gemma" else None,
     }
-    normalizer, decoder = None, _byte_level()
+    normalizer, decoder = None, byte_level()
     if is_sentencepiece:
-        steps = [_replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        steps = [replacing("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
         if kind == "Llama" and prefix:
             steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         decoder = {"type": "Sequence", "decoders": steps}
@@ -250,23 +250,23 @@ def _rebuild(definition: dict[str, Any], kind: str, config: Document) -> None:
         scheme = "never" if not prefix else "always" if config.get("legacy", bool) else "first"
         words = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
     elif kind == "Gemma":
-        normalizer, words = _replace(" ", "▁"), _split({"String": " "}, "MergedWithPrevious")
+        normalizer, words = replacing(" ", "▁"), splitting({"String": " "}, "MergedWithPrevious")
     elif kind == "Qwen2":
         normalizer = {"type": "NFC"}
-        words = _in_turn(_split({"Regex": _QWEN2_WORDS}), _byte_level(prefix))
+        words = in_turn(splitting({"Regex": QWEN2_WORDS}), byte_level(prefix))
     else:
-        words = _byte_level(prefix) | {"use_regex": True}
+        words = byte_level(prefix) | {"use_regex": True}
     definition |= {"normalizer": normalizer, "pre_tokenizer": words, "decoder": decoder}
 
 
 def _fix_mistral_regex(definition: dict[str, Any]) -> None:
     old = definition["pre_tokenizer"]
-    rest = [_byte_level() if old["type"] == "Metaspace" else old]
+    rest = [byte_level() if old["type"] == "Metaspace" else old]
     rest = old["pretokenizers"][1:] if old["type"] == "Sequence" else rest
-    definition["pre_tokenizer"] = _in_turn(_split({"Regex": _MISTRAL_WORDS}), *rest)
+    definition["pre_tokenizer"] = in_turn(splitting({"Regex": _MISTRAL_WORDS}), *rest)
 
 
-def _byte_level(prefix: bool = False) -> dict[str, Any]:
+def byte_level(prefix: bool = False) -> dict[str, Any]:
     return {
         "type": "ByteLevel",
         "add_prefix_space": prefix,
@@ -275,13 +275,13 @@ def _byte_level(prefix: bool = False) -> dict[str, Any]:
     }
 
 
-def _replace(old: str, new: str) -> dict[str, Any]:
+def replacing(old: str, new: str) -> dict[str, Any]:
     return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
 
-def _split(pattern: dict[str, str], behavior: str = "Isolated") -> dict[str, Any]:
+def splitting(pattern: dict[str, str], behavior: str = "Isolated") -> dict[str, Any]:
     return {"type": "Split", "pattern": pattern, "behavior": behavior, "invert": False}
 
 
-def _in_turn(*steps: dict[str, Any]) -> dict[str, Any]:
+def in_turn(*steps: dict[str, Any]) -> dict[str, Any]:
     return {"type": "Sequence", "pretokenizers": list(steps)}

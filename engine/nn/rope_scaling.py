@@ -45,6 +45,8 @@ class Rope:
         if is_partial and kind not in ("default", "proportional"):
             raise UnsupportedError(f"partial_rotary_factor is not implemented for {kind!r}")
         frequencies = _base(settings) ** -(np.arange(0, head_size, 2) / head_size)
+        if settings.get("frequency_factors", list) is not None:  # GGUF's form of Llama 3's scaling
+            frequencies = frequencies / _divisors(settings, "frequency_factors", len(frequencies))
         return _SCALINGS[kind](Rope(frequencies, context), settings)
 
     def angles(self, positions: Value, lengths: Value) -> tuple[Value, Value]:
@@ -59,6 +61,13 @@ class Rope:
 
 def _base(settings: Document) -> float:
     return settings.positive("rope_theta", float, 10000.0)
+
+
+def _divisors(settings: Document, key: str, pairs: int) -> Array:
+    listed = settings.need(key, list)
+    if len(listed) != pairs or not all(type(x) in (int, float) and x > 0 for x in listed):
+        raise ModelError(f"{settings.label}: {key} must be {pairs} numbers above zero")
+    return np.array(listed)
 
 
 def _slowed(rope: Rope, factor: float, share: Array | float = 1.0) -> Rope:
@@ -130,14 +139,7 @@ def _longrope(rope: Rope, settings: Document) -> Rope:
     """Each pair has one divisor up to the trained length, and another beyond it."""
     trained, pairs = settings.positive(_TRAINED, float), len(rope.frequencies)
     factor = settings.positive("factor", float, rope.context_length / trained)
-
-    def divisors(key: str) -> Array:
-        listed = settings.need(key, list)
-        if len(listed) != pairs or not all(type(x) in (int, float) and x > 0 for x in listed):
-            raise ModelError(f"{settings.label}: {key} must be {pairs} numbers above zero")
-        return np.array(listed)
-
-    short, long = divisors("short_factor"), divisors("long_factor")
+    short, long = (_divisors(settings, f"{end}_factor", pairs) for end in ("short", "long"))
     gain = math.sqrt(1 + math.log(max(factor, 1), max(trained, 2)))
     return Rope(
         rope.frequencies / short,

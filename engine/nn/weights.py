@@ -21,6 +21,14 @@ class Tensors(Protocol):
 
     def are_equal(self, one: str, other: str) -> bool: ...
 
+    def rows(self, ids: Value, name: str, shape: tuple[int, int]) -> Value:
+        """Those of a matrix, in float32."""
+        return ir.rows_at(self.constant(name, shape), ids).cast(F32)
+
+    def project(self, x: Value, name: str, shape: tuple[int, int]) -> Value:
+        """`x` by a matrix `[outputs, inputs]`. A reader may do it in a way that suits the file."""
+        return ir.matmul(x, ir.transpose(self.constant(name, shape).cast(F32), [1, 0]))
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -37,10 +45,7 @@ class Weights:
 
     def tensor(self, name: str, *shape: ir.Dim) -> Value:
         """As float32. The conversion is folded into whatever reads it."""
-        return self.stored(name, *shape).cast(F32)
-
-    def stored(self, name: str, *shape: ir.Dim) -> Value:
-        return self.tensors.constant(self[name].path, tuple(map(ir.static_size, shape)))
+        return self.tensors.constant(self[name].path, tuple(map(ir.static_size, shape))).cast(F32)
 
     def begin(self, kind: str) -> None:
         """What is traced from now on is this module's node, in errors, profiles and placement."""
@@ -49,13 +54,14 @@ class Weights:
 
 def embedding(ids: Value, w: Weights, vocabulary: int, width: int) -> Value:
     w.begin("Gather")
-    return ir.rows_at(w.stored("weight", vocabulary, width), ids).cast(F32)
+    return w.tensors.rows(ids, w["weight"].path, (vocabulary, width))
 
 
 def linear(x: Value, w: Weights, outputs: ir.Dim, bias: bool = False) -> Value:
     """As in transformers, a bias that is wanted and not stored is zero."""
     w.begin("MatMul")
-    y = ir.matmul(x, ir.transpose(w.tensor("weight", outputs, x.shape[-1]), [1, 0]))
+    shape = ir.static_size(outputs), ir.static_size(x.shape[-1])
+    y = w.tensors.project(x, w["weight"].path, shape)
     return y + w.tensor("bias", outputs) if bias and "bias" in w else y
 
 

@@ -42,7 +42,11 @@ def write_optimised(executable: Executable, path: Path, simplify: bool) -> None:
 
     with executable.compiler.reading() as source:
         portable = source.portable()
-        if path.suffix.lower() == ".ort" or not isinstance(portable.graph, bytes):
+        if (
+            path.suffix.lower() == ".ort"
+            or not isinstance(portable.graph, bytes)
+            or portable.formats
+        ):
             raise UnsupportedError(f"cannot write {path}: only ONNX is written, and only from ONNX")
         model = parse_model(portable.graph, "the model")
         write_model(OnnxGraph(model, None, portable.weights), path, simplify)

@@ -18,7 +18,7 @@ from engine.passes.weights.inline_dequantise import unfold_formats
 from engine.passes.weights.int8_gemm import use_integers
 from engine.passes.weights.merge_matmuls import merge_matmuls
 from engine.passes.weights.packing import WeightPacker
-from engine.passes.weights.quantising import FORMATS, quantise_weights
+from engine.passes.weights.quantising import BITS, quantise_weights
 
 PASSES = (
     each_function(remove_dead),
@@ -43,8 +43,8 @@ def simplify(module: Module, weights: str = "stored") -> Module:
     """`weights` may name a format to quantise the large float matrices to."""
     for run in PASSES:
         module = run(module)
-    if weights in FORMATS:
-        module = each_block(partial(quantise_weights, format=FORMATS[weights], made={}))(module)
+    if weights in BITS:
+        module = each_block(partial(quantise_weights, setting=weights, made={}))(module)
     for run in PRODUCT_PASSES:
         module = run(module)
     return module

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ class Portable:
 
     graph: Module | bytes | Document
     weights: Mapping[str, Array]
+    #: Those of the `weights` that are quantised.
+    formats: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ def save(
         else:
             sections.data["onnx"] = portable.graph
         sections.add("weights", tuple(portable.weights.items()))
+        if portable.formats:
+            sections.add("formats", tuple(portable.formats.items()))
     # Bytecode has weights folded and packed into it, so it cannot be kept without them.
     variants = () if late else compiled.variants
     for number, (_, code) in enumerate(variants):

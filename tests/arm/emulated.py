@@ -20,6 +20,8 @@ from tests.arm import qemu
 from tests.devices import test_ordered, test_products
 from tests.devices.cpu import test_blocking, test_maths, test_tails
 from tests.devices.harness import CHOSEN
+from tests.engine.frontends import test_gguf_blocks
+from tests.engine.frontends.gguf_samples import TYPES
 from tests.engine.frontends.onnx.harness import model_of, normal
 from tests.engine.passes.weights import samples, test_formats, test_int8_gemm
 from tests.engine.passes.weights.test_int8_gemm import extreme
@@ -112,6 +114,14 @@ def test_every_tile_of_blocks_is_exact(machine, bits, block, n):
 
 
 @each_processor
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[sample] * (n in ("Q6_K", "IQ4_XS"))) for n in TYPES]
+)
+def test_each_type_of_gguf(machine, name):
+    test_gguf_blocks.check_microkernels(name, rows=7, length=2304, heights=(1, 4, 9, 15))
+
+
+@each_processor
 @pytest.mark.parametrize("weights", ["int8", "int4"])
 def test_weights_that_the_engine_quantises(machine, weights):
     numbers, x = normal(512, 256), normal(5, 512)
@@ -168,8 +178,7 @@ def test_the_whole_engine(tmp_path):
         os.chdir({str(tmp_path)!r})
         model = engine.load("int4.engine", device="cpu")
         (y,) = model.run({{"x": numpy.load("x.npy")}})
-        (launch,) = model.executable.code.segments[0].segment.launches
-        pickle.dump((y, launch.kernel.body.weights.packing.panels.run), sys.stdout.buffer)"""
-    y, run = pickle.loads(qemu.python("i8mm", "-c", script).communicate()[0])
+        pickle.dump((y, model.executable.target("cpu").machine.dots), sys.stdout.buffer)"""
+    y, dots = pickle.loads(qemu.python("i8mm", "-c", script).communicate()[0])
     test_formats.close(y, test_formats.rounded(x, 32) @ weights.numbers)
-    assert run == 8
+    assert "byte_matrices" in dots

@@ -10,13 +10,19 @@ import pytest
 
 from devices.cpu import backend, jit
 from devices.cpu.codegen import library_source
+from devices.cpu.codegen.gemm.quantised_weights import Blocks
 from devices.cpu.machine import ARCHITECTURES
 from devices.cpu.target import CpuTarget
+from devices.kernel.formats import Codes
 from devices.system import arm
+from engine.frontends.common.gguf_blocks import BLOCK_TYPES
 from tests.engine.passes.weights import samples
 
-BLOCKS = "tiles_blocks_{}_uint8_float16_"
 SPILL = r"\t[qds]\d+.*\[sp.*|\{ *v\d+.*\[sp.*"
+
+
+def blocks(format, vectors):
+    return Blocks.of(format, vectors, ("uint8", "float16")).name
 
 
 def loops_with(instruction, listing):
@@ -29,18 +35,20 @@ def loops_with(instruction, listing):
     [
         ("neon", "generic", "tiles_i16", "smlal"),
         ("neon", "cortex-a72", "tiles_i16_i8", "smlal"),
-        ("neon", "generic", BLOCKS.format("4_32_4"), "smlal"),
-        ("neon", "cortex-a72", BLOCKS.format("8_32_3"), "smlal"),
+        ("neon", "generic", blocks(Codes(4, 32, 0), 4), "smlal"),
+        ("neon", "cortex-a72", blocks(Codes(8, 32, 0), 3), "smlal"),
         ("dotprod", "generic", "tiles_i8_signed", "sdot"),
         ("dotprod", "apple-m1", "tiles_i8_signed", "sdot"),
-        ("dotprod", "neoverse-n1", BLOCKS.format("4_32_4"), "sdot"),
-        ("dotprod", "apple-m1", BLOCKS.format("4_32_3"), "sdot"),
-        ("dotprod", "generic", BLOCKS.format("8_32_4"), "sdot"),
+        ("dotprod", "neoverse-n1", blocks(Codes(4, 32, 0), 4), "sdot"),
+        ("dotprod", "apple-m1", blocks(Codes(4, 32, 0), 3), "sdot"),
+        ("dotprod", "generic", blocks(Codes(8, 32, 0), 4), "sdot"),
         ("i8mm", "neoverse-v1", "tiles_i8_matrices", "usmmla"),
-        ("i8mm", "generic", BLOCKS.format("4_32_4"), "smmla"),
-        ("i8mm", "apple-m2", BLOCKS.format("4_32_3"), "smmla"),
-        ("i8mm", "generic", BLOCKS.format("2_32_2"), "smmla"),
-        ("i8mm", "neoverse-v2", BLOCKS.format("8_32_3"), "smmla"),
+        ("i8mm", "generic", blocks(Codes(4, 32, 0), 4), "smmla"),
+        ("i8mm", "apple-m2", blocks(Codes(4, 32, 0), 3), "smmla"),
+        ("i8mm", "generic", blocks(Codes(2, 32, 0), 2), "smmla"),
+        ("i8mm", "neoverse-v2", blocks(Codes(8, 32, 0), 3), "smmla"),
+        ("dotprod", "neoverse-n1", blocks(BLOCK_TYPES["Q6_K"].format, 4), "sdot"),
+        ("i8mm", "neoverse-v2", blocks(BLOCK_TYPES["IQ4_XS"].format, 4), "smmla"),
         ("i8mm", "neoverse-v1", "tiles_bf16", "bfdot"),
     ],
 )
@@ -49,10 +57,11 @@ def test_tiles_use_their_instruction_and_do_not_spill(name, cpu, library, instru
     if cpu.startswith("apple"):
         machine = replace(machine, triple="arm64-apple-darwin")
     listing = jit.assembly(library_source(library, machine), machine)
-    tiles = re.split(r"^_?tiles_\w+_\d(?:x\d)?:", listing, flags=re.MULTILINE)[1:]
-    assert len(tiles) >= 4
-    for tile in tiles:
-        loops = loops_with(instruction, tile)
+    _, *parts = re.split(r"^_?(tiles_\w+_\d(?:x\d)?):", listing, flags=re.MULTILINE)
+    assert len(parts) >= 8
+    for label, tile in zip(parts[::2], parts[1::2]):
+        # A few rows of blocks are too few for products of matrices.
+        loops = loops_with("sdot" if name == "i8mm" and "_panel_" in label else instruction, tile)
         assert loops and not re.findall(SPILL, "".join(loops))
     if instruction in ("sdot", "smlal"):  # They read a row's word from its lane.
         assert not re.findall(r"\t(?:dup|ld1r)\b.*", "".join(loops_with(instruction, listing)[-1:]))

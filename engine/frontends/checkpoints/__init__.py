@@ -1,1 +1,1 @@
-"""Hugging Face checkpoints of language models: config.json and safetensors. No code is run."""
+"""Checkpoints of language models: config.json with safetensors, or GGUF. No code is run."""

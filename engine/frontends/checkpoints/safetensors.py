@@ -14,6 +14,8 @@ from engine.files.mapped import MappedFile
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+_DTYPES |= {"I8": "int8", "U8": "uint8", "I32": "int32", "I64": "int64"}
 _LENGTH_BYTES = 8
 _MOST_AXES = 8
 _MOST_HEADER_BYTES = 100_000_000

@@ -1,14 +1,22 @@
 """A checkpoint's files as a source of programs. If the cache has met its config, it is not traced
 until it has to be compiled."""
 
-from collections.abc import Collection, Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 from devices.cache import DiskCache
 from devices.system.garbage import collecting_seldom
-from engine.families import REGISTERED
+from engine.families import REGISTERED, read_family
 from engine.files.documents import Document
 from engine.files.folder import Folder
 from engine.files.mapped import MappedFile
+from engine.frontends.checkpoints.checkpoint import Checkpoint, Conversion, converted, mapped
+from engine.frontends.checkpoints.gguf_file import Header, open_splits
+from engine.frontends.checkpoints.gguf_model import GgufModel
+from engine.frontends.checkpoints.prequantised import Prequantised
 from engine.frontends.checkpoints.safetensors import Safetensors, open_shards
 from engine.frontends.sources import Source, release
 from engine.graph.guards import Samples
@@ -16,24 +24,15 @@ from engine.graph.nodes import Module
 from engine.storage.codec import decode, encode
 from engine.storage.saved import Portable
 
+if TYPE_CHECKING:
+    from engine.storage.container import Container
 
-class CheckpointSource(Source):
-    def __init__(self, file: MappedFile, folder: Folder, cache: DiskCache) -> None:
-        self._file, self._folder = file, folder
-        self._graph: Source | None = None
-        self._config = Document.parse(file.read(0, file.size), file.label)
-        is_stable = self._config.get("model_type", str) not in REGISTERED
-        key = f"checkpoint description {release()} {file.digest(cache)}"
-        if (known := cache.get(key) if is_stable else None) is None:
-            from engine.frontends.checkpoints.tracing import family_of
 
-            family_of(self._config)  # A model is refused before its weights are downloaded.
-        self._shards = open_shards(folder, self._config)
-        digests = " ".join(held.digest(cache) for held in (file, *self._shards))
-        self.identity = digests if is_stable else None
-        self.description = self._traced().description if known is None else decode(known)
-        if known is None and is_stable:
-            cache.put(key, encode(self.description))
+class LazyCheckpoint(Source):
+    """A subclass says what its `checkpoint` is, which is traced when that is needed."""
+
+    is_checkpoint = True
+    _graph: Source | None = None
 
     def trace(self, samples: Samples, overridden: Collection[str] = ()) -> Module:
         return self._traced().trace(samples)
@@ -44,14 +43,86 @@ class CheckpointSource(Source):
     def close(self) -> None:
         self._graph = None
 
+    def _traced(self) -> Source:
+        if self._graph is None:
+            self._graph = traced(self.checkpoint())
+        return self._graph
+
+
+def traced(checkpoint: Checkpoint) -> Source:
+    from engine.frontends.checkpoints.tracing import TracedCheckpoint
+
+    with collecting_seldom():
+        return TracedCheckpoint(checkpoint)
+
+
+class CheckpointSource(LazyCheckpoint):
+    """`file` names the model, and its other files are in `folder`."""
+
+    def __init__(self, file: MappedFile, folder: Folder, cache: DiskCache) -> None:
+        self._file, self._folder, self._cache = file, folder, cache
+        #: It is kept, so that each variant does not rearrange the weights again.
+        self._container: Container | None = None
+
     def files(self) -> tuple[MappedFile, Mapping[str, MappedFile]]:
-        """The config, and the other files by their names."""
+        """The first file, and the others by their names."""
         return self._file, self._folder.files
 
-    def _traced(self) -> Source:
-        from engine.frontends.checkpoints.tracing import TracedCheckpoint
+    def _describe(
+        self, config: Document, digest: str, opened: Callable[[], Sequence[MappedFile]]
+    ) -> None:
+        """`digest` stands for all that the description follows from."""
+        is_stable = config.get("model_type", str) not in REGISTERED
+        key = f"checkpoint description {release()} {digest}"
+        if (known := self._cache.get(key) if is_stable else None) is None:
+            read_family(config)  # A model is refused before its weights are downloaded.
+        files = opened()
+        self.description = self._outline().description if known is None else decode(known)
+        if known is None and is_stable:
+            self._cache.put(key, encode(self.description))
+        digests = " ".join(held.digest(self._cache) for held in files)
+        self.identity = digests if is_stable else None
 
-        if self._graph is None:
-            with collecting_seldom():
-                self._graph = TracedCheckpoint(self._config, Safetensors(self._shards))
-        return self._graph
+    def _outline(self) -> Source:
+        return self._traced()
+
+    def _converted(self, config: Document, conversion: Conversion) -> Checkpoint:
+        if self._container is None:
+            self._container = converted(config, conversion, self._cache.directory)
+        return mapped(self._container)
+
+
+class SafetensorsSource(CheckpointSource):
+    """`file` is its config.json."""
+
+    def __init__(self, file: MappedFile, folder: Folder, cache: DiskCache) -> None:
+        super().__init__(file, folder, cache)
+        self._config = Document.parse(file.read(0, file.size), file.label)
+        self._method = Prequantised.of(self._config)
+        self._describe(self._config, file.digest(cache), self._open)
+
+    def checkpoint(self) -> Checkpoint:
+        if (method := self._method) is None:
+            return Checkpoint(self._config, Safetensors(self._shards))
+        return self._converted(method.config, partial(method.tensors, self._shards))
+
+    def _open(self) -> list[MappedFile]:
+        self._shards = open_shards(self._folder, self._config)
+        for shard in self._shards:
+            shard.digest(self._cache)  # The cache then has its private copy.
+        return [self._file, *self._shards]
+
+
+class GgufSource(CheckpointSource):
+    def __init__(self, file: MappedFile, folder: Folder, cache: DiskCache) -> None:
+        super().__init__(file, folder, cache)
+        headers = open_splits(Header(file), folder)
+        self._model = GgufModel(headers)
+        digest = " ".join(header.digest for header in headers)
+        self._describe(self._model.config, digest, lambda: [header.file for header in headers])
+
+    def checkpoint(self) -> Checkpoint:
+        return self._converted(self._model.config, self._model.tensors)
+
+    def _outline(self) -> Source:
+        return traced(self._model.outline())

@@ -11,7 +11,7 @@ import numpy as np
 from devices.kernel.dtypes import F16, F32, I8, U8, Array
 from devices.kernel.formats import BlockQuant, Codes, packed_fields
 
-#: What the codes of IQ4_NL and IQ4_XS stand for; and those of MXFP4, which are E2M1 floats, doubled.
+#: What the codes of IQ4_NL and IQ4_XS stand for; and those of MXFP4: E2M1 floats, doubled.
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 #: The bytes that are rearranged at once, which stay in the caches.

@@ -39,6 +39,8 @@ from engine.graph.ports import Description, Signature
 from engine.graph.site import Site
 from engine.graph.types import TensorType, dtype_text
 from engine.graph.value import Value
+from engine.ir.formats import decoded
+from engine.ir.movement import transpose
 from engine.ir.sample_values import confirm_assumptions
 from engine.ir.sizes import assume, constant, with_simple_sizes
 from engine.ir.tracer import Tracer, tracer
@@ -57,6 +59,7 @@ class OnnxGraph:
 
     `folder` has the external data. `weights` are the main graph's initialisers, for a `model` that
     has already lost them. One that is also an input is a constant unless it is `overridden`.
+    `formats` describes those that a saved file holds quantised.
     """
 
     def __init__(
@@ -64,11 +67,12 @@ class OnnxGraph:
         model: onnx.ModelProto,
         folder: Folder | Path | None,
         weights: Mapping[str, Array] | None = None,
+        formats: Mapping[str, Any] | None = None,
     ) -> None:
         if weights is None:
             folder = folder if isinstance(folder, Folder) else Folder(folder)
             model, weights = detach_weights(model, folder)
-        self.model, self.weights = model, weights
+        self.model, self.weights, self.formats = model, weights, formats or {}
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         if unsupported := validate(model, weights):
             raise UnsupportedError(self._list(unsupported))
@@ -103,6 +107,7 @@ class OnnxGraph:
         inputs = [i for i in graph.input if i.name not in names or i.name in overridden]
         with state.scope() as scope:
             try:
+                names |= {name: self._decoded(name, names) for name in self.formats}
                 scope.params += _parameters(inputs, state)
                 names |= {param.name: param for param in scope.params}
                 walker = Walker(self, opsets_of(self.model.opset_import), ChainMap(names))
@@ -115,6 +120,12 @@ class OnnxGraph:
         exact = _EXACT | {o.name for v in OPERATORS.values() for o in v.values() if not o.built_in}
         body = widen_halves(scope.close(results), lambda node: node.site.kind in exact)
         return Module((Function("main", body, result_names, (), source_names),))
+
+    def _decoded(self, name: str, constants: Mapping[str, Value]) -> Value:
+        format, length, count, dtype, is_transposed = self.formats[name]
+        parts = [constants[f"{name}:{n}" if n else name] for n in range(count)]
+        rows = decoded(format, parts, length).cast(dtype)
+        return transpose(rows, [1, 0]) if is_transposed else rows
 
     def _list(self, unsupported: Sequence[Unsupported]) -> str:
         types, kinds = self._known_types(), defaultdict(list)

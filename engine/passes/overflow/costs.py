@@ -7,7 +7,7 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from devices.kernel.dtypes import F32, is_float
+from devices.kernel.dtypes import is_float
 from devices.kernel.formats import Plain
 from engine.config import Config
 from engine.graph.nodes import Node, reachable
@@ -15,8 +15,8 @@ from engine.graph.partition import SizeEvaluator
 from engine.graph.primitives import Decode, Map, Product, Reshape
 from engine.graph.value import Value
 from engine.passes.indexing import has_loops, is_matrix_product
-from engine.passes.weights.find_format import depth_axes
-from engine.passes.weights.quantising import FORMATS, is_large
+from engine.passes.weights.find_format import depth_axes, fixed_shape
+from engine.passes.weights.quantising import BITS, bits_for, is_large
 
 
 class Speed(NamedTuple):
@@ -56,10 +56,10 @@ def constants_of(
         for part in parts:
             nbytes = sizes.nbytes(part.type)
             if is_weights and is_plain and is_float(part.dtype):
-                format = FORMATS.get(config.weights)
-                if format and is_matrix_product(node) and is_large(value):
-                    scales = elements // (format.block or elements) * F32.itemsize
-                    nbytes = elements * format.bits // 8 + scales
+                sides = fixed_shape(value)[-2:]
+                if config.weights in BITS and is_matrix_product(node) and is_large(*sides):
+                    bits = bits_for(config.weights, *sides)
+                    nbytes = int(elements * (bits + (32 / sides[0] if bits == 8 else 0.6)) / 8)
                 elif config.precision in ("fp16", "bf16"):
                     nbytes = min(nbytes, 2 * elements)
             yield Resident(_origin(part), nbytes), is_weights

@@ -1,81 +1,59 @@
-"""Quantises the large float matrices of a model, for the setting `weights`. It needs no data."""
+"""Quantises the large float matrices of a graph, for the setting `weights`. It needs no data.
+
+A checkpoint can do better, by writing text to learn from: see `runtime/compilation/calibration`.
+"""
 
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
-from devices.kernel.dtypes import F32, I8, U8, Array, is_float
-from devices.kernel.formats import Codes, Plain, packed_fields
+from devices.kernel.dtypes import F32, is_float
+from devices.kernel.formats import BlockQuant, Codes, Plain
 from devices.kernel.symbolic import estimate
-from devices.system.mappings import drop_pages
 from engine.graph.nodes import Block, Node
 from engine.graph.value import Value
 from engine.passes.editing import constant_from
 from engine.passes.indexing import is_matrix_product
-from engine.passes.weights.find_format import (
-    encoded,
-    encoding_of,
-    fixed_shape,
-    name_of,
-)
+from engine.passes.weights.find_format import encoded, encoding_of, fixed_shape, name_of
+from engine.passes.weights.rounding import rounded
 
-FORMATS = {"int8": Codes(8, 0, 0), "int4": Codes(4, 32, 8)}
+#: For each setting, the bits of most codes, and of those in a matrix with a row for each token.
+BITS = {"int8": (8, 8), "int4": (4, 6)}
 #: Smaller matrices take little time or memory, and are often the most sensitive.
 _FEWEST_ELEMENTS, _SHORTEST_SIDE = 1 << 16, 32
-#: How many weights are float32 at once.
-_ELEMENTS_AT_ONCE = 1 << 20
+#: With more outputs than this, and several for each input, a matrix is taken for a model's head.
+_FEWEST_TOKENS, _TOKENS_FOR_EACH_INPUT = 16000, 6
 
 
-def quantise_weights(block: Block, format: Codes, made: dict[Value, Value]) -> Block:
+def quantise_weights(block: Block, setting: str, made: dict[Value, Value]) -> Block:
     """`made` remembers the constants that were quantised, for products that share one."""
-    return replace(block, nodes=tuple(_quantised(node, format, made) for node in block.nodes))
+    return replace(block, nodes=tuple(_quantised(node, setting, made) for node in block.nodes))
 
 
-def is_large(weights: Value) -> bool:
-    *_, k, n = fixed_shape(weights)
+def is_large(k: int, n: int) -> bool:
     return min(k, n) >= _SHORTEST_SIDE and k * n >= _FEWEST_ELEMENTS
 
 
-def _quantised(node: Node, format: Codes, made: dict[Value, Value]) -> Node:
+def bits_for(setting: str, k: int, n: int) -> int:
+    return BITS[setting][n >= max(_FEWEST_TOKENS, _TOKENS_FOR_EACH_INPUT * k)]
+
+
+def _quantised(node: Node, setting: str, made: dict[Value, Value]) -> Node:
     if not is_matrix_product(node) or not node.inputs[1].known or node.output.dtype != F32:
         return node
     rows, weights, *choices = node.inputs
     shape = fixed_shape(weights)
-    if not is_large(weights):
+    if not is_large(*shape[-2:]):
         return node
-    if weights not in made:
-        encoding = encoding_of(node)
-        if not encoding or not isinstance(encoding.format, Plain):
-            return node
-        (numbers,), length = encoding.parts, estimate(encoding.at.extent)
-        step = max(_ELEMENTS_AT_ONCE // length, 1)
-        pieces = []
-        for first in range(0, len(numbers), step):
-            pieces.append(_rounded(numbers[first : first + step], format))
-            if numbers.flags.c_contiguous or first + step >= len(numbers):
-                drop_pages([numbers])
-        parts = [np.concatenate(each) for each in zip(*pieces)]
-        if not is_float(numbers.dtype) or not np.isfinite(parts[1]).all():
-            return node
-        build = partial(encoded(format, parts, length).as_weights, shape, 1, name_of(weights))
-        made[weights] = constant_from(build)
     op = replace(node.op, arithmetic="int8")  # type: ignore[call-arg]
+    if weights not in made:
+        if (encoding := encoding_of(node)) is None:
+            return node
+        if isinstance(encoding.format, Codes | BlockQuant) and encoding.format.block:
+            return replace(node, op=op)  # Its blocks stay, and only the rows are rounded.
+        if not isinstance(encoding.format, Plain) or not is_float(encoding.parts[0].dtype):
+            return node
+        if (found := rounded(encoding.parts[0], bits_for(setting, *shape[-2:]))) is None:
+            return node
+        quantised = encoded(found.format, found.parts, estimate(encoding.at.extent))
+        made[weights] = constant_from(partial(quantised.as_weights, shape, 1, name_of(weights)))
     return replace(node, op=op, inputs=(rows, made[weights], *choices))
-
-
-def _rounded(numbers: Array, format: Codes) -> tuple[Array, Array]:
-    """The codes and the scales of some rows."""
-    size = format.block or numbers.shape[1]
-    padded = np.pad(numbers.astype(F32, order="C"), [(0, 0), (0, -numbers.shape[1] % size)])
-    blocks = padded.reshape(len(numbers), -1, size)
-    least, greatest = blocks.min(2), blocks.max(2)
-    if format.bits == 8:
-        scales = np.maximum(greatest, -least) / 127
-    else:  # The largest weight, with its sign, gets the one code that has no opposite.
-        scales = np.where(greatest > -least, greatest, least) / -8
-    with np.errstate(all="ignore"):
-        steps = np.rint(blocks / np.where(scales == 0, 1, scales)[..., None]).reshape(padded.shape)
-        if format.bits == 8:
-            return steps.astype(I8), scales
-        return packed_fields((steps.clip(-8, 7) + 8).astype(U8), 4), scales

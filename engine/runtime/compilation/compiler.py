@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -55,6 +56,7 @@ class Compiler:
         )
         self.options: dict[str, Any] = {name: getattr(config, name) for name in OPTIONS}
         self._progress = progress
+        self._quantised: Source | None = None
         self.budget = MemoryBudget(source.description, config, arch)
         self.variants = Variants(self._listed)
         bundled = source.machine_code() if isinstance(source, SavedSource) else {}
@@ -89,7 +91,17 @@ class Compiler:
             try:
                 yield self.source
             finally:
-                self.source.close()
+                self._close()
+
+    def quantised(self) -> Source:
+        """The source; or if it is a checkpoint, what the setting `weights` makes of that."""
+        if self.config.weights == "stored" or not self.source.is_checkpoint:
+            return self.source
+        if self._quantised is None:
+            from engine.runtime.compilation.calibration import QuantisedSource
+
+            self._quantised = QuantisedSource(self.source, self.config, self._progress)
+        return self._quantised
 
     def first(self, kind: CallKind, after_load: bool = False) -> Variant | None:
         """A kind's first variant, or None if there can be none before a call."""
@@ -107,6 +119,9 @@ class Compiler:
             if self.budget.settings == other.budget.settings:
                 self.variants = other.variants
                 self.budget = other.budget if self.budget.settings else self.budget
+
+    def _close(self) -> None:
+        (self._quantised or self.source).close()
 
     def _listed(self, kind: CallKind) -> list[Variant]:
         """Those in the program cache or in the saved file, newest first."""
@@ -207,7 +222,8 @@ class Compiler:
 
     def _trace(self, kind: CallKind, samples: Samples) -> tuple[Module, frozenset[str]]:
         """The module, and the parameters that it may write to."""
-        module = repinned(self.source.trace(samples, kind.overridden), self.device_map)
+        source = self.source if kind.interpreted else self.quantised()
+        module = repinned(source.trace(samples, kind.overridden), self.device_map)
         module = module.with_results(kind.wanted) if kind.wanted else module
         if kind.carrying is None:
             return module, frozenset()
@@ -222,7 +238,7 @@ class Compiler:
 
         return compile_module(
             module,
-            self.config,
+            replace(self.config, weights="stored") if self.source.is_checkpoint else self.config,
             arch=self.arch,
             split=kind.split,
             donated=donated,
@@ -231,7 +247,7 @@ class Compiler:
 
     def _store_and_compile(self, kind: CallKind, code: Code) -> Code:
         """Stores the code and its weights while its kernels are compiled."""
-        self.source.close()
+        self._close()
         if _is_large(code):
             gc.collect()  # The graph has cycles, which hold the original weights.
             drop_pages(constant.array for constant in code.constants)

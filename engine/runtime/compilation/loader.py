@@ -11,10 +11,11 @@ from devices.device import Progress
 from devices.registry import get_device
 from engine.config import Config, resolve_with_origins
 from engine.errors import ConfigError, ModelError
-from engine.files.adapters import refuse_adapter
+from engine.files.adapters import ADAPTER, refuse_adapter
 from engine.files.folder import Folder
 from engine.files.hub import SCHEME, locate
 from engine.files.mapped import MappedFile, PathLike
+from engine.frontends.checkpoints import lora
 from engine.frontends.file_types import SAVED_SUFFIX, source_in
 from engine.frontends.saved import Constants, SavedSource
 from engine.frontends.sources import ModuleSource, Source
@@ -63,9 +64,11 @@ def open_executable(
     """Reads a model and settles its configuration."""
     if isinstance(model, Executable):
         config = model.config if config is None else config
+    settings = dict(settings)
+    adapter = settings.pop("adapter", None)
     chosen, origins = resolve_with_origins(config, settings, "")
     chosen.check_allocators()
-    source = _open_source(model, chosen, constants, arch)
+    source = _open_source(model, chosen, constants, arch, adapter is not None)
     if constants is not None and (isinstance(model, Executable) or type(source) is not SavedSource):
         raise ConfigError("constants= is only for a file that was saved with late-bound constants")
     if isinstance(source, SavedSource) and not isinstance(model, Executable):
@@ -79,20 +82,22 @@ def open_executable(
             and getattr(chosen, name) == getattr(default, name)
         }
         chosen = replace(chosen, **kept)
+    if adapter is not None:
+        source = _adapted(source, adapter, chosen)
     executable = Executable(source, chosen, arch, progress)
-    if isinstance(model, Executable):
+    if isinstance(model, Executable) and adapter is None:
         executable.compiler.share_with(model.compiler)
     return executable
 
 
 def _open_source(
-    model: Origin, config: Config, constants: Constants | None, arch: str | None
+    model: Origin, config: Config, constants: Constants | None, arch: str | None, has_adapter: bool
 ) -> Source:
     if isinstance(model, Executable):
         return model.source
     if isinstance(model, Module):
         return ModuleSource(model)
-    file, folder = open_files(model)
+    file, folder = open_files(model, has_adapter)
     if is_container(file):
         is_trusted = config.trust_machine_code or _names_saved_file(model)
         if not is_trusted and "manifest" in Container(file).table:
@@ -108,6 +113,21 @@ def _open_source(
     return source_in(file, folder, cache)
 
 
+def _adapted(base: Source, adapter: object, config: Config) -> Source:
+    if not isinstance(adapter, str | os.PathLike):
+        raise ConfigError(f"adapter: expected a folder or hf://owner/repo, not {adapter!r:.60}")
+    file_system, path = locate(adapter)
+    if posixpath.basename(path) in (ADAPTER, lora.WEIGHTS):
+        path = posixpath.dirname(path)
+    folder = Folder(path or ".", "", file_system)
+    try:
+        settings, weights = map(folder.open, (ADAPTER, lora.WEIGHTS))
+    except ModelError as error:
+        raise ModelError(f"{os.fsdecode(adapter)} is not a PEFT adapter: {error}") from None
+    cache = config.disk_cache()
+    return lora.AdaptedSource(base, settings, weights, cache)
+
+
 def _names_saved_file(model: object) -> bool:
     """Whether it is a local file's path, with the suffix."""
     name = os.fsdecode(model) if isinstance(model, str | os.PathLike) else SCHEME
@@ -115,13 +135,13 @@ def _names_saved_file(model: object) -> bool:
     return is_local and name.lower().endswith(SAVED_SUFFIX)
 
 
-def open_files(model: object) -> Opened:
+def open_files(model: object, has_adapter: bool = False) -> Opened:
     if isinstance(model, Opened):
         return model
     if isinstance(model, bytes | bytearray | memoryview):
         return Opened(MappedFile(bytes(model)), Folder(None))
     if isinstance(model, str | os.PathLike):
-        file_system, path = locate(name := model_file(model))
+        file_system, path = locate(name := model_file(model, has_adapter))
         folder = Folder(*posixpath.split(path), file_system)
         return Opened(MappedFile(file_system.fetch(path), name), folder)
     if hasattr(model, "SerializeToString"):
@@ -132,16 +152,16 @@ def open_files(model: object) -> Opened:
     raise ModelError(f"a model is {kinds}, not a {type(model).__name__}")
 
 
-def model_file(name: PathLike) -> str:
+def model_file(name: PathLike, has_adapter: bool = False) -> str:
     """The path or the address itself, unless that is a folder's: then that of its model."""
     file_system, path = locate(name)
     if not file_system.is_folder(path):
-        if not path.lower().endswith(SAVED_SUFFIX):
+        if not path.lower().endswith(SAVED_SUFFIX) and not has_adapter:
             refuse_adapter(file_system, os.path.dirname(path), os.fsdecode(name))
         return os.fsdecode(name)
     from engine.frontends.folders import ModelFiles  # A start from a file has no need of it.
 
-    return ModelFiles(name).model
+    return ModelFiles(name, has_adapter).model
 
 
 def is_pytorch(model: object) -> bool:

@@ -8,6 +8,7 @@ from engine import _restore
 from engine.config import Config
 from engine.files.folder import Folder
 from engine.files.mapped import MappedFile
+from engine.frontends.checkpoints.lora import AdaptedSource
 from engine.frontends.checkpoints.source import CheckpointSource
 from engine.frontends.file_types import source_in
 from engine.frontends.saved import SavedSource
@@ -30,6 +31,9 @@ def of_source(source: Source) -> Any:
             file.pickled(),
             {location: data.pickled() for location, data in beside.items()},
         )
+    if isinstance(source, AdaptedSource):
+        files = source.config_file.pickled(), source.weights_file.pickled()
+        return "adapted", of_source(source.base), *files
     if isinstance(source, SavedSource):
         file, constants = source.files()
         supplied = constants.pickled() if isinstance(constants, MappedFile) else constants
@@ -43,6 +47,10 @@ def source_from(data: Any, config: Config) -> Source:
     kind, first, *rest = data
     if kind == "module":
         return ModuleSource.decoded(first)
+    if kind == "adapted":
+        settings, weights = (MappedFile.unpickled(*held) for held in rest)
+        cache = config.disk_cache()
+        return AdaptedSource(source_from(first, config), settings, weights, cache)
     file, (second,) = MappedFile.unpickled(*first), rest
     if kind == "saved":
         is_arrays = isinstance(second, dict)

@@ -34,9 +34,17 @@ def save(
             compiler.target(device).compile_runtime(recorder)
         compiled = saved.Compiled(compiler.key, compiler.options, codes, recorder.entries)
         side_file = None if constants is None else Path(constants)
-        saved.save(
-            Path(path), source.description, source.portable(), compiled, late_bound, side_file
-        )
+        kept = _quantised(compiler) if portable and late_bound is None else source.portable()
+        saved.save(Path(path), source.description, kept, compiled, late_bound, side_file)
+
+
+def _quantised(compiler: Compiler) -> saved.Portable:
+    portable = compiler.quantised().portable()
+    if compiler.config.weights == "stored" or compiler.source.is_checkpoint:
+        return portable
+    from engine.frontends.quantised_portable import quantised
+
+    return quantised(portable, compiler.config.weights)
 
 
 def _codes(compiler: Compiler) -> list[tuple[str, Code]]:

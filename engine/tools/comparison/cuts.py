@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import dropwhile, groupby
 from pathlib import Path
 
 import onnx
@@ -28,7 +28,7 @@ class Cuts:
     def __init__(self, portable: Portable) -> None:
         assert isinstance(portable.graph, bytes)
         self._model = onnx.ModelProto.FromString(portable.graph)
-        self._weights = portable.weights
+        self._weights, self._formats = portable.weights, portable.formats
         self.nodes = list(self._model.graph.node)
         self.sites = list(map(site_of, self.nodes))
         self._last_use = {name: n for n, node in enumerate(self.nodes) for name in _uses(node)}
@@ -40,12 +40,12 @@ class Cuts:
 
     def source(self, count: int, keep_names: bool) -> Source:
         """With `keep_names` the later nodes stay, unused, for placement patterns to match."""
-        return _Unsaved(OnnxGraph(self._cut(count, keep_names), None, self._weights))
+        return _Unsaved(OnnxGraph(self._cut(count, keep_names), None, self._weights, self._formats))
 
     def showing(self, positions: Sequence[int]) -> Source:
         """The whole model, with the results of these nodes as its outputs."""
         names = [self.nodes[position].output[0] for position in positions]
-        return _Unsaved(OnnxGraph(self._with_outputs(names), None, self._weights))
+        return _Unsaved(OnnxGraph(self._with_outputs(names), None, self._weights, self._formats))
 
     def save(self, count: int, folder: Path) -> Path:
         model = self._cut(count, False)
@@ -76,11 +76,17 @@ class LayerCuts:
     def __init__(self, module: Module) -> None:
         self._main = main = module["main"]
         runs = [list(run) for _, run in groupby(main.body.nodes, lambda node: node.site)]
-        self._made = [[value for node in run for value in node.outputs] for run in runs]
         self._products = [[n.output for n in run if isinstance(n.op, Product)] for run in runs]
         self.sites = [run[0].site for run in runs]
         self._last_use = {v: n for n, run in enumerate(runs) for node in run for v in node.uses()}
         self._last_use |= dict.fromkeys(main.body.results, len(runs))
+        self._made: list[list[Value]] = []
+        for number, run in enumerate(runs):
+            # What prepares a quantised matrix's input has no twin in the model as it is stored.
+            is_linear = run[0].site.kind == "MatMul"
+            nodes = dropwhile(lambda n: not isinstance(n.op, Product), run) if is_linear else run
+            made = (value for node in nodes for value in node.outputs)
+            self._made.append([v for v in made if self._last_use.get(v, -1) > number])
 
     def live(self, count: int) -> list[str]:
         return list(self._live(count))

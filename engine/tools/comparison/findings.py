@@ -11,7 +11,6 @@ from typing import Any
 from devices import get_device
 from devices.device import Progress
 from engine.config import Config, resolve
-from engine.files.documents import Document
 from engine.graph.guards import Samples
 from engine.runtime.compilation.executable import Executable
 from engine.runtime.model import Model
@@ -57,12 +56,13 @@ def first_bad_node(
     advance: Progress,
 ) -> dict[str, Any] | None:
     """A node before which all the values that are still needed are good, and after it not."""
-    if (cuts := _cuts_of(model)) is None:
+    if (cuts := _cuts_of(model, None)) is None:
         return None
+    own = {config: _cuts_of(model, config) or cuts for config in (model.config, reference)}
 
     def run(count: int, config: Config | None) -> list[Any]:
         if config is not None:
-            source = cuts.source(count, keep_names=bool(config.placement))
+            source = own[config].source(count, keep_names=bool(config.placement))
             return Model(Executable(source, config)).run(feed)
         assert isinstance(cuts, Cuts)  # ONNX Runtime has run the whole model.
         with tempfile.TemporaryDirectory() as folder:
@@ -89,20 +89,25 @@ def layer_findings(model: Model, reference: Config | None, feed: dict[str, Any])
 
     With no reference, it is the model with its weights as stored, in full precision.
     """
-    cuts = _cuts_of(model)
+    cuts = _cuts_of(model, None)
     sites = enumerate(cuts.sites if cuts else ())
     names = {n: site.name for n, site in sites if site.kind.endswith(_PRODUCTS)}
     if cuts is None or not names:
         return []
-    source = cuts.showing(list(names))
     exact = reference or resolve(model.config, precision="fp32", weights="stored")
-    got, wanted = (Model(Executable(source, config)).run(feed) for config in (model.config, exact))
+    got, wanted = (
+        Model(Executable((_cuts_of(model, config) or cuts).showing([*names]), config)).run(feed)
+        for config in (model.config, exact)
+    )
     return findings_of(list(names.values()), got, wanted)
 
 
-def _cuts_of(model: Model) -> Cuts | LayerCuts | None:
-    with model.executable.compiler.reading() as source:
+def _cuts_of(model: Model, config: Config | None) -> Cuts | LayerCuts | None:
+    """A checkpoint is quantised before it is traced, so there the cuts depend on the settings."""
+    compiler = model.executable.compiler
+    with compiler.reading() as source:
+        if source.is_checkpoint:
+            is_stored = config is None or config.weights == "stored" or config.executor != "vm"
+            return LayerCuts((source if is_stored else compiler.quantised()).trace(Samples()))
         portable = source.portable()
-        if isinstance(portable.graph, Document):
-            return LayerCuts(source.trace(Samples()))
     return Cuts(portable) if isinstance(portable.graph, bytes) else None

@@ -103,7 +103,7 @@ def test_bad_input_to_bench_allocators(cli, words, cause):
 def test_profile_shows_each_products_format_and_arithmetic(cli, write_model):
     weights = {"w": np.random.default_rng(0).random((256, 256), "f4")}
     write_model("g (float[N,256] x) => (y) { y = MatMul(x, w) }", weights)
-    for flag, words in ("stored", r"float32 +float32"), ("int4", r"4-bit codes/32 +int8"):
+    for flag, words in ("stored", r"float32 +float32"), ("int4", r"4-bit codes/32/256 +int8"):
         out = cli(f"profile model.onnx --runs 2 --weights {flag}").out
         assert re.search(words + r" +\d+% of (memory|fp32|int8)", out), out
 

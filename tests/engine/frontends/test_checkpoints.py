@@ -2,16 +2,12 @@
 
 import json
 import pickle
-import re
-import sys
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import engine
-from engine.passes.weights import quantising
 from engine.tools.comparison import findings
 from engine.tools.inspection import contents_of
 from tests.engine.samples import run_python
@@ -91,7 +87,7 @@ def test_other_weights_under_the_same_config_are_another_model(tmp_path):
         ),
         ({"transformers_weights": "model.bin"}, engine.UnsupportedError, "transformers_weights"),
         ({"transformers_weights": "../model.safetensors"}, engine.ModelError, "outside"),
-        ({"quantization_config": {"quant_method": "awq"}}, engine.UnsupportedError, "'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, engine.UnsupportedError, "'hqq'"),
         ({"hidden_size": "64"}, engine.ModelError, "hidden_size must be a whole number"),
         ({"vocab_size": None}, engine.ModelError, "has no vocab_size"),
         ({"num_attention_heads": 0}, engine.ModelError, "num_attention_heads must be above"),
@@ -135,26 +131,6 @@ def test_an_index_names_only_files_of_its_folder(tmp_path, shard, words):
     index.write_text(index.read_text().replace('"model-0.safetensors"', json.dumps(shard)))
     with pytest.raises(engine.ModelError, match=words):
         engine.load(tmp_path / "a/config.json", device="cpu")
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-@pytest.mark.parametrize("weights, tolerance", [("int8", 0.05), ("int4", 0.5)])
-def test_quantising_holds_one_tensor_at_a_time(tmp_path, monkeypatch, weights, tolerance):
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 6}
-    forward, resident, rounded = write_checkpoint(tmp_path, **sizes), [], quantising._rounded
-    file = tmp_path / "model.safetensors"
-
-    def watched(*arguments):
-        maps = Path("/proc/self/smaps").read_text()
-        pages = re.findall(rf"{re.escape(str(file))}\n(?:.*\n)*?Rss: +(\d+)", maps)
-        resident.append(sum(map(int, pages)) << 10)
-        return rounded(*arguments)
-
-    monkeypatch.setattr(quantising, "_rounded", watched)
-    settings = {"device": "cpu", "cache_dir": tmp_path / "cache"}
-    got = logits_of(engine.load(tmp_path / "config.json", weights=weights, **settings))
-    assert 1e-3 < np.linalg.norm(got - forward(IDS)) / np.linalg.norm(got) < tolerance
-    assert len(resident) >= 18 and max(resident[1:]) < file.stat().st_size / 2
 
 
 def test_a_portable_file_has_the_config_and_the_tensors_as_they_were_stored(tmp_path):

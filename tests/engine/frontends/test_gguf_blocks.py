@@ -14,7 +14,6 @@ from tests.engine.passes.weights import samples
 from tests.engine.passes.weights.test_formats import close, rounded
 
 each_type = pytest.mark.parametrize("name", TYPES)
-TUNED = ["Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
 
 
 def operator(name, rows, length):
@@ -37,10 +36,12 @@ def check_microkernels(name, rows=21, length=1280, heights=(*range(1, 10), 40)):
     """The length is that of more than one slab."""
     model, numbers = product_of(name, rows, length, "int8")
     assert [product.arithmetic for product in samples.products(model)] == ["int8"]
+    machine = model.executable.target("cpu").machine
+    limit = 136 * (name.startswith("IQ4") and machine.lanes >= 8 and "bytes" not in machine.dots)
     for height in heights:
         x = normal(height, length)
         x[0], x[-1, : length // 2] = -3, 0  # The greatest sums, and groups with no scale.
-        wanted = (rounded(x, BLOCK_TYPES[name].format.block) @ numbers.T).astype("f4")
+        wanted = (rounded(x, BLOCK_TYPES[name].format.block, limit) @ numbers.T).astype("f4")
         close(samples.guarded_run(model, x, wanted), wanted)
 
 
@@ -88,8 +89,14 @@ def test_the_microkernels(name):
 @pytest.mark.parametrize(
     ("architecture", "name"),
     [
-        *(("avx512vnni", name) for name in TUNED[2:]),
-        *[("avx512", "Q3_K"), ("avxvnni", "MXFP4"), ("neon", "Q5_K"), ("neon", "IQ4_NL")],
+        *(("avx512vnni", name) for name in ("Q5_K", "IQ4_XS")),
+        *[
+            ("avx512", "Q3_K"),
+            ("avx512", "IQ4_NL"),
+            ("avxvnni", "MXFP4"),
+            ("neon", "Q5_K"),
+            ("neon", "IQ4_NL"),
+        ],
         *[("dotprod", "Q6_K"), ("dotprod", "Q2_K"), ("i8mm", "IQ4_XS"), ("i8mm", "Q4_K")],
     ],
 )

@@ -157,6 +157,13 @@ def test_a_checkpoint_opens(version):
     assert logits[0, 0, :3] == pytest.approx([1.0042492, 2.5659826, -1.3732138], abs=1e-4)
 
 
+def test_a_quantised_checkpoint_opens():
+    """It has every field of `BlockQuant`, and every array that may go with a matrix."""
+    model = engine.load(HERE / "quantised_v3.engine", executor="interpreter")
+    logits = model.stream()(input_ids=[[5, 7, 1]], attention_mask=[[1, 1, 1]])["logits"]
+    assert logits[0, -1, :3] == pytest.approx([0.469314, 1.512217, -0.604711], abs=1e-4)
+
+
 def test_a_module_with_late_bound_constants(path):
     builder = engine.Builder()
     w = builder.constant(normal(24, 24), name="w")

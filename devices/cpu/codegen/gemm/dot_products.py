@@ -120,9 +120,9 @@ def looked_up(table: list[int], words: Value) -> Value:
 
 
 def in_order(x: Value) -> Value:
-    """Keeps LLVM from regrouping an unrolled tile's sums, for which it would need more registers."""
+    """Keeps LLVM from regrouping an unrolled tile's sums, which would take more registers."""
     is_register = x.type.bits * x.type.lanes == 256 and "avx2" in x.fn.features
-    text = f'call {x.type} asm sideeffect "", "=x,0"({x})'
+    text = f'call {x.type} asm sideeffect "", "=x,0,~{{memory}}"({x})'
     return x.fn.effect(x.type, text) if is_register else x
 
 

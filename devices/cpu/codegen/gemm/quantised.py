@@ -36,7 +36,8 @@ class BlockGenerator(ProductGenerator):
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel, machine)
         packing = self.body.weights.packing
-        assert packing is not None and isinstance(format := packing.format, Codes | BlockQuant)
+        assert packing is not None and isinstance(packing.format, Codes | BlockQuant)
+        format = packing.format
         kind = Blocks.of(format, self.vectors, packing.dtypes)
         self._scheme = scheme = Scheme(kind, machine)
         self.helper, self._k, self._parts = kind.name, estimate(self.form.k.extent), packing.dtypes
@@ -68,7 +69,13 @@ class BlockGenerator(ProductGenerator):
         """Writes one group. As integers, magnitudes have NaN as the greatest, so it is kept."""
         scheme, size = self._scheme, x.type.lanes
         magnitudes = x.convert("bitcast", INT32) & 0x7FFFFFFF
-        greatest = reduce_lanes("max", I32, magnitudes).convert("bitcast", FLOAT)
+        bits = reduce_lanes("max", I32, magnitudes)
+        if scheme.pair_limit:  # Rounding the two may add 1.
+            shrunk = x * (127 / (scheme.pair_limit - 1))
+            one, other = (shrunk.shuffle(shrunk, scheme.order[n::2]) for n in (0, 1))
+            pairs = reduce_lanes("max", I32, (one + other).convert("bitcast", INT32) & 0x7FFFFFFF)
+            bits = (pairs > bits).select(pairs, bits)
+        greatest = bits.convert("bitcast", FLOAT)
         inverse = (greatest < _TINY).select(0, 127.0 / greatest)
         steps = fma(x, inverse, ROUNDER).convert("bitcast", INT32)
         total = reduce_lanes("add", I32, steps) - size * _ROUNDER_BITS
@@ -79,7 +86,9 @@ class BlockGenerator(ProductGenerator):
         (factors + 1).store((total * self._share).convert("sitofp", FLOAT) * scale)
         if scheme.middle:  # The first two bytes of each word go to the first int16.
             firsts = sorted(at for n, at in enumerate(scheme.order) if n % 4 < 2)
-            part = reduce_lanes("add", I32, steps.shuffle(steps, firsts)) - size // 2 * _ROUNDER_BITS
+            part = (
+                reduce_lanes("add", I32, steps.shuffle(steps, firsts)) - size // 2 * _ROUNDER_BITS
+            )
             for n, half in enumerate((part, total - part)):
                 ((factors + 2).of(INT16) + n).store((half * -scheme.middle).convert("trunc", INT16))
 

@@ -30,7 +30,9 @@ def library_source(name: str, machine: Machine) -> str:
     scheme, functions = Scheme(Blocks.named(name), machine), list[Procedure]()
 
     def begin(suffix: str) -> Operands:
-        functions.append(Procedure(f"{name}_{suffix}", machine.features, *[POINTER] * 9, *[INT] * 4))
+        functions.append(
+            Procedure(f"{name}_{suffix}", machine.features, *[POINTER] * 9, *[INT] * 4)
+        )
         return Operands(*functions[-1].parameters)
 
     Slab(scheme, begin("unpack")).fill()
@@ -38,7 +40,10 @@ def library_source(name: str, machine: Machine) -> str:
         given = begin(f"panel_{rows}")
         _Tile(scheme, given, rows, Packed(scheme, given, prefetches_codes=True)).write()
     for rows in range(1, scheme.height + 1):
-        given, tile = begin(f"slab_{rows}"), _MatrixTile if "byte_matrices" in machine.dots else _Tile
+        given, tile = (
+            begin(f"slab_{rows}"),
+            _MatrixTile if "byte_matrices" in machine.dots else _Tile,
+        )
         tile(scheme, given, rows, Slab(scheme, given)).write()
     entries = ", ".join(f"ptr @{fn.name}" for fn in functions)
     return module_text(functions, f"@{name} = constant [{len(functions)} x ptr] [{entries}]")
@@ -78,7 +83,9 @@ class _Tile:
                 scale, row_sum = ((floats + n).load().splat(lanes) for n in (0, 1))
                 for vector in range(scheme.kind.vectors):
                     cell = row, vector
-                    exact = dot_products.widened_pairs(sums[cell]) if scheme.in_shorts else sums[cell]
+                    exact = (
+                        dot_products.widened_pairs(sums[cell]) if scheme.in_shorts else sums[cell]
+                    )
                     term = exact.convert("sitofp", FLOAT)
                     total = totals[cell].get() if self.is_small else places[cell].load(lanes)
                     if offsets:
@@ -112,6 +119,8 @@ class _Tile:
     def _added(self, codes: Value, items: Value, total: Value) -> Value:
         if self.scheme.in_shorts:
             return total + dot_products.of_byte_pairs(codes, items)
+        if self.scheme.pair_limit:
+            return dot_products.of_small_bytes(codes, items, total)
         if "signed_bytes" in self.scheme.machine.dots:
             return dot_products.of_signed_bytes(items, codes, total)
         if self.scheme.element == BYTE:

@@ -105,9 +105,14 @@ class Scheme:
         table, has_dots = kind.table, bool(machine.dots & {"bytes", "signed_bytes"})
         bits = (max(table) - min(table)).bit_length() if table else kind.bits
         #: Whether a group is summed in int16, as x86 without VNNI does best.
-        self.in_shorts = not has_dots and machine.lanes >= 8 and bits <= 6
+        self.in_shorts = (in_pairs := not has_dots and machine.lanes >= 8) and bits <= 6
+        #: Two products of wider levels could saturate, so rows are rounded with neighbours that add
+        #: up to at most this. It costs a quarter of a bit, which 4-bit weights do not notice.
+        self.pair_limit = 0
+        if in_pairs and table and not self.in_shorts:
+            self.pair_limit = 0x7FFF // (max(table) - min(table))
         #: That of the staged rows, and of the unpacked codes.
-        self.element: Type = BYTE if has_dots or self.in_shorts else INT16
+        self.element: Type = BYTE if has_dots or self.in_shorts or self.pair_limit else INT16
         self.steps = kind.group * self.element.bits // 32
         #: What unpacking adds to each code, since x86 wants them unsigned, and Arm signed.
         self.bias = 128 if kind.codes == "int8" and self.element == BYTE else -min(table or [0])
@@ -119,7 +124,7 @@ class Scheme:
         self.record = 4 * self.steps + 8 + 4 * bool(self.middle)
         #: The words of one unpacked group: its codes, its scales and any offsets.
         self.unpacked_words = (self.steps + 1 + kind.has_offsets) * self.width
-        vectors, spare = kind.vectors, 2 if machine.lanes >= 8 else 3
+        vectors, spare = kind.vectors, 2 if machine.lanes >= 8 and not self.pair_limit else 3
         #: The most rows of a tile over a slab, and of one that unpacks in its registers.
         self.height = min((machine.registers - vectors - spare) // vectors, 8)
         held = vectors * (2 + (kind.bits != kind.low_bits)) + 3
@@ -255,7 +260,9 @@ class Packed:
         shorts = words.reinterpret(INT16.by(2 * words.type.lanes))
         if self._kind.codes == "int8":
             return ((shorts if half else shorts << 8) >> 8).reinterpret(words.type)
-        return (self._fn.binary("lshr", shorts, 8) if half else shorts & 255).reinterpret(words.type)
+        return (self._fn.binary("lshr", shorts, 8) if half else shorts & 255).reinterpret(
+            words.type
+        )
 
     def _expand(self, superblock: Int) -> None:
         """Writes the scales and offsets of a superblock's blocks, four at a time."""

@@ -80,10 +80,13 @@ def test_weights_stay_as_small_as_they_came(name, device):
     assert held_bytes(model) <= 1.15 * given < sample.numbers.size * 4
 
 
-def rounded(x, group):
-    """As the tiles round rows."""
+def rounded(x, group, pair_limit=0):
+    """As the tiles round rows. A pair is two elements that are two apart."""
     groups = np.pad(x, [(0, 0), (0, -x.shape[1] % group)]).reshape(len(x), -1, group)
     greatest = abs(groups).max(2, keepdims=True)
+    if pair_limit:
+        pairs = (groups * np.float32(127 / (pair_limit - 1))).reshape(len(x), -1, group // 4, 2, 2)
+        greatest = np.maximum(greatest, abs(pairs.sum(3)).max((2, 3))[..., None])
     steps = np.rint(groups.astype(float) * (np.float32(127) / np.maximum(greatest, 1e-30)))
     return (steps * greatest / 127).reshape(len(x), -1)[:, : x.shape[1]]
 

@@ -48,7 +48,34 @@ def test_nor_is_one_that_is_not_finite():
 def test_the_variable_and_a_saved_file_carry_the_setting(monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         patch.setenv("ENGINE_WEIGHTS", "INT4")
-        layer(256, 256).load().executable.save(tmp_path / "saved")
-    assert products(engine.load(tmp_path / "saved", device="cpu"))[0].arithmetic == "int8"
+        layer(256, 256).load().executable.save(tmp_path / "saved.engine")
+    assert products(engine.load(tmp_path / "saved.engine", device="cpu"))[0].arithmetic == "int8"
     with pytest.raises(engine.ConfigError, match="weights: expected one of stored, int8, int4"):
         layer(8, 8).load(weights="int3")
+
+
+@pytest.mark.parametrize(("weights", "share"), [("int8", 0.3), ("int4", 0.2)])
+@pytest.mark.parametrize("form", ["MatMul", "Gemm", "float16", "module"])
+def test_a_portable_file_holds_the_codes(tmp_path, weights, share, form):
+    sample, x = layer(301, 256), normal(3, 301)
+    if form == "Gemm":
+        sample = Sample(
+            "y = Gemm <transB = 1> (x, w)", {"w": sample.numbers.T.copy()}, sample.numbers
+        )
+    if form == "float16":
+        nodes = "h = Cast <to = 10> (x) y = MatMul(h, w)"
+        sample = Sample(nodes, {"w": sample.numbers.astype("f2")}, sample.numbers)
+    model = sample.load(weights=weights)
+    if form == "module":
+        builder = engine.Builder()
+
+        @builder.function(builder.tensor("float32", "n", 301))
+        def main(x):
+            return builder.op("MatMul", x, builder.constant(sample.numbers))
+
+        model = engine.load(builder.module(), weights=weights, device="cpu")
+    model.executable.save(path := tmp_path / "saved.engine", portable=True)
+    assert path.stat().st_size < share * sample.numbers.nbytes
+    again = engine.load(path, device="cpu")
+    np.testing.assert_array_equal(again.run({"x": x})[0], model.run({"x": x})[0])
+    assert held_bytes(again) == held_bytes(model)
