@@ -56,6 +56,7 @@ def test_compiled_saved_and_pickled(path, tmp_path, device):
 def test_text_comes_from_the_file_alone(path, tmp_path):
     write_checkpoint(tmp_path, max_position_embeddings=9, eos_token_id=list(range(256)))
     keys = {"tokenizer.ggml.add_bos_token": True, "tokenizer.ggml.bos_token_id": START}
+    keys["tokenizer.chat_template"] = "{{ messages[0].content }}{{ eos_token }}"
     forward = write_gguf(path, keys=keys | {"general.sampling.top_k": 1})
     generator = engine.Generator(path, device="cpu")
     assert generator.context_length == 640
@@ -64,7 +65,7 @@ def test_text_comes_from_the_file_alone(path, tmp_path):
     list(reply)
     assert reply.outcome.prompt_tokens == 4
     prompt = generator._template.prompt([{"role": "user", "content": "<|end|>"}], {})
-    assert prompt[:2] == [START, START] and prompt.count(END) == 1
+    assert prompt == [START, *b"<|end|>", END]
 
 
 @pytest.mark.parametrize(

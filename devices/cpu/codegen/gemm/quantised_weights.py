@@ -127,7 +127,7 @@ class Scheme:
         vectors, spare = kind.vectors, 2 if machine.lanes >= 8 and not self.pair_limit else 3
         #: The most rows of a tile over a slab, and of one that unpacks in its registers.
         self.height = min((machine.registers - vectors - spare) // vectors, 8)
-        held = vectors * (2 + (kind.bits != kind.low_bits)) + 3
+        held = 2 * vectors + 3 + (kind.bits != kind.low_bits) * 3 * vectors // 2
         self.few_rows = min((machine.registers - held) // vectors, self.height - 2)
 
     @property
