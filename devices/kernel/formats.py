@@ -200,4 +200,5 @@ def _joined(fields: Array, bits: int, count: int) -> Array:
     """Each `count` neighbouring bytes as one number, with `bits` for each and the first lowest."""
     words = np.ascontiguousarray(fields, U8).view(f"u{count}")
     moved = (words >> n * (8 - bits) & (1 << bits) - 1 << n * bits for n in range(count))
-    return reduce(or_, moved)
+    joined: Array = reduce(or_, moved)
+    return joined

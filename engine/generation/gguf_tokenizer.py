@@ -102,11 +102,12 @@ class GgufTokenizer:
         steps = self._sentencepiece(tokens, special) if kind == "llama" else self._bpe(vocabulary)
         steps["model"] |= {"type": "BPE", "vocab": vocabulary}
         names = {f"{name}_token": tokens[n] for name, n in named.items() if n < len(tokens)}
-        ends = [[names.get(f"{end}_token")] * self._adds(end) for end in ("bos", "eos")]
-        definition = {"version": "1.0", "added_tokens": added} | steps
-        definition["post_processor"] = _surrounding(
-            *(list(filter(None, e)) for e in ends), vocabulary
+        first, last = (
+            [names[key]] if (key := f"{end}_token") in names and self._adds(end) else []
+            for end in ("bos", "eos")
         )
+        definition = {"version": "1.0", "added_tokens": added} | steps
+        definition["post_processor"] = _surrounding(first, last, vocabulary)
         return TokenizerSpec(keys.label, definition, names)
 
     def chat(self) -> ChatSpec:

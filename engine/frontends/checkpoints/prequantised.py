@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from devices.kernel.dtypes import F32, I8, I32, U8, Array, is_float
+from devices.kernel.dtypes import F32, I8, I32, I64, U8, Array, is_float
 from devices.kernel.formats import BlockQuant, Codes, packed_fields
 from devices.system.mappings import drop_pages
 from engine.errors import ModelError, UnsupportedError
@@ -102,7 +102,7 @@ class Prequantised:
                 f"{settings.label}: {key} = {value!r:.60} is not implemented; it may be "
                 f'{", ".join(map(str, values))}. Or load the float checkpoint with weights="int4"'
             )
-        return value
+        return values[values.index(value)]  # 4.0 becomes 4.
 
     def _refuse(self, settings: Document, *keys: str) -> None:
         for key in filter(settings.entries.get, keys):
@@ -187,7 +187,7 @@ class Prequantised:
                 return None
             if (words := module.get("weight_packed", None, None, dtype=I32)) is None:
                 return _bytes(module, scales, [*blocks, *([1, size] for size in sizes)])
-            rows, length = map(int, module.need("weight_shape", 2))
+            rows, length = map(int, module.need("weight_shape", 2).astype(I64))
             scales = scales.reshape(1, 1).repeat(len(words), 0) if scales.size == 1 else scales
             width = next((n for n in bits if words.shape == (rows, -(-length * n // 32))), 0)
             if not width or scales.ndim != 2:

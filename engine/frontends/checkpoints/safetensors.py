@@ -5,6 +5,7 @@ The safetensors library only gives copies, which would hold the whole model in m
 
 import math
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 
 from devices.kernel.dtypes import Array, dtype_named
 from engine.errors import ModelError, UnsupportedError
@@ -53,6 +54,7 @@ class Safetensors(Mapping[str, Array]):
             header.entries.pop("__metadata__", None)
             data = shard.array()[_LENGTH_BYTES + length :]
             self._entries |= {name: (header.section(name), data) for name in header.entries}
+            _check_apart(header)
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -77,3 +79,14 @@ class Safetensors(Mapping[str, Array]):
                     tensor: Array = data[start:end].view(dtype).reshape(shape)
                     return tensor
         raise ModelError(f"{entry.label} is not where the header says; the file may be cut short")
+
+
+def _check_apart(header: Document) -> None:
+    spans = []
+    for name, entry in header.entries.items():
+        match entry:
+            case {"data_offsets": [int(start), int(end)]} if start < end:
+                spans.append((start, end, name))
+    for (_, end, one), (start, _, other) in pairwise(sorted(spans)):
+        if end > start:
+            raise ModelError(f"{header.label} is damaged: {one!r:.80} and {other!r:.80} overlap")

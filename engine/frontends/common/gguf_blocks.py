@@ -51,12 +51,14 @@ def _halves(b: Array, start: int, count: int = 1) -> Array:
 
 def _scale_and_minimum(b: Array, start: int) -> Array:
     """The K types subtract their minimum, so its offset has the other sign."""
-    return _halves(b, start, 2) * np.array([1, -1], F16)
+    signed: Array = _halves(b, start, 2) * np.array([1, -1], F16)
+    return signed
 
 
 def _five_bits(b: Array, start: int) -> Array:
     high = np.unpackbits(b[:, start : start + 4], axis=1, bitorder="little")
-    return _fields(b, start + 4, start + 20, 4, 16) | high << 4
+    codes: Array = _fields(b, start + 4, start + 20, 4, 16) | high << 4
+    return codes
 
 
 def _q2_k(b: Array) -> tuple[Array, ...]:

@@ -4,6 +4,7 @@ Nothing here is reassociated, so the result does not depend on the width of the 
 """
 
 from itertools import product
+from typing import TypeVar, cast
 
 import numba
 import numpy as np
@@ -20,8 +21,12 @@ _MORE, _SHIFTS = np.array(
 _GRIDS = len(_MORE)
 #: So much of the plain scale is mixed into a fitted one, for blocks in which one weight is all.
 _PRIOR = np.float32(0.01)
-_ZERO, _HALF, _ONE, _TINY, _ROUNDER = np.array([0, 0.5, 1, 1e-37, 3 << 22], np.float32)
-_compiled = numba.njit(nogil=True, error_model="numpy")
+_ZERO, _HALF, _ONE, _TINY, _ROUNDER = (np.float32(x) for x in (0, 0.5, 1, 1e-37, 3 << 22))
+F = TypeVar("F")
+
+
+def _compiled(function: F) -> F:
+    return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
 
 
 @_compiled

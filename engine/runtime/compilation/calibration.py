@@ -7,6 +7,7 @@ A draft, rounded to the nearest, samples some text, which shows what each matrix
 - The error that the mean input would meet is taken off by a bias.
 """
 
+import gc
 import logging
 import math
 import re
@@ -57,8 +58,9 @@ _MEAN_KEPT = 0.1
 #: A mean whose square is less than this share of the mean square comes from a few tokens, such as
 #: the first, whose inputs can be a thousand times the usual. It says nothing of the others.
 _LEAST_MEAN = 0.05
-#: With 4 bits, these matrices get more. They are small, and attention magnifies their errors.
-_MORE_BITS = {r".*\.[qkv]_proj\.weight": 5}
+#: Attention's matrices, and all those of the first and the last eighth of the layers, get at least
+#: this many bits. On SmolLM2, a bit gains more there than anywhere else.
+_SENSITIVE_BITS, _END_SHARE = 5, 1 / 8
 #: How the names of a decoder's state start, as inputs and as outputs.
 _CARRIED = "past_key_values.", "present."
 
@@ -118,13 +120,14 @@ class Quantiser:
         self._names, (usual, of_tokens) = list(tensors.used), BITS[config.weights]
         #: For each matrix that is to be quantised.
         self.bits: dict[str, int] = {}
-        self._count = 0
+        self._count, layers = 0, stored.config.get("num_hidden_layers", int) or 0
         for name, value in tensors.used.items():
             shape = stored.arrays[stored.key(name)].shape
             if value.data is not None and len(shape) > 1 and is_large(*shape[-2:]):
-                more = (bits for key, bits in _MORE_BITS.items() if re.fullmatch(key, name))
-                has_tokens = name in tensors.tables or name.startswith("lm_head.")
-                self.bits[name] = of_tokens if has_tokens else max([usual, *more])
+                if name in tensors.tables or name.startswith("lm_head."):
+                    self.bits[name] = of_tokens
+                else:
+                    self.bits[name] = max(usual, _SENSITIVE_BITS * _is_sensitive(name, layers))
                 self._count += math.prod(shape)
         tokens = min(max(int(_WRITING_WORK / max(self._count, 1)), _FEWEST_TOKENS), _MOST_TOKENS)
         context = stored.config.get("max_position_embeddings", int) or _LONGEST_TEXT
@@ -134,7 +137,9 @@ class Quantiser:
 
     def run(self) -> Container:
         _log.info("quantising %d weights to %s", self._count, self._config.weights)
-        return self._rounded(True, self.moments() if self._length else {})
+        moments = self.moments() if self._length else {}
+        gc.collect()  # The draft's graph has cycles, which hold its weights.
+        return self._rounded(True, moments)
 
     def moments(self) -> dict[str, Moments]:
         """The draft writes on the CPU, so that every device gets the same weights."""
@@ -231,6 +236,11 @@ class Quantiser:
     def _advance(self) -> None:
         self._done = min(self._done + 1, self._total)
         self._progress(self._done, self._total)
+
+
+def _is_sensitive(name: str, layers: int) -> bool:
+    number, ends = re.search(r"\.(\d+)\.", name), int(layers * _END_SHARE + 0.5)
+    return "attn" in name or bool(number and layers and not ends <= int(number[1]) < layers - ends)
 
 
 def _inputs(moments: Moments) -> Inputs:

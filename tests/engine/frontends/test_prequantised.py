@@ -1,13 +1,20 @@
 """AWQ, GPTQ, compressed-tensors and FP8 checkpoints, packed here a field at a time."""
 
+import json
+from contextlib import suppress
 from functools import partial
 
 import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 import engine
+from engine.files.documents import Document
+from engine.files.mapped import MappedFile
+from engine.frontends.checkpoints.prequantised import Prequantised
 from tests.engine.frontends.test_gguf import IDS, error, logits
 from tests.engine.passes.weights import samples
 from tests.language_models import CONFIG, forward, random_weights, write_json
@@ -95,14 +102,14 @@ LAYOUTS = {
 
 
 def write(folder, layout, edits=(), more=()):
-    (settings, pack), weights, stored = LAYOUTS[layout], random_weights(SMALL, "f4"), {}
+    (described, pack), weights, stored = LAYOUTS[layout], random_weights(SMALL, "f4"), {}
     for name, numbers in weights.items():
         tensors = {"weight": numbers}
         if "_proj" in name:
             tensors, weights[name] = pack(numbers.shape)
         stored |= {name.replace("weight", key): a.copy(order="C") for key, a in tensors.items()}
     save_file(stored | dict(more), folder / "model.safetensors")
-    write_json(folder / "config.json", SMALL | {"quantization_config": settings | dict(edits)})
+    write_json(folder / "config.json", SMALL | {"quantization_config": described | dict(edits)})
     return forward(SMALL, weights, IDS)
 
 
@@ -154,3 +161,58 @@ def test_refusals(tmp_path, layout, edits, more, message):
     write(tmp_path, layout, edits, more)
     with pytest.raises(engine.EngineError, match=message):
         engine.load(tmp_path, executor="interpreter")
+
+
+def test_tensors_that_overlap(tmp_path):
+    write(tmp_path, "awq")
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(with_entry(file.read_bytes(), UP + "scales", data_offsets=[8, 392]))
+    with pytest.raises(engine.ModelError, match=r"up_proj\.scales' .*overlap"):
+        engine.load(tmp_path, executor="interpreter")
+
+
+def with_entry(data, name, **changes):
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    text = json.dumps(header | {name: header[name] | changes}).encode()
+    return len(text).to_bytes(8, "little") + text + data[end:]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    names = "awq", "gptq dynamic", "gptq 3", "int4 with zeros", "fp8 by block", "fp8"
+    made = {name: tmp_path_factory.mktemp("layout") for name in names}
+    for name, folder in made.items():
+        write(folder, name)
+    return made
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(st.data())
+def test_any_setting_and_any_tensor_is_read_or_refused(folders, data):
+    def one_of(choices):
+        return data.draw(st.sampled_from(list(choices)))
+
+    folder = folders[one_of(folders)]
+    config, stored = (
+        json.loads((folder / "config.json").read_text()),
+        (folder / "model.safetensors").read_bytes(),
+    )
+    if one_of(["setting", "tensor"]) == "setting":
+        section = config["quantization_config"]
+        while isinstance(section[key := one_of(section)], dict) and data.draw(st.booleans()):
+            section = section[key]
+        section[key] = one_of(
+            [None, -1, 0, 3, 8.0, 1 << 60, True, "x", [], [0, 0], [1 << 70, 1], {}]
+        )
+    else:
+        header = json.loads(stored[8 : 8 + int.from_bytes(stored[:8], "little")])
+        shape = header[name := one_of(key for key in header if UP in key)]["shape"]
+        shapes = shape[::-1], [int(np.prod(shape))], [*shape, 1], [1 << 60]
+        changes = [{"shape": each} for each in shapes] + [
+            {"dtype": x} for x in ("F32", "I32", "I8", "F64")
+        ]
+        stored = with_entry(stored, name, **one_of(changes))
+    with suppress(engine.EngineError):
+        if method := Prequantised.of(Document(config, "config.json")):
+            assert len(list(method.tensors([MappedFile(stored)]))) == 12

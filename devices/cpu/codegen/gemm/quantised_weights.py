@@ -58,11 +58,11 @@ class Blocks:
     @staticmethod
     def of(format: Codes | BlockQuant, vectors: int, dtypes: tuple[str, ...]) -> "Blocks":
         """The `dtypes` are those of the parts."""
-        group = group_of(format)
+        group, (codes, scales, *rest) = group_of(format), dtypes
         if isinstance(format, Codes):
-            return Blocks(format.bits, group, vectors, *dtypes[:2], "".join(dtypes[2:]))
+            return Blocks(format.bits, group, vectors, codes, scales, "".join(rest))
         return Blocks(
-            format.bits, group, vectors, *dtypes[:2], "", format.zero, int(format.offsets),
+            format.bits, group, vectors, codes, scales, "", format.zero, int(format.offsets),
             format.block // group, format.superblock // group, format.subscale_bits,
             bytes(level % 256 for level in format.levels).hex(),
         )  # fmt: skip
