@@ -145,7 +145,7 @@ def test_a_portable_file_has_the_config_and_the_tensors_as_they_were_stored(tmp_
 
 
 def test_the_tools_speak_of_its_layers(tmp_path):
-    write_checkpoint(tmp_path, hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    write_checkpoint(tmp_path, hidden_size=224, intermediate_size=320, num_hidden_layers=1)
     model = engine.load(tmp_path / "config.json", device="cpu", weights="int4")
     assert contents_of(model.executable)["operators"]["MatMul"] == 8
     feed = {port.name: np.zeros((1, 2, 0, 16), port.dtype) for port in model.inputs}
