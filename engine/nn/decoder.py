@@ -1,7 +1,5 @@
 """One step of a decoder: its ports, each token's position, and the KV cache."""
 
-from collections.abc import Sequence
-
 from devices.kernel.dtypes import F32, I64, DType
 from engine import ir
 from engine.graph.site import Site
@@ -69,14 +67,7 @@ class Step:
         return rope(x, *self.angles[scaling])
 
     def attention(
-        self,
-        layer: int,
-        q: Value,
-        k: Value,
-        v: Value,
-        window: int | None = None,
-        score_mods: Sequence[sdpa.ScoreMod] = (),
-        scale: float | None = None,
+        self, layer: int, q: Value, k: Value, v: Value, window: int | None = None
     ) -> Value:
         """Appends `k` and `v` to a layer's cache, and attends to that. The heads are joined.
 
@@ -84,7 +75,7 @@ class Step:
         """
         k, v = self._appended(f"{layer}.key", k), self._appended(f"{layer}.value", v)
         causal = sdpa.window(self.starts, (window or 0) - 1)
-        return sdpa.join_heads(sdpa.attention(q, k, v, [*score_mods, causal], scale=scale).output)
+        return sdpa.join_heads(sdpa.attention(q, k, v, [causal]).output)
 
     def in_given_order(self, x: Value) -> Value:
         """`[batch, tokens, width]` with each token where it was given. Padding repeats another."""

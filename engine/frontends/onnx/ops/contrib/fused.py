@@ -22,14 +22,6 @@ def _row_vector(vector: Value, x: Value, what: str) -> Value:
     return vector.cast(x.dtype)
 
 
-def _normalised(
-    x: Value, gamma: Value, beta: Value | None, epsilon: float, centred: bool = True
-) -> tuple[Value, Value, Value]:
-    """The rows of a widened tensor normalised, with their means and inverse deviations."""
-    y, mean, inverse = nn.standardised(x, [-1], epsilon, centred)
-    return biased(y * _row_vector(gamma, x, "gamma"), beta), mean, inverse
-
-
 def _with_skip(x: Value, skip: Value, bias: Value | None) -> Value:
     return biased(ir.widened(x) + ir.broadcast_to(ir.widened(skip), x.shape, "skip"), bias)
 
@@ -46,7 +38,8 @@ def skip_layer_normalization(
     centred: bool = True,  # no attribute
 ) -> list[Value]:
     total = _with_skip(x, skip, bias)
-    y, mean, inverse = _normalised(total, gamma, beta, epsilon, centred)
+    y, mean, inverse = nn.standardised(total, [-1], epsilon, centred)
+    y = biased(y * _row_vector(gamma, y, "gamma"), beta)
     return [y.cast(x.dtype), mean, inverse, total.cast(x.dtype)]
 
 
@@ -79,7 +72,8 @@ def embed_layer_normalization(
         others.append(ir.rows_at(segments, segment_ids))
     for other in others:
         total += ir.broadcast_to(ir.widened(other), total.shape, "an embedding")
-    y, _, _ = _normalised(total, gamma, beta, epsilon)
+    gamma, beta = _row_vector(gamma, total, "gamma"), _row_vector(beta, total, "beta")
+    y = nn.layer_norm(total, gamma, beta, epsilon)
     if mask is None:
         lengths = ir.full([batch], 0, I32)
     else:

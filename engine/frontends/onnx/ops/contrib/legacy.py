@@ -36,8 +36,7 @@ def scaled(x: Value, *, scale: float = 1.0) -> Value:
 
 @operator("ImageScaler")
 def image_scaler(x: Value, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Value:
-    if x.rank != 4:
-        raise ir.invalid(f"the input must have 4 axes, and is {x.type}")
+    ir.require_shape(x, [None] * 4, "the input")
     if not bias:
         return x * scale
     ir.require_same(x.shape[1], len(bias), "the counts of channels and of biases")

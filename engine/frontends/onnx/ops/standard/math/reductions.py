@@ -12,6 +12,7 @@ from engine.frontends.common.reductions import (
     log_softmax,
     position_of,
 )
+from engine.frontends.onnx.ops.standard.older_opsets import with_attributes
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, Value
 
@@ -49,10 +50,7 @@ _REDUCTIONS: dict[str, Reduction] = {
 
 
 def _register_reduction(name: str, reduction: Reduction) -> None:
-    @operator(name)
-    def by_attribute(x: Value, *, axes: Sequence[int] = (), keepdims: int = 1) -> Value:
-        return reduction(ir.widened(x), axes or range(x.rank), bool(keepdims)).cast(x.dtype)
-
+    @with_attributes(name, axes=I64)
     @operator(name, since=13 if name == "ReduceSum" else 18)
     def by_input(
         x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0

@@ -12,6 +12,7 @@ import numpy as np
 from devices.kernel.dtypes import BOOL, F32, F64, I64, STRING, DType, is_integer, limits
 from engine import ir
 from engine.frontends.common import interpolation
+from engine.frontends.onnx.ops.standard.older_opsets import with_attributes
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
 from engine.ir.shape_tensors import per_axis
@@ -78,11 +79,7 @@ class _Method:
         return axis.factor == 1 and not shifts
 
 
-@operator("Upsample", since=7)
-def upsample_by_attribute(x: Value, *, scales: Sequence[float], mode: str = "nearest") -> Value:
-    return upsample(x, ir.constant(scales, F32), mode=mode)
-
-
+@with_attributes("Upsample", since=7, scales=F32)
 @operator("Upsample", since=9)
 @operator("Resize", since=10)
 def upsample(x: Value, scales: Value, *, mode: str = "nearest") -> Value:

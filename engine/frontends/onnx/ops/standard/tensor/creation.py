@@ -75,8 +75,7 @@ def _float_range(start: Value, limit: Value, delta: Value) -> Value:
 
 @operator("EyeLike", since=9)
 def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
-    if x.rank != 2:
-        raise ir.invalid("the input must be a matrix")
+    ir.require_shape(x, [None, None], "the input")
     wanted = x.dtype if dtype is None else dtype_of(dtype)
     return ir.tabulate(x.shape, lambda i: ir.lift(ir.same(i[1] - i[0], k), wanted))
 

@@ -5,6 +5,7 @@ import numpy as np
 from devices.kernel.dtypes import BOOL, I64, STRING, Array, is_float
 from engine import ir
 from engine.frontends.common.indexing import flattened, non_zero, placed, true_positions
+from engine.frontends.onnx.ops.standard.older_opsets import with_attributes
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, TensorType, Value
 
@@ -13,23 +14,18 @@ operator("NonZero", since=9)(non_zero)
 
 @operator("Compress", since=9)
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    if condition.rank != 1:
-        raise ir.invalid("the condition must be a vector")
+    ir.require_shape(condition, [None], "the condition")
     x, axis = (flattened(x), 0) if axis is None else (x, ir.axis_of(axis, x.rank))
     mask = ir.narrow(condition, 0, 0, ir.smaller(condition.size, x.shape[axis]))
     return ir.take(x, true_positions(mask.cast(BOOL))[0], axis)
 
 
-@operator("TopK")
-def top_k_by_attribute(x: Value, *, k: ir.Dim, axis: int = -1, largest: int = 1) -> list[Value]:
-    axis = ir.axis_of(axis, x.rank)
-    order = ir.argsort(x, axis, descending=bool(largest), k=k)
-    return [ir.tabulate(order.shape, lambda i: x[ir.replaced(i, axis, order[i])]), order]
-
-
+@with_attributes("TopK", k=I64)
 @operator("TopK", since=10)
 def top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
-    return top_k_by_attribute(x, k=ir.dims(ir.reshape(k, []))[0], axis=axis, largest=largest)
+    axis = ir.axis_of(axis, x.rank)
+    order = ir.argsort(x, axis, descending=bool(largest), k=ir.dims(ir.reshape(k, []))[0])
+    return [ir.tabulate(order.shape, lambda i: x[ir.replaced(i, axis, order[i])]), order]
 
 
 @operator("Unique", since=11)

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+from devices.kernel.dtypes import I64
 from engine import ir
+from engine.frontends.onnx.ops.standard.older_opsets import with_attributes
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Value
 from engine.ir.shape_tensors import per_axis
@@ -45,26 +47,19 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
     return ir.reshape(x, [ir.product(x.shape[:axis]), ir.product(x.shape[axis:])])
 
 
-@operator("Squeeze")
-def squeeze_by_attribute(x: Value, *, axes: Sequence[int] = ()) -> Value:
-    return ir.squeeze(x, axes or [axis for axis, size in enumerate(x.shape) if _is_one(size)])
-
-
 def _is_one(size: Dim) -> bool:
     """The rank depends on it, so there is a variant for either answer."""
     return not ir.assume(1 - ir.same(size, 1)) and bool(ir.static_size(ir.same(size, 1)))
 
 
+@with_attributes("Squeeze", axes=I64)
 @operator("Squeeze", since=13)
 def squeeze(x: Value, axes: Value | None = None) -> Value:
-    return squeeze_by_attribute(x, axes=() if axes is None else ir.static_ints(axes))
+    chosen = () if axes is None else ir.static_ints(axes)
+    return ir.squeeze(x, chosen or [axis for axis, size in enumerate(x.shape) if _is_one(size)])
 
 
-@operator("Unsqueeze")
-def unsqueeze_by_attribute(x: Value, *, axes: Sequence[int]) -> Value:
-    return ir.unsqueeze(x, axes)
-
-
+@with_attributes("Unsqueeze", axes=I64)
 @operator("Unsqueeze", since=13)
 def unsqueeze(x: Value, axes: Value) -> Value:
     return ir.unsqueeze(x, ir.static_ints(axes))

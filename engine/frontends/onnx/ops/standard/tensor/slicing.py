@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from devices.kernel.dtypes import STRING
+from devices.kernel.dtypes import F32, I64, STRING
 from devices.kernel.symbolic import estimate, symbols_of
 from engine import ir
+from engine.frontends.onnx.ops.standard.older_opsets import with_attributes
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
 from engine.ir.shape_tensors import per_axis
@@ -16,15 +17,7 @@ _OPEN_ENDED = (1 << 31) - 1
 _LONGEST_STEP = 1 << 48
 
 
-@operator("Split", since=2)
-def split_by_attribute(
-    x: Value, *, axis: int = 0, split: Sequence[Dim] = (), outputs: int
-) -> list[Value]:
-    if split and len(split) < outputs:
-        raise ir.invalid(f"there are {len(split)} sizes for {outputs} outputs")
-    return ir.split(x, axis, split or [x.shape[ir.axis_of(axis, x.rank)] // outputs] * outputs)
-
-
+@with_attributes("Split", since=2, split=I64)
 @operator("Split", since=13)
 def split(
     x: Value,
@@ -34,46 +27,31 @@ def split(
     num_outputs: int | None = None,
     outputs: int,
 ) -> list[Value]:
+    whole = x.shape[ir.axis_of(axis, x.rank)]
     if sizes is not None or num_outputs is None:
         given = () if sizes is None else ir.dims(sizes)
-        return split_by_attribute(x, axis=axis, split=given, outputs=outputs)
+        if given and len(given) < outputs:
+            raise ir.invalid(f"there are {len(given)} sizes for {outputs} outputs")
+        return ir.split(x, axis, given or [whole // outputs] * outputs)
     if not outputs <= num_outputs <= 1 << 16:
         raise ir.invalid(f"num_outputs is {num_outputs}, and there are {outputs} outputs")
-    whole = x.shape[ir.axis_of(axis, x.rank)]
     most = ir.ceil_div(whole, num_outputs)
     ends = [ir.smaller(most * n, whole) for n in range(num_outputs)] + [whole]
     return ir.split(x, axis, [end - start for start, end in zip(ends, ends[1:])])  # noqa: RUF007
 
 
-@operator("Slice")
-def slice_by_attributes(
-    x: Value, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
-) -> Value:
-    return _sliced(x, starts, ends, axes, None)
-
-
+@with_attributes("Slice", starts=I64, ends=I64, axes=I64)
 @operator("Slice", since=10)
 def slice_by_inputs(
     x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
-    chosen = None if axes is None else ir.static_ints(axes)
-    strides = None if steps is None else per_axis(steps)
-    return _sliced(x, per_axis(starts), per_axis(ends), chosen, strides)
-
-
-def _sliced(
-    x: Value,
-    starts: Sequence[Dim],
-    ends: Sequence[Dim],
-    axes: Sequence[int] | None,
-    steps: Sequence[Dim] | None,
-) -> Value:
-    axes = ir.axes_of(range(len(starts)) if axes is None else axes, x.rank)
-    steps = [1] * len(starts) if steps is None else steps
-    if not len(starts) == len(ends) == len(axes) == len(steps):
+    firsts, stops = per_axis(starts), per_axis(ends)
+    chosen = ir.axes_of(range(len(firsts)) if axes is None else ir.static_ints(axes), x.rank)
+    strides: Sequence[Dim] = [1] * len(firsts) if steps is None else per_axis(steps)
+    if not len(firsts) == len(stops) == len(chosen) == len(strides):
         raise ir.invalid("the starts, ends, axes and steps differ in length")
-    for axis, start, end, step in zip(axes, starts, ends, steps):
-        x = ir.narrow(x, axis, *_positions(x.shape[axis], start, end, step))
+    for axis, *bounds in zip(chosen, firsts, stops, strides):
+        x = ir.narrow(x, axis, *_positions(x.shape[axis], *bounds))
     return x
 
 
@@ -122,13 +100,7 @@ def _clamped(bound: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
     return ir.smaller(ir.larger(bound + size * (bound < 0), low), high)
 
 
-@operator("Pad", since=2)
-def pad_by_attributes(
-    x: Value, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
-) -> Value:
-    return _padded(x, pads, range(x.rank), mode, ir.constant(value, x.dtype))
-
-
+@with_attributes("Pad", since=2, pads=I64, value=F32)
 @operator("Pad", since=11)
 def pad(
     x: Value,
@@ -139,7 +111,7 @@ def pad(
     mode: str = "constant",
 ) -> Value:
     chosen = range(x.rank) if axes is None else ir.axes_of(ir.static_ints(axes), x.rank)
-    fill = _blank(x) if value is None or value.size == 0 else ir.reshape(value, [])
+    fill = _blank(x) if value is None or value.size == 0 else ir.reshape(value, []).cast(x.dtype)
     return _padded(x, per_axis(pads, 2), chosen, mode, fill)
 
 
