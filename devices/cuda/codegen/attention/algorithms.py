@@ -6,7 +6,6 @@ Query heads that share a key/value head arrive as more rows of one batch, so the
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from devices.cuda.codegen.attention.masks import bounds_of
 from devices.cuda.codegen.code import PLAIN
 from devices.cuda.codegen.function import CudaFunction, template_arguments
 from devices.cuda.codegen.halves import stored_bits
@@ -15,6 +14,7 @@ from devices.cuda.codegen.vectorise import PACK, Packs, roots_of, starts_at_mult
 from devices.kernel.dtypes import F32
 from devices.kernel.expr import Expr, Rewriter, index, result, walk
 from devices.kernel.kernels import Attention
+from devices.kernel.masks import bounds_of
 from devices.kernel.symbolic import (
     Dim,
     Sym,

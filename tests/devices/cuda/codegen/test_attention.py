@@ -10,11 +10,11 @@ import pytest
 import engine
 from devices.cuda import BACKEND
 from devices.cuda.codegen import Code
-from devices.cuda.codegen.attention.masks import bounds_of
 from devices.cuda.codegen.halves import from_bits, to_bits
 from devices.kernel.dtypes import BOOL, F32, I64, U16
 from devices.kernel.expr import Expr, index, lift, load, result
 from devices.kernel.kernels import Attention, Kernel, Loops, Store
+from devices.kernel.masks import bounds_of
 from devices.kernel.symbolic import var
 from tests.cuda_emulator import real_compiler
 from tests.devices.harness import S0, S1, S2, SIZES, blank, close, random, run
