@@ -2,6 +2,7 @@
 
 from memory.allocator import Allocator, PolicyAllocator, Stats
 from memory.baselines import ExactSizeAllocator, NaiveAllocator
+from memory.blocks import BlockAllocator, BlockStats, BlockTable
 from memory.errors import InvalidFreeError, OutOfMemoryError, TraceError
 from memory.planner import Lifetime, Plan, peak_live_bytes, plan
 from memory.pooled import PooledAllocator
@@ -13,6 +14,9 @@ from memory.workloads import WORKLOADS
 __all__ = [
     "WORKLOADS",
     "Allocator",
+    "BlockAllocator",
+    "BlockStats",
+    "BlockTable",
     "ExactSizeAllocator",
     "InvalidFreeError",
     "Lifetime",

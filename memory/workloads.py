@@ -1,9 +1,10 @@
-"""Built-in workloads: the requests of a small transformer, in six kinds of use."""
+"""Built-in workloads: the requests of a small transformer, in eight kinds of use."""
 
 import random
-from collections.abc import Callable, Iterable
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, pairwise, zip_longest
 
+from memory.blocks import BlockAllocator
 from memory.planner import Lifetime, Plan, plan
 from memory.trace import Trace
 
@@ -14,7 +15,8 @@ _LAYERS = 6
 _HEADS = 12
 _TOKEN_BYTES = 384 * 4
 _VOCABULARY_BYTES = 30_000 * 4
-_FIRST_CAPACITY = 32
+_FIRST_CAPACITY = _PAGE = 32
+_CALLERS, _SYSTEM_PROMPT = 8, [0] * 300
 
 
 class _Script:
@@ -112,12 +114,55 @@ def _decode(steps: int, planned: bool, in_place: bool) -> Trace:
     return script.trace(planned)
 
 
+def _serve(planned: bool, paged: bool) -> Trace:
+    """Callers with one system prompt come and go. Each has growing buffers, or all share pages."""
+    script, generator = _Script(), random.Random(0)
+    buffers: dict[object, list[int]] = {}
+
+    def grow(owner: object, tokens: int) -> None:
+        old: list[list[int]] = [[block] for block in buffers.get(owner, ())] or [[]] * 2 * _LAYERS
+        buffers[owner] = [script.step(tokens * _TOKEN_BYTES, *each) for each in old]
+
+    def grow_pools(pages: int) -> int:
+        grow(pool, pages * _PAGE)
+        return pages
+
+    def reply(number: int) -> Iterator[None]:
+        tokens, capacity = _SYSTEM_PROMPT + [number] * generator.randint(8, 64), 0
+        table = pool.allocate(tokens, len(tokens)) if paged else None
+        for _ in range(generator.randint(16, 128)):
+            if table is not None:
+                pool.reserve(table, len(tokens))
+                pool.commit(table, tokens, len(tokens))
+            elif len(tokens) > capacity:
+                grow(number, capacity := 1 << (len(tokens) - 1).bit_length())
+            tokens.append(number)
+            yield
+        script.free(*buffers.pop(number, ()))
+        if table is not None:
+            pool.free(table, tokens)
+
+    pool = BlockAllocator(_PAGE, limit=1 << 20, cache_limit=0, grow=grow_pools)
+    callers = [chain(*map(reply, range(n + 1, 25, _CALLERS))) for n in range(_CALLERS)]
+    for _ in zip_longest(*callers):
+        script.mark()
+        hidden = script.step(_CALLERS * _TOKEN_BYTES)
+        for _layer in range(_LAYERS):
+            hidden = script.layer(hidden, _CALLERS, _PAGE)
+        script.free(hidden)
+    script.mark()
+    script.free(*buffers.pop(pool, ()))
+    return script.trace(planned)
+
+
 # With `planned`, a run's intermediates are one request, as they are in a segment.
 WORKLOADS: dict[str, Callable[..., Workload]] = {
     "fixed": lambda planned=False: (_encode([128] * 100, planned),),
     "random": lambda planned=False: (_random_lengths(200, 0, planned),),
     "decode": lambda planned=False: (_decode(256, planned, in_place=False),),
     "stream": lambda planned=False: (_decode(256, planned, in_place=True),),
+    "callers": lambda planned=False: (_serve(planned, paged=False),),
+    "pages": lambda planned=False: (_serve(planned, paged=True),),
     "spike": lambda planned=False: (_encode([64] * 40 + [1024] + [64] * 60, planned),),
     "threads": lambda planned=False: tuple(_random_lengths(25, n, planned) for n in range(8)),
 }
