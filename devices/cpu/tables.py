@@ -1,13 +1,13 @@
 """Builds the table of launches that the native runner reads, and patches it for new sizes."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from devices.cpu.codegen.generator import EXTRAS
+from devices.cpu.codegen.generator import EXTRAS, Schedule
 from devices.cpu.runtime import layout
 from devices.cpu.runtime.pool import POOL
 from devices.cpu.target import CpuTarget
@@ -59,8 +59,8 @@ class Tables:
         self._loops = any(isinstance(step, Jump) for step in segment.steps)
         varying = {s: None for step in segment.launches for s in step.sizes if isinstance(s, Sym)}
         self._numbers: dict[Dim, int] = {s: n for n, s in enumerate(varying, len(segment.temps))}
-        firsts: dict[tuple[Kernel, tuple[Dim, ...]], int] = {}
-        works: dict[tuple[Kernel, tuple[Dim, ...]], int] = {}
+        firsts: dict[tuple[Kernel, tuple[Dim, ...]], list[int]] = {}
+        works: dict[tuple[Callable[[int, Sequence[int]], Schedule], tuple[Dim, ...]], int] = {}
         starts, free = [], len(segment.temps) + len(varying)
         for step in segment.steps:
             starts.append(len(self._words))
@@ -71,9 +71,14 @@ class Tables:
                 continue
             if (key := (step.kernel, step.sizes)) not in firsts:
                 values = dict(zip(step.kernel.sizes, step.sizes))
-                work = tuple(substitute(dim, values) for dim in target.generator(step.kernel).dims)
-                firsts[key] = works.setdefault((step.kernel, work), free + _SCHEDULE * len(works))
-            self._launch(step, *addresses[step.kernel], firsts[key])
+                generator = target.generator(step.kernel)
+                work = tuple(substitute(dim, values) for dim in generator.dims)
+                firsts[key] = [
+                    works.setdefault((schedule, work), free + _SCHEDULE * len(works))
+                    for schedule in generator.schedules
+                ]
+            for first in firsts[key]:
+                self._launch(step, *addresses[step.kernel], first)
         starts.append(len(self._words))
         for start, step in zip(starts, segment.steps):
             if isinstance(step, Jump):
@@ -96,8 +101,8 @@ class Tables:
         self._sizes = [places(number, 1)[0] for number in self._numbers.values()]
         spans = pairwise(accumulate((len(work) for _, work in works), initial=len(varying)))
         self._works = [
-            (target.generator(kernel), slice(*span), *places(first, _SCHEDULE))
-            for ((kernel, _), first), span in zip(works.items(), spans)
+            (schedule, slice(*span), *places(first, _SCHEDULE))
+            for ((schedule, _), first), span in zip(works.items(), spans)
         ]
         del self._words, self._holes
 
@@ -115,9 +120,9 @@ class Tables:
         for where, value, before in zip(self._sizes, values, old):
             if value != before:
                 words[where] = value
-        for number, (generator, span, where, which) in enumerate(self._works):
+        for number, (schedule_for, span, where, which) in enumerate(self._works):
             if table.offsets is None or values[span] != old[span]:
-                tasks, cycles, extras = generator.schedule(self._threads, values[span])
+                tasks, cycles, extras = schedule_for(self._threads, values[span])
                 table.tasks[number], table.cycles[number] = tasks, cycles
                 schedule = (
                     tasks,

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias, TypeVar
 from devices.kernel.dtypes import F32, I32, DType, name_of
 from devices.kernel.expr import Expr, Rewriter, walk
 from devices.kernel.product import Arithmetic, Rows, Weights
-from devices.kernel.symbolic import Dim, Sym, atoms, digest_of
+from devices.kernel.symbolic import Dim, Sym, atoms, digest_of, estimate, substitute, symbols_of
 
 Counters: TypeAlias = tuple[Sym, ...]
 T = TypeVar("T")
@@ -73,6 +73,19 @@ class Product:
 
 
 @dataclass(frozen=True)
+class Ragged:
+    """Sequences that lie end to end along m. The last counter of the batch numbers them.
+
+    A sequence has `count` rows from `first` on, and at most `longest`. Only its keys and values
+    depend on its number, and none may be read beyond what the score's bounds let it see.
+    """
+
+    first: Expr
+    count: Expr
+    longest: Dim
+
+
+@dataclass(frozen=True)
 class Attention:
     """For each batch, m and e: `result` is the sum over n of softmax_n(score) * value.
 
@@ -94,9 +107,32 @@ class Attention:
     score: Expr
     nan_to_zero: bool
     stores: tuple[Store, ...]
+    #: Over (batch, m): one more score for the softmax, whose weight is dropped.
+    sink: Expr | None = None
+    ragged: Ragged | None = None
+
+    @property
+    def heads(self) -> Counters:
+        """The batch, less the counter of sequences."""
+        return self.batch if self.ragged is None else self.batch[:-1]
+
+    @property
+    def longest(self) -> Dim:
+        """The most rows that share their keys."""
+        return self.m.extent if self.ragged is None else self.ragged.longest
+
+    @property
+    def rows_at_once(self) -> int:
+        """One new token has a row for each head that shares its keys. Up to 4 fit in registers."""
+        rows = max(
+            estimate(substitute(self.longest, dict.fromkeys(symbols_of(self.longest), 1))), 1
+        )
+        return -(-rows // -(-rows // 4))
 
 
 MAX_HEAD = 256
+#: The tokens in a page of a paged KV cache.
+PAGE = 32
 
 
 @dataclass(frozen=True)

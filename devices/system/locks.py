@@ -2,13 +2,14 @@
 
 A thread that holds a lock may only take one from further down:
 
+0. `SCHEDULER_LOCK`, for the bookkeeping between a generator's steps.
 1. `COMPILE_LOCK`, for all tracing, compiling and loading of code.
 2. A back end's own: the pool of workers, a GPU's modules, and then a GPU's queue.
 3. The standard library's, such as those of `logging` and `concurrent.futures`, a pool's, and file
    locks.
 4. The list of allocators, and then each allocator, which `memory.allocator` holds across a fork.
 
-A fork takes 1, 3 and 4 in that order, so a child never inherits half a job. It does not wait for
+A fork takes 0, 1, 3 and 4 in that order, so a child never inherits half a job. It does not wait for
 2: a child starts with a new pool, and may not use a GPU.
 """
 
@@ -28,13 +29,12 @@ from memory import allocator as _allocators  # noqa: F401
 if sys.platform != "win32":
     import fcntl
 
-COMPILE_LOCK = threading.RLock()
+COMPILE_LOCK, SCHEDULER_LOCK = threading.RLock(), threading.RLock()
 if sys.platform != "win32":
-    os.register_at_fork(
-        before=COMPILE_LOCK.acquire,
-        after_in_parent=COMPILE_LOCK.release,
-        after_in_child=COMPILE_LOCK.release,
-    )
+    for _lock in COMPILE_LOCK, SCHEDULER_LOCK:
+        os.register_at_fork(
+            before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+        )
 
 
 def in_forked_child(reset: Callable[[], None]) -> None:

@@ -8,7 +8,7 @@ thread comes to a launch, so a task can leave a note there for the thread's next
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -137,6 +137,11 @@ class Generator(ABC):
     @abstractmethod
     def schedule(self, threads: int, sizes: Sequence[int]) -> Schedule:
         """`sizes` are the values of `dims`. With no tasks, the kernel is not called."""
+
+    @property
+    def schedules(self) -> Sequence[Callable[[int, Sequence[int]], Schedule]]:
+        """The kernel is launched once for each, and can tell them apart by their extras."""
+        return (self.schedule,)
 
     @abstractmethod
     def write(self, frame: Frame) -> None:

@@ -41,6 +41,8 @@ class DecodeGraph:
         #: The latest step that ran with no graph, and the schedule of the graph under `key`.
         self.direct: SegmentPlan | None = None
         self.schedule: Schedule | None = None
+        #: For a flat step, whose sizes do not grow steadily, one like this for each set of sizes.
+        self.buckets: dict[Sizes, DecodeGraph] = {}
         self.key = object()
         weakref.finalize(self, state.graph_dropper(self.key)).atexit = False
 

@@ -1,6 +1,6 @@
 """Runs a segment: launch by launch at first, and as one CUDA graph once its sizes come again.
 
-For a stream's decode step, it is enough that they grow steadily.
+For a stream's decode step, it is enough that they grow steadily. A flat step's come in buckets.
 """
 
 import weakref
@@ -17,6 +17,7 @@ from devices.cuda.runtime.launcher import BufferLayout, Launcher, SegmentPlan
 from devices.cuda.state import ContextState, Graph
 from devices.cuda.workspace import graph_block, operands_read
 from devices.device import DeviceError, Poll
+from devices.kernel.kernels import Attention
 from devices.kernel.shape_cache import ShapeCache
 
 
@@ -28,17 +29,24 @@ class CudaProgram:
         self._written = range(segment.inputs, segment.inputs + segment.outputs)
         self._plans = ShapeCache[tuple[int, ...], SegmentPlan]()
         self._decode_graphs = weakref.WeakKeyDictionary[StateBuffer, DecodeGraph]()
+        bodies = (launch.kernel.body for launch in segment.launches)
+        self._is_flat = any(isinstance(body, Attention) and body.ragged for body in bodies)
 
     def __call__(self, sizes: tuple[int, ...], operands: Sequence[Any], poll: Poll | None) -> None:
         if self._segment.donated:
             self._step(sizes, operands)
-            return
-        plan = self._prepare(sizes)
-        graph = self._state.graph(plan)
+        else:
+            self._run_or_replay(self._prepare(sizes), operands, None)
+
+    def _run_or_replay(
+        self, plan: SegmentPlan, operands: Sequence[Any], bucket: DecodeGraph | None
+    ) -> None:
+        key, donated = (plan, None) if bucket is None else (bucket.key, bucket.addresses)
+        graph = self._state.graph(key)
         if graph is None and plan.ran_directly and plan.attempts:
             # Should the graph be evicted, these sizes must come twice more for another capture.
             plan.ran_directly = False
-            graph = self._capture(plan, plan.calls, plan.layout, plan.operand_bytes)
+            graph = self._capture(key, plan.calls, plan.layout, plan.operand_bytes, donated)
             plan.attempts -= graph is None
         if graph is None:
             self._run(plan, operands)
@@ -55,6 +63,11 @@ class CudaProgram:
         decode = self._decode_graphs.get(first)
         if decode is None or decode.addresses != addresses:
             decode = self._decode_graphs[first] = DecodeGraph(self._state, addresses)
+        if self._is_flat:
+            if sizes not in decode.buckets:
+                decode.buckets[sizes] = DecodeGraph(self._state, addresses)
+            self._run_or_replay(self._prepare(sizes), tensors, decode.buckets[sizes])
+            return
         decode.history.append(sizes)
         if self._replay_decode(decode, sizes, tensors):
             return

@@ -1,147 +1,210 @@
-"""Attention on the product tiles, with an online softmax: scores never leave the first-level cache.
+"""Flash attention on the GEMM microkernels: scores never leave the first-level cache.
 
-A task has a block of queries of one head. For each block of keys it packs keys and values once,
-and then takes a few queries at a time through scores, weights and the weighted sum. With only a
-few queries in all, as in decoding, packing would outlast the products: see `few_queries`.
+A task has a block of queries of one head. For each span of keys that they can see, it packs keys
+and values once, then takes a few queries at a time through scores, weights and the weighted sum.
+
+With only a few queries in all, as in decoding, packing would outlast the products: see `decode`.
+Then the tasks split the keys instead, and a second launch merges their parts in order. The splits
+depend on the keys alone, so that results do not depend on the number of threads.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from devices.cpu.codegen import cost_model
 from devices.cpu.codegen.attention import decode
-from devices.cpu.codegen.builder import (
-    FLOAT,
-    POINTER,
-    Int,
-    Value,
-    Variable,
-    ceil_div,
-    larger,
-    smaller,
-)
+from devices.cpu.codegen.attention.prefill import KEYS, QUERIES, products_for, row_of
+from devices.cpu.codegen.attention.softmax import OnlineSoftmax
+from devices.cpu.codegen.builder import BIT, FLOAT, Int, Value, ceil_div, larger, smaller
 from devices.cpu.codegen.denormals import flushing
 from devices.cpu.codegen.emitter import Emitter
 from devices.cpu.codegen.gemm import microkernels
 from devices.cpu.codegen.generator import Frame, Generator, Schedule, useful_tasks
-from devices.cpu.codegen.maths import at_least, exp_of_negative, fma
-from devices.cpu.codegen.operations import reduce_lanes
-from devices.cpu.codegen.packing import Packer
 from devices.cpu.codegen.pointers import Pointer
 from devices.cpu.codegen.prefetch import prefetch_block
 from devices.cpu.machine import Machine
-from devices.kernel.dtypes import F32
-from devices.kernel.expr import Expr
-from devices.kernel.kernels import Attention, Kernel
-from devices.kernel.symbolic import estimate, product, unflatten, var
+from devices.kernel import symbolic
+from devices.kernel.kernels import PAGE, Attention, Kernel, Store
+from devices.kernel.masks import bounds_of
+from devices.kernel.symbolic import Dim, estimate, product, unflatten, var
 
-_QUERIES, _KEYS = 264, 256
+_FEWEST_QUERIES, _MOST_SPLITS = 24, 32
 _PREFETCHED_KEYS = 2  # at most, for each query
 _SOFTMAX_CYCLES = 16  # for a vector of scores
+#: Under a mask, tasks differ in their work, so there are more of them.
+_UNEVEN_TASKS_PER_THREAD = 32
 
 
 class AttentionGenerator(Generator):
-    helper = "tiles_f32"
-
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel, machine)
         assert isinstance(kernel.body, Attention)
-        body = self._body = kernel.body
-        self.dims = (product(c.extent for c in body.batch), body.m.extent, body.n.extent)
+        body = self.body = kernel.body
+        self.bounds, self.products = bounds_of(body.score, body.n), products_for(body, machine)
+        self.helper = self.products.library
+        key_lane, value_lane = (
+            cost_model.lane_of_stores([Store(0, 0, operand)], counters, machine.lanes)
+            for operand, counters in ((body.key, [body.d, body.n]), (body.value, [body.n, body.e]))
+        )
+        #: The most queries for which keys are read where they lie, and split.
+        self.few = decode.most_queries(body) * (key_lane == body.d and value_lane != body.n)
+        may_be_few = body.longest <= self.few if body.ragged is None else int(self.few > 0)
+        self.few *= may_be_few != 0
+        spans = symbolic.smaller(symbolic.ceil_div(body.n.extent, KEYS), _MOST_SPLITS)
+        self.splits: Dim = symbolic.larger(spans * may_be_few, 1)
+        #: The floats of one row's part, in whole cache lines, and the rows of one split.
+        self.part_size = -(-(estimate(body.e.extent) + machine.lanes + 1) // 16) * 16
+        self.part_rows = symbolic.smaller(body.longest, self.few)
+        batches = product(counter.extent for counter in body.batch)
+        parts = batches * self.splits * (self.splits > 1) * self.part_rows
+        self.workspace = 4 * self.part_size * parts
+        heads = product(counter.extent for counter in body.heads)
+        self.dims = (heads, batches, body.m.extent, body.longest, body.n.extent, self.splits)
+
+    @property
+    def schedules(self) -> Sequence[Callable[[int, Sequence[int]], Schedule]]:
+        return (self.schedule,) if self.splits == 1 else (self.schedule, self._merging)
 
     def schedule(self, threads: int, sizes: Sequence[int]) -> Schedule:
-        heads, queries, keys = sizes
-        depth, width = estimate(self._body.d.extent), estimate(self._body.e.extent)
-        if 0 in (heads, queries, width):
+        heads, batches, queries, longest, keys, splits = sizes
+        depth, width = estimate(self.body.d.extent), estimate(self.body.e.extent)
+        if 0 in (batches, longest, width):
             return Schedule(0, 0)
-        vectors = heads * -(-keys // self.machine.lanes)
-        cycles = vectors * ((queries + 8) * (depth + width) // 2 + queries * _SOFTMAX_CYCLES)
-        wanted = useful_tasks(threads, cycles)
-        blocks = max(-(-queries // _QUERIES), min(wanted // heads, -(-queries // 24)))
-        return Schedule(min(wanted, heads * blocks), cycles, (blocks,))
+        rows, vectors = heads * queries, -(-keys // self.machine.lanes)
+        cycles = vectors * ((rows + 8 * batches) * (depth + width) // 2 + rows * _SOFTMAX_CYCLES)
+        tasks = useful_tasks(threads, cycles)
+        blocks = max(-(-longest // QUERIES), min(tasks // heads, -(-longest // _FEWEST_QUERIES)))
+        if self.bounds.starts or self.bounds.stops:
+            tasks = useful_tasks(threads, cycles, _UNEVEN_TASKS_PER_THREAD)
+        return Schedule(min(tasks, batches * max(blocks, splits)), cycles, (blocks, False))
+
+    def _merging(self, threads: int, sizes: Sequence[int]) -> Schedule:
+        _, batches, _, longest, _, splits = sizes
+        cycles = batches * splits * min(longest, self.few) * self.part_size
+        tasks = min(useful_tasks(threads, cycles), batches, cycles) if splits > 1 else 0
+        return Schedule(tasks, cycles, (1, True))
 
     def write(self, frame: Frame) -> None:
-        body, outer, blocks = self._body, frame.emitter, frame.extras.load()
-        extents = [counter.extent for counter in body.batch]
-        head, queries = var("head", product(extents)), outer.dim(body.m.extent)
-        code = _Block(frame, body, self.machine)
-        for here, first, last in frame.shared_loops([head], blocks):
-            following = here.at([head], [smaller(here.dim(head) + 1, here.dim(head.extent) - 1)])
-            this_head, next_head = (
-                at.at(body.batch, [at.dim(i) for i in unflatten(head, extents)])
-                for at in (here, following)
-            )
-            for block in outer.fn.range(first, last):
-                start, stop = (n * queries // blocks for n in (block, block + 1))
-                code.write(this_head, next_head, start, stop - start)
+        code = _Task(frame, self)
+        splits = larger(code.blocks, frame.emitter.dim(self.splits))
+        for here, first, last in frame.shared_loops(
+            [code.batch], code.is_merging.select(1, splits)
+        ):
+            for piece in here.fn.range(first, last):
+                code.write(here.dim(code.batch), piece)
 
 
-class _Block:
-    def __init__(self, frame: Frame, body: Attention, machine: Machine) -> None:
-        self.body, self.machine, self.library = body, machine, frame.helper
-        self.fn, lanes = frame.emitter.fn, machine.lanes
+class _Task:
+    def __init__(self, frame: Frame, plan: AttentionGenerator) -> None:
+        self.frame, self.plan, self.fn = frame, plan, frame.emitter.fn
+        body, machine = self.body, self.machine = plan.body, plan.machine
+        self.batch = var("batch", product(counter.extent for counter in body.batch))
+        self.blocks, self.is_merging = frame.extras.load(), (frame.extras + 1).load() > 0
         self.depth, self.width = estimate(body.d.extent), estimate(body.e.extent)
-        self.tile_rows = microkernels.most_rows(machine, microkernels.widest(machine))
-        depth, width = (-(-size // lanes) * lanes for size in (self.depth, self.width))
-        self.query = Packer(frame, body.query, _QUERIES, depth)
-        self.key = Packer(frame, body.key, depth, _KEYS + lanes)
-        self.value = Packer(frame, body.value, _KEYS, width)
-        most = max(self.tile_rows, decode.MOST)
-        self.scores = frame.reserve(FLOAT, most * self.key.pitch)
-        self.sums = frame.reserve(FLOAT, _QUERIES * width)
-        self.peaks, self.totals = (frame.reserve(FLOAT, _QUERIES) for _ in range(2))
-        self.shifts = frame.reserve(FLOAT, most)
-        self.table = frame.reserve(POINTER, self.tile_rows)
+        self.softmax = OnlineSoftmax(frame, body, plan.bounds, QUERIES)
+        self.packed = plan.products(frame, body, machine, plan.few + body.rows_at_once)
 
-    def write(self, outer: Emitter, next_head: Emitter, first: Int, queries: Int) -> None:
-        body, fn = self.body, self.fn
-        keys = outer.dim(body.n.extent)
-        self.query.pack(outer, (body.m, first, queries), (body.d, 0, self.depth))
-        is_direct = self.key.lies_along(body.d, body.n) and not self.value.lies_along(
-            body.n, body.e
-        )
-        is_few = fn.integer(queries) <= (decode.MOST if is_direct else 0)
-        with flushing(fn):
-            for key, columns in fn.spans(0, keys, _KEYS):
-                if is_direct:
-                    with fn.when(is_few):
-                        self._directly(outer, first, queries, key, columns)
-                with fn.when(~is_few):
-                    self._by_tiles(outer, next_head, first, queries, key, columns)
-        for row in fn.range(0, queries):
-            self._finish(outer.at([body.m], [first + row]), row, fn.integer(keys) > 0)
+    def write(self, batch: Int, piece: Int) -> None:
+        """A piece is a block of the batch's queries, or if those are few, a split of its keys."""
+        body, fn, outer = self.body, self.fn, self._at(batch)
+        first, count = 0, fn.integer(outer.dim(body.m.extent))
+        if body.ragged is not None:
+            first, count = outer.expr(body.ragged.first), outer.expr(body.ragged.count)
+        is_few = count <= self.plan.few
+        blocks = is_few.select(1, ceil_div(count * self.blocks, outer.dim(body.longest)))
+        block, split = is_few.select(0, piece), is_few.select(piece, 0)
+        start, stop = (n * count // blocks for n in (block, block + 1))
+        with fn.when((count > 0) & (block < blocks) & (is_few | ~self.is_merging)):
+            self._block(batch, first + start, stop - start, is_few, split)
 
-    def _directly(self, outer: Emitter, first: Int, queries: Int, key: Int, columns: Int) -> None:
-        body, scores = self.body, (self.scores, self.key.pitch)
-        query, sums = (self.query.packed, self.query.pitch), (self.sums, self.value.pitch)
-        decode.score(outer, body, (key, columns), queries, query, scores)
-        for row in self.fn.range(0, queries):
-            self._score(outer.at([body.m], [first + row]), row, key, columns)
-            self._weigh(row, 0, key, columns)
-        decode.mix(outer, body, (key, columns), queries, scores, sums)
+    def _at(self, batch: Int) -> Emitter:
+        here, counters = self.frame.emitter.at([self.batch], [batch]), self.body.batch
+        index = unflatten(self.batch, [counter.extent for counter in counters])
+        return here.at(counters, [here.dim(i) for i in index])
+
+    def _block(self, batch: Int, first: Int, rows: Int, is_few: Value, split: Value) -> None:
+        body, fn, softmax, outer = self.body, self.fn, self.softmax, self._at(batch)
+        softmax.find_visible(outer, first, rows)
+        low, high = softmax.visible(outer, 0, rows)
+        spans = larger(ceil_div(high, KEYS) - low // KEYS, 1)
+        splits = is_few.select(smaller(spans, outer.dim(self.plan.splits)), 1)
+        is_reset = is_few | int(softmax.is_bounded or body.sink is not None)
+        with fn.when(self.is_merging.select(splits > 1, split < splits)):
+            with fn.when(is_reset):
+                softmax.reset(rows)
+            with fn.when(~self.is_merging):
+                self.packed.pack_queries(outer, first, rows, ~is_few)
+                ends = [(low // KEYS + n * spans // splits) * KEYS for n in (split, split + 1)]
+                with flushing(fn):
+                    for start in fn.range(*ends, KEYS):
+                        key = larger(start, low // PAGE * PAGE)
+                        columns = fn.integer(smaller(start + KEYS, high) - key)
+                        if self.plan.few:
+                            with fn.when(is_few & (columns > 0)):
+                                self._directly(batch, first, rows, (key, columns), high)
+                        with fn.when(~is_few & (columns > 0)):
+                            begun = is_reset | (fn.integer(key) > 0)
+                            self._by_tiles(batch, first, rows, (key, columns), begun)
+            for row in fn.range(0, rows):
+                if self.plan.splits != 1:
+                    for number in fn.range(0, self.is_merging.select(splits, 0)):
+                        softmax.merge(row, self._part(batch, number, row))
+                    with fn.when(~self.is_merging & (splits > 1)):
+                        softmax.save(row, self._part(batch, split, row))
+                with fn.when(self.is_merging | splits.equals(1)):
+                    softmax.finish(outer.at([body.m], [first + row]), row)
+
+    def _part(self, batch: Int, split: Int, row: Int) -> Pointer:
+        splits, rows = map(self.frame.emitter.dim, (self.plan.splits, self.plan.part_rows))
+        number = (batch * splits + split) * rows + row
+        return self.frame.workspace.of(FLOAT) + number * self.plan.part_size
+
+    def _following(self, batch: Int) -> Int:
+        return smaller(batch + 1, self.frame.emitter.dim(self.batch.extent) - 1)
+
+    def _directly(self, batch: Int, first: Int, rows: Int, keys: decode.Keys, high: Int) -> None:
+        outer, softmax, (key, columns) = self._at(batch), self.softmax, keys
+        products, scores = decode.DirectProducts(self.body, self.machine), self.packed.scores
+        products.score(outer, keys, rows, self.packed.queries, scores)
+        for row in self.fn.range(0, rows):
+            softmax.score(outer.at([self.body.m], [first + row]), row, row_of(scores, row), keys)
+        for row in self.fn.range(0, rows):
+            softmax.weigh(row, row_of(scores, row), columns, self.fn.constant(BIT, 1))
+        goes_on = self.fn.integer(key + columns) < high
+        next_batch = self._at(goes_on.select(batch, self._following(batch)))
+        ahead = next_batch, goes_on.select(key + columns, 0)
+        products.mix(outer, keys, rows, scores, (softmax.sums, softmax.pitch), ahead)
 
     def _by_tiles(
-        self, outer: Emitter, next_head: Emitter, first: Int, queries: Int, key: Int, columns: Int
+        self, batch: Int, first: Int, queries: Int, keys: decode.Keys, begun: Value
     ) -> None:
-        body, fn = self.body, self.fn
-        self.key.pack(outer, (body.d, 0, self.depth), (body.n, key, columns))
-        self.value.pack(outer, (body.n, key, columns), (body.e, 0, self.width))
-        share = smaller(ceil_div(columns, larger(queries, 1)), _PREFETCHED_KEYS)
-        for _, start, rows in microkernels.strips(fn, queries, self.tile_rows):
-            query = self.query.packed + start * self.query.pitch
-            self._multiply(
-                query, self.query.pitch, rows, self.depth, self.key, columns, self.scores, 0
-            )
-            for row in fn.range(0, rows):
-                self._score(outer.at([body.m], [first + start + row]), row, key, columns)
-            for row in fn.range(0, rows):
-                self._prefetch(
-                    outer, next_head, first + start + row, key + (start + row) * share, share
-                )
-                self._weigh(row, start, key, columns)
-            sums = self.sums + start * self.value.pitch
-            self._multiply(
-                self.scores, self.key.pitch, rows, columns, self.value, self.width, sums, key
-            )
+        body, fn, softmax, packed, (key, count) = (
+            self.body,
+            self.fn,
+            self.softmax,
+            self.packed,
+            keys,
+        )
+        outer, next_head = self._at(batch), self._at(self._following(batch))
+        packed.pack_keys(outer, key, count)
+        share = smaller(ceil_div(count, larger(queries, 1)), _PREFETCHED_KEYS)
+        for _, start, rows in microkernels.strips(fn, queries, packed.tile_rows):
+            low, high = softmax.visible(outer, start, rows)
+            columns = fn.integer(smaller(count, high - key))
+            with fn.when((columns > 0) & (columns + key > low)):
+                packed.score(start, rows, columns)
+                for row in fn.range(0, rows):
+                    here, own = (
+                        outer.at([body.m], [first + start + row]),
+                        row_of(packed.scores, row),
+                    )
+                    softmax.score(
+                        here, start + row, own, (key, columns), packed.products(start, row)
+                    )
+                for row in fn.range(0, rows):
+                    ahead = key + (start + row) * share
+                    self._prefetch(outer, next_head, first + start + row, ahead, share)
+                    softmax.weigh(start + row, row_of(packed.scores, row), columns, begun)
+                packed.mix(rows, columns, softmax.sums + start * softmax.pitch, begun)
 
     def _prefetch(
         self, outer: Emitter, next_head: Emitter, query: Int, key: Int, keys: Int
@@ -153,77 +216,3 @@ class _Block:
         prefetch_block(next_head, [body.query], one, depth, level=2)
         prefetch_block(next_head, [body.key], (body.n, key, keys), depth, level=2)
         prefetch_block(next_head, [body.value], (body.n, key, keys), width, level=2)
-
-    def _multiply(
-        self,
-        a: Pointer,
-        pitch: int,
-        rows: Int,
-        k: Int,
-        b: Packer,
-        columns: Int,
-        c: Pointer,
-        add: Int,
-    ) -> None:
-        lanes = self.machine.lanes
-        for row in range(self.tile_rows):
-            (self.table + row).store((a + row * pitch).address)
-        widest = microkernels.widest(self.machine)
-        for vector, vectors in self.fn.spans(0, ceil_div(columns, lanes), widest):
-            panel, result = (b.packed + vector * lanes).address, (c + vector * lanes).address
-            operands = microkernels.Operands(
-                self.table.address, 0, 1, 0, k, panel, b.pitch, result, b.pitch, add, panel, 0
-            )
-            microkernels.call_tile(self.library, rows, vectors, *operands)
-
-    def _vector(self, number: float) -> Value:
-        return self.fn.constant(FLOAT.by(self.machine.lanes), number)
-
-    def _score(self, query: Emitter, row: Int, key: Int, columns: Int) -> None:
-        """Turns a row's products into scores, and finds the greatest. NaN is left to `exp`."""
-        peak = Variable(self._vector(-math.inf))
-        for here in query.vectors(self.body.n, key, columns):
-            place = self.scores + (row * self.key.pitch - key) + here.lanes.first
-            score = here.giving(place.load(here.width)).vector(self.body.score)
-            score = score if here.mask is None else here.mask.select(score, -math.inf)
-            place.store(score)
-            peak.set(at_least(peak.get(), score))
-        greatest = peak.get()
-        while (half := greatest.type.lanes // 2) > 0:
-            parts = (greatest.shuffle(greatest, range(n, n + half)) for n in (0, half))
-            greatest = at_least(*parts)
-        (self.shifts + row).store(greatest)
-
-    def _weigh(self, row: Int, start: Int, key: Int, columns: Int) -> None:
-        fn, lanes = self.fn, self.machine.lanes
-        saved_peak, saved_total = self.peaks + start + row, self.totals + start + row
-        begun = fn.integer(key) > 0
-        before = begun.select(saved_peak.load(), -math.inf)
-        peak = at_least(before, (self.shifts + row).load())
-        saved_peak.store(peak)
-        shift = peak.equals(-math.inf).select(0, peak)
-        weights = Variable(self._vector(0))
-        for done in fn.range(0, columns, lanes):
-            place = self.scores + row * self.key.pitch + done
-            weight = exp_of_negative(place.load(lanes) - shift)
-            place.store(weight)
-            weights.set(weights.get() + weight)
-        total = Variable(reduce_lanes("add", F32, weights.get()))
-        with fn.when(begun):
-            fading = exp_of_negative(before - shift)
-            total.set(fma(saved_total.load(), fading, total.get()))
-            for done in fn.range(0, self.width, lanes):
-                place = self.sums + (start + row) * self.value.pitch + done
-                place.store(place.load(lanes) * fading)
-        saved_total.store(total.get())
-
-    def _finish(self, query: Emitter, row: Int, has_keys: Value) -> None:
-        body, total = self.body, (self.totals + row).load()
-        scale = 1.0 / (total.equals(0).select(1, total) if body.nan_to_zero else total)
-        for here in query.vectors(body.e, 0, self.width):
-            sums = (self.sums + row * self.value.pitch + here.lanes.first).load(here.width)
-            result = Variable(has_keys.select(sums * scale, 0))
-            if body.nan_to_zero:
-                with self.fn.when(~total.equals(total)):  # Weights of zero still pass NaN on.
-                    result.set(here.vector(Expr("fold", F32, (body.value * 0,), (body.n,), "add")))
-            here.giving(result.get()).store(body.stores)

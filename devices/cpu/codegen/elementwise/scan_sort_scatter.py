@@ -95,7 +95,8 @@ def _ordered_bits(key: Value, dtype: DType) -> Value:
 
 
 class ScatterGenerator(Generator):
-    """Tasks share out the columns, so that each sees all the updates, in order."""
+    """Tasks share out the columns, so that each sees all the updates, in order; or if those are
+    distinct, the updates."""
 
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel, machine)
@@ -107,14 +108,18 @@ class ScatterGenerator(Generator):
     def schedule(self, threads: int, sizes: Sequence[int]) -> Schedule:
         updates, columns = sizes
         cycles = updates * (4 + 3 * columns // self.machine.lanes)
-        tasks = min(useful_tasks(threads, cycles, 1), max(columns // self._piece, 1), updates)
+        shares = updates if self._body.distinct else max(columns // self._piece, 1)
+        tasks = min(useful_tasks(threads, cycles, 1), shares, updates)
         return Schedule(tasks, cycles)
 
     def write(self, frame: Frame) -> None:
         body, fn = self._body, frame.emitter.fn
         columns = frame.emitter.dim(body.column.extent)
+        count = frame.emitter.dim(body.update.extent)
         first, last = (n * self._piece for n in frame.share(ceil_div(columns, self._piece)))
-        for update in frame.emitter.loops([body.update]):
+        first, last = (0, columns) if body.distinct else (first, last)
+        for number in fn.range(*frame.share(count)) if body.distinct else fn.range(0, count):
+            update = frame.emitter.at([body.update], [number])
             row = update.expr(body.row)
             buffers = list(update.buffers)
             buffers[body.out] += row * columns

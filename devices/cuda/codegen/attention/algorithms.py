@@ -3,6 +3,7 @@
 Query heads that share a key/value head arrive as more rows of one batch, so they share its reads.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -12,7 +13,7 @@ from devices.cuda.codegen.halves import stored_bits
 from devices.cuda.codegen.module import Module, count, position_of
 from devices.cuda.codegen.vectorise import PACK, Packs, roots_of, starts_at_multiples
 from devices.kernel.dtypes import F32
-from devices.kernel.expr import Expr, Rewriter, index, result, walk
+from devices.kernel.expr import Expr, Rewriter, const, index, result, walk
 from devices.kernel.kernels import Attention
 from devices.kernel.masks import bounds_of
 from devices.kernel.symbolic import (
@@ -22,8 +23,6 @@ from devices.kernel.symbolic import (
     estimate,
     larger,
     smaller,
-    substitute,
-    symbols_of,
     var,
 )
 
@@ -35,7 +34,7 @@ _FLOATS_A_PART = 8
 
 
 def attention(module: Module, body: Attention) -> None:
-    depth, width, queries = estimate(body.d.extent), estimate(body.e.extent), body.m.extent
+    depth, width, queries = estimate(body.d.extent), estimate(body.e.extent), body.longest
     if width == 0:
         with module.algorithm(PLAIN):
             return
@@ -48,11 +47,11 @@ def attention(module: Module, body: Attention) -> None:
         if usable != 0:
             with module.algorithm(f"flash {tile.rows}", usable, int(tile.rows == 64)):
                 _flash(module, body, tile)
-    if bounds.starts or bounds.stops:
+    if (bounds.starts or bounds.stops) and body.ragged is None:
         with module.algorithm("plain, bounded"):
             _plain(module, body, skips=True)
     with module.algorithm(PLAIN):
-        _plain(module, body, skips=False)
+        _plain(module, body, skips=body.ragged is not None)
 
 
 def _plain(module: Module, body: Attention, skips: bool) -> None:
@@ -61,30 +60,29 @@ def _plain(module: Module, body: Attention, skips: bool) -> None:
     # Wide heads take fewer queries at a time, to stay within 48 KiB of shared memory.
     rows = 4 if max(depth, width) <= 128 else 2
     m, n, d, e = (body.m,), (body.n,), (body.d,), (body.e,)
-    function, first, blocks = _start(body, rows * _WARPS)
+    function, first, queries, blocks = _start(body, rows * _WARPS)
     function.reader("query", body.query, m, d)
     function.reader("key", body.key, n, d)
     function.reader("value", body.value, n, e)
     function.reader("score", body.score, m, n, takes=F32)
     function.writer(body.stores, m, e, takes=F32)
-    queries, keys = function.dim(body.m.extent), function.dim(body.n.extent)
+    function.reader("sink", const(-math.inf, F32) if body.sink is None else body.sink, m)
+    keys = function.dim(body.n.extent)
     span = f"KeyRange{{0, {keys}}}"
     if skips:
         _define_visible(function, body)
-        span = f"visibility<{rows * _WARPS}>({first}, {queries}, visible).by_some"
+        seen = f"visibility<{rows * _WARPS}>({first}, {queries}, visible).by_some"
+        span = function.let("KeyRange", seen)
+        keys = keys if body.ragged is None else f"{span}.stop"
     shape = template_arguments(depth, width, rows, _WARPS, body.nan_to_zero)
-    function.line(
-        f"attend<{shape}>({first}, {queries}, {keys}, {span}, query, key, value, score, write);"
-    )
+    operands = "query, key, value, score, sink, write"
+    function.line(f"attend<{shape}>({first}, {queries}, {keys}, {span}, {operands});")
     module.run(module.define("attention", function, blocks, 32 * _WARPS, 32 * _WARPS))
 
 
 def _decode(module: Module, body: Attention) -> None:
     depth, width = estimate(body.d.extent), estimate(body.e.extent)
-    # With one new token, there are as many queries as heads that share their keys.
-    fewest = substitute(body.m.extent, dict.fromkeys(symbols_of(body.m.extent), 1))
-    fewest = max(estimate(fewest), 1)
-    rows = -(-fewest // -(-fewest // 4))
+    rows = body.rows_at_once
     lanes = 1 << ((max(depth, width) - 1) // (2 * PACK)).bit_length()
     kernel = _SplitKV(module, body, rows, wanted_blocks=512)
     module.include("attention/decode")
@@ -193,15 +191,15 @@ class _SplitKV:
     def __init__(self, module: Module, body: Attention, rows: int, wanted_blocks: int) -> None:
         module.include("attention/online_softmax")
         self._module, self._body = module, body
-        blocks = count(body.batch) * ceil_div(body.m.extent, rows)
+        blocks = count(body.batch) * ceil_div(body.longest, rows)
         splits = body.n.extent // max(_FEWEST_KEYS_A_SPLIT, 8 * rows)
         splits = larger(reduce(smaller, (splits, wanted_blocks // blocks, _MOST_SPLITS)), 1)
         self._split = split = var("split", splits)
         self._pack = var("pack", ceil_div(body.e.extent, PACK))
-        parts = count((*body.batch, body.m, split, self._pack))
+        parts = count((*body.heads, body.m, split, self._pack))
         self._parts = module.temporary(F32, parts * (splits > 1) * _FLOATS_A_PART)
 
-        function, self._first, self._blocks = _start(body, rows, split)
+        function, self._first, self._queries, self._blocks = _start(body, rows, split)
         self.function = function
         packs = [_define_operand(function, *operand) for operand in _operands(body)]
         self._whole_slots = sorted({load.attr for each in packs for load in each.whole})
@@ -221,7 +219,7 @@ class _SplitKV:
     def run(self, call: str, operands: str, threads: int, resident: int, shared: int = 0) -> None:
         function, module, split = self.function, self._module, self._split
         addresses = " | ".join(["0", *(f"u64(b{slot})" for slot in self._whole_slots)])
-        sizes = ", ".join(map(function.dim, (self._body.m.extent, split, split.extent)))
+        sizes = ", ".join([self._queries, *map(function.dim, (split, split.extent))])
         function.line(f"const bool aligned = ({addresses}) % 16 == 0;")
         function.line(f"{call}({self._first}, {sizes}, aligned, {operands}, score, visible, emit);")
         step = module.define(
@@ -232,14 +230,15 @@ class _SplitKV:
             self._merge()
 
     def _part(self, function: CudaFunction, stored: bool = False) -> str:
-        at = position_of((*self._body.batch, self._body.m, self._split, self._pack))
+        at = position_of((*self._body.heads, self._body.m, self._split, self._pack))
         return f"(Partial*)&{function.element(self._parts, at * _FLOATS_A_PART, stored)}"
 
     def _merge(self) -> None:
         body, splits = self._body, self._split.extent
         # A graph that was captured for many keys launches this for few keys too.
-        with self._module.each("merge", (*body.batch, body.m, self._pack), splits > 1) as function:
-            function.bind(self._split, "idx(0)")
+        with self._module.each("merge", (*body.heads, body.m, self._pack), splits > 1) as function:
+            for counter in (self._split, *body.batch[len(body.heads) :]):
+                function.bind(counter, "idx(0)")
             _define_operand(function, "value", body.value, body.n, body.e)
             layout = f"{self._part(function)}, {function.dim(splits)}, {self._pack.extent}"
             function.line(f"const Partial part = merged({layout});")
@@ -247,13 +246,19 @@ class _SplitKV:
             _finish(function, body)
 
 
-def _start(body: Attention, rows: int, *inner: Sym) -> tuple[CudaFunction, str, Dim]:
-    """A function that knows its batch and `inner`; its block's first query; and the blocks."""
-    function, tile = CudaFunction(), var("tile", ceil_div(body.m.extent, rows))
+def _start(body: Attention, rows: int, *inner: Sym) -> tuple[CudaFunction, str, str, Dim]:
+    """A function that knows its batch and `inner`; the first query of its block, and the end of its
+    batch's; and the blocks."""
+    function, tile = CudaFunction(), var("tile", ceil_div(body.longest, rows))
     counters = (*body.batch, *inner, tile)
     function.locate(function.let("idx", "blockIdx.x"), counters)
     # Under a causal mask the last queries have the most to do, so they start first.
-    return function, function.dim((tile.extent - 1 - tile) * rows), count(counters)
+    first, end = function.dim((tile.extent - 1 - tile) * rows), function.dim(body.m.extent)
+    if body.ragged is not None:
+        first = function.let("idx", f"{function.value(body.ragged.first)} + {first}")
+        end = function.let("idx", function.value(body.ragged.first + body.ragged.count))
+        function.line(f"if ({first} >= {end}) return;")
+    return function, first, end, count(counters)
 
 
 def _operands(body: Attention) -> list[tuple[str, Expr, Sym, Sym]]:
@@ -293,7 +298,8 @@ def _define_visible(function: CudaFunction, body: Attention) -> None:
 def _finish(function: CudaFunction, body: Attention) -> None:
     """Stores the results of `part`, from `column` on."""
     values = "[&](idx n) { return value(Flag<false>{}, n, column); }"
-    arguments = f"part, {function.dim(body.n.extent)}, {values}"
+    part = "part" if body.sink is None else f"with_sink(part, {function.value(body.sink)})"
+    arguments = f"{part}, {function.dim(body.n.extent)}, {values}"
     results = function.let(
         "auto", f"normalised<{template_arguments(body.nan_to_zero)}>({arguments})"
     )

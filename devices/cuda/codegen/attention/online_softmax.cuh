@@ -70,6 +70,12 @@ INLINE Partial merged(const Partial* parts, int count, int stride) {
   return whole;
 }
 
+// A sink is one more score, whose value is zero.
+INLINE Partial with_sink(const Partial& part, float sink) {
+  const Partial both[2] = {part, {{}, sink, 1}};
+  return merged(both, 2, 1);
+}
+
 // The results, from the part for all the keys. `value(n)` gives the same columns of a value.
 template <bool NAN_TO_ZERO, class Value>
 INLINE Pack<float> normalised(const Partial& part, idx keys, Value value) {

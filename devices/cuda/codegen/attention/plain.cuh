@@ -3,9 +3,9 @@
 // Each warp has ROWS queries. A lane has one key while scoring, and then every 32nd output column.
 
 template <int DEPTH, int WIDTH, int ROWS, int WARPS, bool NAN_TO_ZERO,
-          class Query, class Key, class Value, class Score, class Write>
+          class Query, class Key, class Value, class Score, class Sink, class Write>
 INLINE void attend(idx first, idx queries, idx keys, KeyRange span,
-                   Query query, Key key, Value value, Score score, Write write) {
+                   Query query, Key key, Value value, Score score, Sink sink, Write write) {
   constexpr int THREADS = 32 * WARPS, PACKS = DEPTH ? (DEPTH + 3) / 4 : 1;
   constexpr int COLUMNS = (WIDTH + 31) / 32;
   constexpr int KEY_PITCH = PACKS | 1;  // Odd, so that the lanes' keys start in different banks.
@@ -25,7 +25,10 @@ INLINE void attend(idx first, idx queries, idx keys, KeyRange span,
 
   float highest[ROWS], total[ROWS] = {}, sums[ROWS][COLUMNS] = {};
 #pragma unroll
-  for (int r = 0; r < ROWS; ++r) highest[r] = -INFINITE;
+  for (int r = 0; r < ROWS; ++r) {
+    highest[r] = sink(least(first + own + r, queries - 1));
+    total[r] = lane == 0 && highest[r] != -INFINITE;
+  }
 
   for (idx start = span.start; start < span.stop; start += 32) {
     for (int at = threadIdx.x; at < 32 * PACKS * 4; at += THREADS) {
