@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from devices import DeviceError
     from engine.config import Config
     from engine.errors import (
+        BusyError,
         CancelledError,
         ConfigError,
         EngineError,
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Builder",
+    "BusyError",
     "CancelledError",
     "Config",
     "ConfigError",

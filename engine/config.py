@@ -81,6 +81,9 @@ class Config:
     max_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
     compile_after_load: bool = True
     trust_machine_code: bool = False
+    kv_cache_dtype: str = "auto"
+    #: The most bytes of a generator's pages. None follows the memory that is free.
+    kv_cache_limit: int | None = None
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -347,6 +350,8 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "executor": _choice("vm", "interpreter"),
     "memory_limit": _size,
     "idle_limit": _size,
+    "kv_cache_dtype": _choice("auto", "float32", "float16", "bfloat16", "int8"),
+    "kv_cache_limit": _size,
     "plan_memory": _boolean,
     "tune": _boolean,
     "compile_after_load": _boolean,

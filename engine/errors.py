@@ -39,3 +39,7 @@ class RunError(EngineError, RuntimeError):
 
 class CancelledError(RunError):
     """A run was stopped by a timeout or by request."""
+
+
+class BusyError(RunError):
+    """A generator's queue is full. The same call may succeed later."""

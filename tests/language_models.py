@@ -180,8 +180,11 @@ _BRANCHES = f"""present_key, present_value = If(use_cache_branch) <
         k0 = Identity(k)   v0 = Identity(v) }}>"""
 
 
-def write_export(path, merged=False, positions=True):
-    """One layer of attention whose cache is a Concat, as Optimum writes it. Gives its logits."""
+def write_export(path, merged=False, positions=True, is_paged=True):
+    """One layer of attention whose cache is a Concat, as Optimum writes it. Gives its logits.
+
+    Unless it `is_paged`, it also reads its cache outside attention, and so has no flat step.
+    """
     shapes = {"words": (VOCABULARY, 16), "places": (640, 16), "head": (16, VOCABULARY)}
     shapes |= dict.fromkeys(("wq", "wk", "wv"), (16, 16))
     w = {name: normal(*shape, seed=n) for n, (name, shape) in enumerate(shapes.items())}
@@ -191,6 +194,9 @@ def write_export(path, merged=False, positions=True):
     counted = """s0 = Shape(attention_mask)   t0 = Gather(s0, step)   s1 = Shape(input_ids)
         t1 = Gather(s1, step)   t2 = Sub(t0, t1)   position_ids = Range(t2, t0, step)"""
     body = counted * (not positions) + _ATTENTION.format(cache=cache)
+    if not is_paged:
+        peak = "peak = ReduceMax <keepdims = 0> (present_key)   nothing = Sub(peak, peak)"
+        body = f"{body.replace('logits =', 'plain =')}   {peak}   logits = Add(plain, nothing)"
     _write_onnx(path, proto(f"{_PORTS.format(more=more)} {{ {body} }}", w))
 
     def forward(ids):

@@ -18,6 +18,8 @@ from engine.tools.trial import peak_resident
 _STEPS = 64
 #: The first token belongs to reading the prompt.
 _GREEDY = {"max_new_tokens": _STEPS + 1, "temperature": 0, "stop_tokens": ()}
+#: Random weights repeat themselves, so drafts would flatter the engine.
+_GREEDY["prompt_lookup_num_tokens"] = 0
 
 
 class Absent(Exception):

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Exit, Option, Typer
 
 import engine
-from engine.cli.options import AsJson, ConfigFile, Inputs, Sampling, Settings, with_groups
+from engine.cli.options import AsJson, ConfigFile, Crowd, Inputs, Sampling, Settings, with_groups
 
 #: Two words, which `main` joins, since `bench` also takes a model in that place.
 BENCH_ALLOCATORS = "bench allocators"
@@ -169,16 +169,23 @@ def bench(
     model: ModelName,
     given: Inputs,
     settings: Settings,
+    crowd: Crowd,
     against: Annotated[Peer | None, Option(help="Also measure this runtime.")] = None,
     seconds: Annotated[float, Option(min=0, max=3600, help="How long to time each row.")] = 2.0,
     as_json: AsJson = False,
 ) -> None:
-    """Measure start-up, latency, throughput and memory.
+    """Measure start-up, latency, throughput and memory; or how a language model serves callers.
 
-    --device, --allocator and --threads take lists, such as --threads 1,2.
+    --device, --allocator, --threads and --callers take lists, such as --threads 1,2.
     """
+    from engine.cli.bench.callers import bench_callers, is_language_model
     from engine.cli.bench.model import bench_model
 
+    is_one_call = bool(given.inputs or given.shape or against)
+    if crowd != Crowd() and is_one_call:
+        raise BadParameter("--inputs, --shape and --against time one call, and not callers")
+    if crowd != Crowd() or (not is_one_call and is_language_model(model, settings)):
+        return bench_callers(model, crowd, settings, as_json)
     bench_model(model, given, settings, against is not None, seconds, as_json)
 
 
@@ -191,7 +198,8 @@ def bench_allocators(
         str | None,
         Argument(
             metavar="[MODEL|TRACE|WORKLOAD]",
-            help="By default, all the workloads: fixed, random, decode, stream, spike and threads.",
+            help="By default, all the workloads: fixed, random, decode, stream, callers, pages, "
+            "spike and threads.",
         ),
     ] = None,
     plot: Annotated[
@@ -203,7 +211,7 @@ def bench_allocators(
     runs: Annotated[int, Option(min=1, help="Calls of the model to record and time.")] = 10,
     tokens: Annotated[
         int | None,
-        Option(metavar="N", min=1, help="Record a decoder's N steps, with and without a stream."),
+        Option(metavar="N", min=1, help="Record a decoder's N steps: plain, a stream, pages."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -123,6 +123,22 @@ class Sampling:
     ] = None
 
 
+@dataclass(frozen=True)
+class Crowd:
+    """The callers of a language model."""
+
+    callers: Annotated[Names, Option(metavar="N", help="Threads that each ask for a text.")] = None
+    prompt_tokens: Annotated[
+        int | None, Option(metavar="N", min=1, help="Of each caller's own; 128 by default.")
+    ] = None
+    shared_tokens: Annotated[
+        int | None, Option(metavar="N", min=0, help="Of a prefix that all prompts share.")
+    ] = None
+    new_tokens: Annotated[
+        int | None, Option(metavar="N", min=2, help="Of each reply; 64 by default.")
+    ] = None
+
+
 def listed(values: Names) -> list[Any]:
     """The values of an option that was repeated, or given a list with commas."""
     return [item.strip() for value in values or () for item in value.split(",")]

@@ -2,26 +2,33 @@
 
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from devices.device import Progress
 from engine.errors import ConfigError, InputError, ModelError
 from engine.frontends.folders import ModelFiles
-from engine.generation.batches import Padding, padding_of
-from engine.generation.decoder import Decoder, purpose_of
+from engine.generation.decoder import Decoder
 from engine.generation.detokenizer import Detokenizer
+from engine.generation.generation import Generation
 from engine.generation.gguf_tokenizer import GgufTokenizer
-from engine.generation.loops import generate_batch, generate_one
 from engine.generation.options import NAMES, Defaults, options_among
-from engine.generation.requests import Generation, Request
+from engine.generation.requests import Request
+from engine.generation.scheduling.kv_cache import KVCache
+from engine.generation.scheduling.paged_cache import PagedCache
+from engine.generation.scheduling.planner import Planner
+from engine.generation.scheduling.scheduler import MOST_REQUESTS, Scheduler
+from engine.generation.scheduling.stream_cache import StreamCache
 from engine.generation.tokenizer import NEEDS_EXTRA, Tokenizer
 from engine.generation.tokenizer_files import TokenizerFiles
 from engine.graph.ports import CONTEXT_LENGTH
 from engine.runtime.compilation.loader import open_executable
+from engine.runtime.compilation.shape_profile import GeneratorProfile
 from engine.runtime.model import Model
+from memory import BlockStats
 
 if TYPE_CHECKING:
     from engine.generation.chat import ChatTemplate
@@ -31,7 +38,7 @@ Prompt = str | Sequence[int] | Sequence[Message]
 
 
 class Generator:
-    """A language model that makes tokens or text. Threads may share one.
+    """A language model that makes tokens or text. Callers on any threads share its steps.
 
     `source` is a folder or "hf://owner/repo" with an ONNX decoder, safetensors or a GGUF file, or
     the model's file in one. The other arguments are those of `engine.load`. Each method checks its
@@ -59,9 +66,13 @@ class Generator:
         if scaled := dict(executable.description.properties).get(CONTEXT_LENGTH):
             self.context_length = int(scaled)  # A checkpoint's RoPE may extend it.
             self._defaults = Defaults(files, self.context_length)
-        executable.compiler.budget.purpose = purpose_of(executable, files, self.context_length)
+        decoder = self._decoder = Decoder(executable, files, self.context_length)
+        executable.compiler.budget.purpose = GeneratorProfile(decoder.carrying, self.context_length)
+        #: The count of its token ids, if its files say.
+        self.vocabulary: int | None = decoder.vocabulary
         self.model = Model(executable)
-        self._decoder = Decoder(self.model, files)
+        self._cache = self._open_cache()
+        self._scheduler = Scheduler(Planner(self._cache, decoder.samples_on_device))
 
     def tokens(self, ids: Iterable[int], **options: Any) -> Generation[int]:
         """The tokens that follow `ids`. A stop token is not among them."""
@@ -91,7 +102,7 @@ class Generator:
             raise InputError("a batch is a list of prompts")
         given: list[Any] = list(prompts)
         plain, requests = options_among(options), []
-        self._defaults.overridden(plain if any(map(_is_chat, given)) else options)
+        timeout = self._defaults.overridden(plain if any(map(_is_chat, given)) else options).timeout
         for number, prompt in enumerate(given):
             try:
                 if _is_chat(prompt):
@@ -102,8 +113,11 @@ class Generator:
                     requests.append(self._of_tokens(prompt, plain))
             except InputError as error:
                 raise InputError(f"prompt {number}: {error}") from None
-        items = (item for item in self._batched(requests, min(batch_size, len(requests))))
-        return Generation(items, [request.outcome for request in requests])
+        return Generation(self._scheduler, requests, timeout, min(batch_size, MOST_REQUESTS // 4))
+
+    def cache_stats(self) -> BlockStats | None:
+        """The pages of the KV cache; None for a model that has no flat step."""
+        return self._scheduler.stats()
 
     def __repr__(self) -> str:
         return f"<Generator {self.source!r} on {self.model.device}>"
@@ -120,19 +134,17 @@ class Generator:
             raise ModelError(NEEDS_EXTRA) from None
         return ChatTemplate(self._tokenizer_files.chat(), self._tokenizer)
 
-    @cached_property
-    def _padding(self) -> Padding | None:
-        return padding_of(self._decoder)
+    def _open_cache(self) -> KVCache:
+        decoder, config = self._decoder, self.model.config
+        if pools := self.model._page_pools(decoder.carrying, self.context_length):
+            return PagedCache(pools, decoder.samples_on_device)
+        if config.kv_cache_dtype != "auto" or config.kv_cache_limit is not None:
+            cause = "so kv_cache_dtype and kv_cache_limit do not apply"
+            warnings.warn(f"{self.source} has no paged KV cache, {cause}", stacklevel=3)
+        return StreamCache(decoder, partial(self.model._stream, decoder.carrying))
 
     def _start(self, request: Request) -> Generation[Any]:
-        return Generation(generate_one(self._decoder, request), [request.outcome])
-
-    def _batched(self, requests: list[Request], size: int) -> Iterator[tuple[int, Any]]:
-        if size > 1 and self._padding is not None:
-            yield from generate_batch(self._decoder, requests, size, self._padding)
-        else:
-            for number, request in enumerate(requests):
-                yield from ((number, item) for item in generate_one(self._decoder, request))
+        return Generation(self._scheduler, [request], request.timeout)
 
     def _of_tokens(self, ids: Iterable[int], given: Mapping[str, Any]) -> Request:
         options = self._defaults.overridden(given)
@@ -171,7 +183,9 @@ class Generator:
                 f"the prompt has {len(prompt):,} tokens, "
                 f"and the model's context holds {self.context_length:,}"
             )
-        size = self._decoder.vocabulary
+        if refusal := self._cache.refusal(len(prompt)):
+            raise refusal
+        size = self.vocabulary
         for token in min(prompt), max(prompt):
             if not 0 <= token < (size or 1 << 31):
                 raise InputError(

@@ -19,6 +19,8 @@ _FILE = "generation_config.json"
 #: Asking for one of these is asking to sample. Greedy decoding does not look at them.
 _FILTERS = {"temperature", "top_k", "top_p", "min_p"}
 _FILTERS |= {"top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+#: No file sets these.
+_FOR_ONE_CALL = {"seed", "timeout", "cache_salt"}
 #: What is not implemented, each with the value that switches it off.
 _UNSUPPORTED = {
     "num_beams": 1,
@@ -103,6 +105,8 @@ class Options:
     max_length: int | None = _option(None, *_WHOLE)
     min_length: int = _option(0, *_WHOLE)
     max_time: float = _option(math.inf, "seconds", _number(lambda x: x >= 0))
+    #: Unlike `max_time`, it is an error, and it also ends a wait or a prompt.
+    timeout: float = _option(math.inf, "seconds above 0", _number(lambda x: x > 0))
     stop_tokens: frozenset[int] = _option(*_TOKENS)
     stop_strings: tuple[str, ...] = _option((), "strings that are not empty", _strings)
 
@@ -135,6 +139,13 @@ class Options:
         (0, 1.0), "a start and a factor", _decay
     )
     remove_invalid_values: bool = _option(False, *_FLAG)
+
+    #: The most drafts in a step.
+    prompt_lookup_num_tokens: int = _option(15, *_WHOLE)
+    #: Cached prefixes are shared only among calls that give the same.
+    cache_salt: bytes = _option(
+        b"", "a string", lambda text: str.encode(text, errors="surrogatepass")
+    )
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Options":
         """None leaves an option as it is."""
@@ -204,7 +215,7 @@ def _documents(files: ModelFiles) -> Iterable[Document]:
     own, search = files.document(_FILE), files.document(GENAI).section("search")
     for document in files.config.section("text_config"), files.config, own, files.genai, search:
         entries = document.entries
-        found = {key: value for key, value in entries.items() if key != "seed"}
+        found = {key: value for key, value in entries.items() if key not in _FOR_ONE_CALL}
         if own.entries and document is not own and document is not search:
             found = {}  # As in transformers, this file replaces the options in config.json.
         elif entries.get("force_bos_token_to_be_generated"):

@@ -1,16 +1,15 @@
-"""One prompt on its way to a text, and the iterator that a caller gets."""
+"""One prompt on its way to a text."""
 
 import time
-from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal
 
 from engine.errors import InputError
 from engine.generation.detokenizer import Detokenizer
+from engine.generation.drafts import PromptLookup
 from engine.generation.options import Options
+from engine.generation.readers import Reader
 from engine.generation.sampling import Sampler
-
-T = TypeVar("T")
 
 StopReason = Literal["stop_token", "stop_string", "max_new_tokens", "max_time", "context_length"]
 
@@ -28,31 +27,16 @@ class Outcome:
     prompt_seconds: float = 0.0
     decoding_seconds: float = 0.0
     stop_reason: StopReason | None = None
-
-
-class Generation(Iterator[T]):
-    """An iterator that computes each item when it is asked for."""
-
-    def __init__(self, items: Generator[T, None, None], outcomes: list[Outcome]) -> None:
-        self._items = items
-        #: One for each prompt.
-        self.outcomes = outcomes
-
-    @property
-    def outcome(self) -> Outcome:
-        """That of the first prompt, which outside a batch is the only one."""
-        return self.outcomes[0]
-
-    def __next__(self) -> T:
-        return next(self._items)
-
-    def close(self) -> None:
-        """Stops early, and leaves the cache for the next prompt. Dropping it does the same."""
-        self._items.close()
+    #: Of the new tokens, those that were drafted, and so took no step of their own.
+    drafted_tokens: int = 0
 
 
 class Request:
     """It gives pieces of text if `wants_text`, and else tokens."""
+
+    #: Where its items go, and its number there.
+    reader: Reader
+    number: int
 
     def __init__(
         self,
@@ -62,13 +46,17 @@ class Request:
         text: Detokenizer | None,
         wants_text: bool,
     ) -> None:
-        self.prompt, self.outcome = prompt, Outcome(len(prompt))
+        #: The prompt and then the new tokens, and how many of those the KV cache holds.
+        self.tokens, self.cached = list(prompt), 0
+        self.outcome, self.salt = Outcome(len(prompt)), options.cache_salt
+        self.timeout = options.timeout
+        self.lookup = PromptLookup(self.tokens) if options.prompt_lookup_num_tokens else None
         self._options, self.sampler = options, Sampler(options, prompt)
         self._text, self._wants_text = text, wants_text
         # The last token is never fed back, so it needs no position.
         self._room = None if context_length is None else context_length - len(prompt) + 1
-        self.last_token = prompt[-1]
         self._first_token_at = self._started_at = 0.0
+        self._is_new = True
         self._most = options.most_new_tokens(len(prompt))
         if options.max_new_tokens is None and self._most is not None and self._most <= 0:
             raise InputError(
@@ -82,17 +70,38 @@ class Request:
     def is_finished(self) -> bool:
         return self.outcome.stop_reason is not None
 
+    @property
+    def waiting(self) -> int:
+        """How many of its tokens the KV cache lacks."""
+        return len(self.tokens) - self.cached
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.waiting == 1 and self.outcome.new_tokens > 0
+
+    @property
+    def most_drafts(self) -> int:
+        return self.most_steps(self._options.prompt_lookup_num_tokens)
+
     def most_steps(self, limit: int) -> int:
-        """How many new tokens may be fed back, up to `limit`."""
-        bounds = self._most, self._room
-        return min([limit, *(bound - 1 for bound in bounds if bound is not None)])
+        """How many more new tokens may be fed back, up to `limit`."""
+        bounds = (bound for bound in (self._most, self._room) if bound is not None)
+        return min([limit, *(bound - self.outcome.new_tokens - 1 for bound in bounds)])
 
-    def start(self, reused_tokens: int) -> None:
-        self._started_at, self.outcome.reused_tokens = time.perf_counter(), reused_tokens
+    def start(self) -> None:
+        self._started_at = self._started_at or time.perf_counter()
 
-    def advance(self, token: int) -> list[int | str]:
-        """Takes the sampler's next token, and gives what the caller gets: one item, or none."""
-        self.last_token = token
+    def admit(self, cached: int) -> None:
+        """It may be admitted again, after it has given way."""
+        if self._is_new:
+            self.outcome.reused_tokens = cached
+        self.cached, self._is_new = cached, False
+
+    def advance(self, token: int) -> None:
+        """Takes the sampler's next token, and gives its reader one item, or none."""
+        self.tokens.append(token)
+        if self.lookup is not None:
+            self.lookup.update()
         outcome, text, now = self.outcome, self._text, time.perf_counter()
         if not outcome.new_tokens:
             outcome.prompt_seconds, self._first_token_at = now - self._started_at, now
@@ -110,7 +119,8 @@ class Request:
             outcome.stop_reason = "context_length"
         elif now - self._started_at > self._options.max_time:
             outcome.stop_reason = "max_time"
-        if text is None or not self._wants_text:
-            return [] if is_stop else [token]
-        piece += text.finish() if self.is_finished else ""
-        return [piece] if piece else []
+        if text is not None and self._wants_text:
+            if piece := piece + (text.finish() if self.is_finished else ""):
+                self.reader.put((self.number, piece))
+        elif not is_stop:
+            self.reader.put((self.number, token))

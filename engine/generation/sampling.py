@@ -3,6 +3,7 @@ The same draws give the same tokens either way."""
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -23,6 +24,8 @@ class Sampler:
     def __init__(self, options: Options, prompt: Sequence[int]) -> None:
         self._options, self.processor = options, LogitsProcessor(options, prompt)
         self._random = None if options.is_greedy else np.random.default_rng(options.seed)
+        #: Those that were made for the next tokens. Each token uses up one.
+        self._draws: list[float] = []
 
     def choose(self, logits: Array) -> int:
         logits = self.processor(logits)
@@ -31,7 +34,7 @@ class Sampler:
         if self._random is not None and math.isfinite(best):
             tokens, weights = candidates(logits, self._options)
             sums = np.cumsum(weights, dtype=np.float64)
-            token = int(tokens[np.searchsorted(sums, self._random.random() * sums[-1], "right")])
+            token = int(tokens[np.searchsorted(sums, self._draw(0) * sums[-1], "right")])
         return self.accept(token, best)
 
     def accept(self, token: int, best: float) -> int:
@@ -40,7 +43,18 @@ class Sampler:
             cause = "" if self.processor.only_penalises else ", or the options allow no token"
             raise RunError(f"the model gave a logit of {best}{cause}")
         self.processor.append(token)
+        del self._draws[:1]
         return token
+
+    def take(self, row: Array) -> int:
+        """From a row of the result of a step that was fed `sampling_inputs`."""
+        return self.choose(row[2:]) if len(row) > 2 else self.accept(int(row[0]), row[1])
+
+    def _draw(self, ahead: int) -> float:
+        assert self._random is not None
+        while len(self._draws) <= ahead:
+            self._draws.append(self._random.random())
+        return self._draws[ahead]
 
     @property
     def needs_logits(self) -> bool:
@@ -49,13 +63,13 @@ class Sampler:
         by_entropy = o.top_h or o.typical_p < 1 or o.epsilon_cutoff or o.eta_cutoff
         return bool(by_entropy and not o.is_greedy) or not self.processor.only_penalises
 
-    def parameters(self) -> SamplingParameters:
-        """For the next token. It uses up a draw."""
+    def parameters(self, ahead: int) -> SamplingParameters:
+        """For the next token, or for one that many later."""
         options = self._options
         if self._random is None:
             return SamplingParameters(options.repetition_penalty)
         filters = options.temperature, options.top_p, options.min_p
-        return SamplingParameters(options.repetition_penalty, *filters, self._random.random())
+        return SamplingParameters(options.repetition_penalty, *filters, self._draw(ahead))
 
     @property
     def ranked(self) -> int:
@@ -66,7 +80,7 @@ class Sampler:
 
 
 def sampling_inputs(samplers: Sequence[Sampler], rows: int) -> dict[str, Array]:
-    """The feed that makes a step choose for these. With none, its choice is of no use."""
+    """The feed that makes a step's first rows choose for these. One repeats for each draft."""
     if on_host := any(x.needs_logits or x.ranked != samplers[0].ranked for x in samplers):
         samplers = ()
     seen = [
@@ -77,21 +91,14 @@ def sampling_inputs(samplers: Sequence[Sampler], rows: int) -> dict[str, Array]:
     bits = np.zeros((rows, width), bool)
     for row, tokens in seen:
         bits[row, tokens] = True
-    parameters = [each.parameters() for each in samplers] or [SamplingParameters()] * rows
+    parameters = [x.parameters(n) for x, run in groupby(samplers) for n, _ in enumerate(run)]
+    parameters += [SamplingParameters()] * (rows - len(parameters))
     return {
         PARAMETERS.name: np.array(parameters, F64),
         SEEN.name: np.packbits(bits, axis=1, bitorder="little"),
         RANKED.name: np.empty((0, samplers[0].ranked if samplers else 0), U8),
         LOGITS.name: np.empty((0, _ALL_TOKENS * on_host), U8),
     }
-
-
-def sampled_tokens(samplers: Sequence[Sampler], result: Array) -> list[int]:
-    """From the result of a step that was fed `sampling_inputs`."""
-    return [
-        sampler.choose(row[2:]) if len(row) > 2 else sampler.accept(int(row[0]), row[1])
-        for sampler, row in zip(samplers, result)
-    ]
 
 
 def candidates(logits: Array, options: Options) -> tuple[Array, Array]:

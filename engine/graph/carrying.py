@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from engine.errors import ConfigError
 from engine.graph.inputs import unknown_name
+from engine.graph.paging import Paging
 from engine.graph.ports import Signature
 from engine.graph.site import Site
 
@@ -41,6 +42,8 @@ class Carrying(NamedTuple):
     chosen: str | None = None
     #: Whether a failed step must leave the state as it was. A generator drops such a stream.
     is_atomic: bool = True
+    #: Asks for a flat step in place of all this, if one can be derived: see `engine.graph.paging`.
+    paging: Paging | None = None
 
 
 def capacity_for(length: int) -> int:

@@ -1,10 +1,10 @@
 """Each node's device in a model that does not fit on one, and the shapes that are planned for."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 
-from devices.kernel.symbolic import Dim, Sym, digest_of, product, substitute, symbols_of
+from devices.kernel.symbolic import Dim, Sym, digest_of, product, substitute, symbol, symbols_of
 from engine.graph.carrying import CACHE_LENGTH
 from engine.graph.types import TensorType, Type
 
@@ -33,10 +33,12 @@ class CallShapes:
     cache: frozenset[str] = frozenset()
     past: int = 0
     capacity: int = 0
+    #: The sizes of a flat step, by the names of their symbols.
+    flat: Mapping[str, int] = field(default_factory=dict)
 
     def sizes(self, params: Iterable[tuple[str, Type]]) -> "SizeEvaluator":
         """For the function that has these parameters."""
-        known: dict[Sym, int] = {}
+        known = {symbol(name): size for name, size in self.flat.items()}
         for name, declared in sorted(params, key=lambda p: not p[0].startswith(CACHE_LENGTH)):
             is_length = name.startswith(CACHE_LENGTH) and name not in self.shapes
             shape = (0, self.capacity, self.past) if is_length else self.shapes.get(name, ())
@@ -51,7 +53,7 @@ class SizeEvaluator:
 
     def __init__(self, known: Mapping[Sym, int]) -> None:
         def value(dim: Dim) -> int:
-            found = substitute(dim, {symbol: known.get(symbol, 1) for symbol in symbols_of(dim)})
+            found = substitute(dim, {size: known.get(size, 1) for size in symbols_of(dim)})
             assert isinstance(found, int)
             return max(found, 0)
 

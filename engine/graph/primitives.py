@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from devices.kernel import kernels
 from devices.kernel.dtypes import Array
 from devices.kernel.expr import Expr
 from devices.kernel.formats import Format
@@ -106,6 +107,17 @@ class Attention(Compute):
     counters: Counters
     score: Expr
     nan_to_zero: bool
+
+
+@dataclass(frozen=True)
+class PagedAttention(Compute):
+    """The attention of a flat step. `body` loads the inputs by number, and has no stores yet.
+
+    Its result goes to `index` of the output. Only a pass makes it.
+    """
+
+    body: kernels.Attention
+    index: Shape
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,7 @@ class _Composition:
         )
 
 
-def _unrounded(expr: Expr) -> Expr:
+def unrounded(expr: Expr) -> Expr:
     """Weights are summed before they are normalised, so there are none to round to 16 bits."""
     if expr.op == "cast" and expr.dtype == F32 and (inner := expr.args[0]).op == "cast":
         return inner.args[0].cast(F32) if inner.dtype in (F16, BF16) else expr
@@ -137,7 +137,7 @@ def _attention(first: Node, scoring: list[Node], weighting: list[Node]) -> list[
     scores = _Composition(first.output, scoring[:-1], first_slot=3)
     score = scores.at(softmax.inputs[0], unflatten(position, softmax.output.shape))
     after = _Composition(softmax.output, weighting[:-1], first_slot=0)
-    weight = Rewriter(change=_unrounded).expr(after.at(weights, unflatten(position, weights.shape)))
+    weight = Rewriter(change=unrounded).expr(after.at(weights, unflatten(position, weights.shape)))
     plain = result(F32)
     guarded = ir.where(ir.is_nan(plain), 0, plain)
     if scores.positions != {position} or after.positions != {position}:

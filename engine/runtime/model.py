@@ -8,7 +8,8 @@ from devices.tensor import Tensor
 from engine import _restore
 from engine.config import Config
 from engine.errors import ConfigError, InputError
-from engine.graph.carrying import Carrying, pair
+from engine.graph import paging
+from engine.graph.carrying import STEP, Carrying, pair
 from engine.graph.guards import Respecialise
 from engine.graph.inputs import is_plain, merged, prepare, ready, unknown_name
 from engine.graph.ports import Port, Signature
@@ -16,6 +17,7 @@ from engine.runtime.compilation.executable import Executable
 from engine.runtime.compilation.variants import CallKind, Variant, kind_of
 from engine.runtime.execution.binding import Binding, Invoke, Runner
 from engine.runtime.execution.deadline import with_deadline
+from engine.runtime.streams.page_pools import PagePools
 from engine.runtime.streams.step import Stepper
 from engine.runtime.streams.stream import Stream
 from engine.vm.hooks import Hooks
@@ -150,26 +152,31 @@ class Model:
         By default present.* goes to past_key_values.*. `last` gives, for some outputs, an axis
         along which only the last position is computed, which then has size 1: `{"logits": 1}`.
         """
-        return self._stream(carry, last, None, is_atomic=True)
-
-    def _stream(
-        self,
-        carry: Mapping[str, str] | None,
-        last: Mapping[str, int] | None,
-        chosen: str | None,
-        is_atomic: bool = False,
-    ) -> Stream:
-        signature = self.signature()
         if not isinstance(last or {}, Mapping) or not all(
             type(n) is int for n in (last or {}).values()
         ):
             raise ConfigError(f"last: expected a dict from output names to axes, not {last!r}")
-        pairs = tuple(pair(signature, carry).items())
-        carrying = Carrying(pairs, tuple((last or {}).items()), chosen, is_atomic)
+        pairs = tuple(pair(self.signature(), carry).items())
+        return self._stream(Carrying(pairs, tuple((last or {}).items())))
+
+    def _stream(self, carrying: Carrying) -> Stream:
         if carrying not in self._steppers:
+            signature = self.signature()
             stepper = Stepper(self.executable, self._binding, self._kind, signature, carrying)
             self._steppers.setdefault(carrying, stepper)
         return Stream(self._steppers[carrying])
+
+    def _page_pools(self, carrying: Carrying, context: int | None) -> PagePools | None:
+        """Empty ones for the model's flat step. None if it has none, and is left to streams."""
+        if any(port.shape is None for port in self.inputs):
+            return None
+        variant = self.executable.compiler.first(
+            self._kind._replace(carrying=carrying), after_load=True
+        )
+        runner = self._binding.runner(variant) if variant else None
+        if runner is None or paging.TOKENS.name not in runner.params[STEP]:
+            return None
+        return PagePools(self.executable, self._binding, runner, context)
 
     def _with_outputs(self, positions: tuple[int, ...]) -> "Model":
         """One that computes only these outputs. It shares this model's memory."""

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+import engine
 from devices import Device, get_device
 from devices.kernel.dtypes import Array
 from engine.cli.bench import plot
@@ -19,10 +20,11 @@ from engine.cli.loading import feeding, load, opened
 from engine.cli.options import Inputs, Settings, listed
 from engine.cli.terminal import note, progress, show, show_json, show_table, size_text, time_text
 from engine.config import resolve
-from engine.errors import ConfigError
+from engine.errors import ConfigError, ModelError, UnsupportedError
 from engine.graph.carrying import pair
 from engine.runtime.compilation.executable import Executable
 from engine.runtime.model import Model
+from engine.tools.callers import PLAIN_DECODING
 from engine.tools.dummy_inputs import dummy_inputs, required_sizes
 from memory import (
     WORKLOADS,
@@ -36,6 +38,8 @@ from memory import (
 )
 from memory.compare import Measurement, compare
 from memory.workloads import Workload
+
+T = TypeVar("T")
 
 #: The row for the pool when intermediates share a planned block. The others get each by itself.
 _PLANNED = "planned"
@@ -78,14 +82,22 @@ def compare_allocators(
         executable = opened(model, keywords)
         for name, has_stream in (("plain calls", False), ("stream", True)):
             steps = partial(_generate, tokens=tokens, has_stream=has_stream)
-            work = cache(partial(_record, executable, steps, device))
+            work = cache(partial(_record, partial(load, executable), steps, device))
             results[name] = _measure(work, names, device)
         if trace_file is not None:
             work(False)[0].save(trace_file.expanduser())
+        opener = partial(engine.Generator, model, **keywords)
+        try:
+            pages = partial(_record, opener, partial(_generate_in_pages, tokens=tokens), device)
+            results["pages"] = _measure(pages, names, device)
+        except (ModelError, UnsupportedError) as error:
+            note(f"There are no rows for pages: {error}")
     elif model is not None:
         executable = opened(model, keywords)
         with feeding(executable, given) as feed:
-            work = cache(partial(_record, executable, partial(_repeat, feed, runs), device))
+            work = cache(
+                partial(_record, partial(load, executable), partial(_repeat, feed, runs), device)
+            )
             results[model] = _measure(work, names, device)
             if trace_file is not None:
                 work(False)[0].save(trace_file.expanduser())
@@ -158,6 +170,13 @@ def _generate(model: Model, start: Callable[[], None], tokens: int, has_stream: 
         cache = {pairs[p.name]: x for p, x in zip(model.outputs, results) if p.name in pairs}
 
 
+def _generate_in_pages(generator: engine.Generator, start: Callable[[], None], tokens: int) -> None:
+    if generator.cache_stats() is None:
+        raise UnsupportedError("the model has no flat step")
+    start()
+    list(generator.tokens([0], max_new_tokens=tokens, **PLAIN_DECODING))
+
+
 def _at_step(name: str, first: Array, length: int) -> Array:
     if "use_cache" in name:
         return np.full_like(first, length > 1)
@@ -169,8 +188,8 @@ def _at_step(name: str, first: Array, length: int) -> Array:
 
 
 def _record(
-    executable: Executable,
-    use: Callable[[Model, Callable[[], None]], None],
+    open_model: Callable[..., T],
+    use: Callable[[T, Callable[[], None]], None],
     device: Device,
     planned: bool,
 ) -> Workload:
@@ -181,7 +200,7 @@ def _record(
         return recorder if source is device.memory else PooledAllocator(source, **limits)
 
     register_allocator(_RECORDER, factory)
-    model = load(executable, allocator=_RECORDER, plan_memory=planned)
+    model = open_model(allocator=_RECORDER, plan_memory=planned)
     use(model, recorder.clear)
     del model
     recorder.trim()

@@ -1,11 +1,12 @@
 """The kernel that each primitive starts as, before fusion inlines its inputs or adds epilogues."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from devices.kernel import kernels as kernel
 from devices.kernel.dtypes import I32, I64
-from devices.kernel.expr import Expr, load, result
-from devices.kernel.kernels import Body, Counters, Store
+from devices.kernel.expr import Expr, Rewriter, load, result
+from devices.kernel.kernels import Body, Counters, Store, rewrite
 from devices.kernel.product import Rows, Weights, windows
 from devices.kernel.symbolic import Shape, flatten, product
 from engine.graph import primitives
@@ -46,6 +47,8 @@ def first_draft(item: Item) -> Draft:
             return _product(item, op)
         case primitives.Attention():
             return _attention(item, op, stores)
+        case primitives.PagedAttention():
+            return _paged_attention(item, op)
         case primitives.Scan():
             value = _read(item.inputs[0], index_of(counters))
             scan = kernel.Scan(counters[:-1], counters[-1], op.kind, value, stores)
@@ -136,6 +139,25 @@ def _attention(item: Item, op: primitives.Attention, stores: tuple[Store, ...]) 
     )
     loops = ((query, m, d), (key, n, d), (value, n, e), (score, m, n))
     return Draft(item, body, [(expr, (*batch, *last)) for expr, *last in loops])
+
+
+def _paged_attention(item: Item, op: primitives.PagedAttention) -> Draft:
+    body = rewrite(op.body, Rewriter(change=partial(renumbered, item)))
+    assert body.ragged is not None
+    rows, keys = (*body.heads, body.m), (*body.batch, body.n)
+    scopes = [
+        (body.query, (*rows, body.d)),
+        (body.key, (*keys, body.d)),
+        (body.value, (*keys, body.e)),
+        (body.score, (*rows, body.n)),
+        *(
+            (expr, rows)
+            for expr in (body.sink, body.ragged.first, body.ragged.count)
+            if expr is not None
+        ),
+    ]
+    stores = (Store(item.number, item.offset(op.index), result(item.value.dtype)),)
+    return Draft(item, replace(body, stores=stores), scopes)
 
 
 def _scatter(item: Item, op: primitives.Scatter) -> Draft:

@@ -228,7 +228,15 @@ class Compiler:
         if kind.carrying is None:
             return module, frozenset()
         from engine.passes.inplace_cache import for_stream
+        from engine.passes.paging.flat_step import flat_step
+        from engine.passes.paging.one_token import NoFlatStep
 
+        # A flat step has no guards, so a variant for a call is always one of a stream.
+        if kind.carrying.paging and samples.inputs is None and not kind.interpreted:
+            try:
+                return flat_step(module, kind.carrying, kind.carrying.paging)
+            except NoFlatStep as cause:
+                _log.info("%r has no flat step: %s", self.source.description.name, cause)
         return for_stream(module, kind.carrying)
 
     def _lower(

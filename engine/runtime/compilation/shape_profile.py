@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from devices.kernel.kernels import PAGE
 from engine.errors import ConfigError
-from engine.graph import sampling
+from engine.graph import paging, sampling
 from engine.graph.carrying import Carrying, capacity_for, pair
 from engine.graph.inputs import unknown_name
 from engine.graph.partition import CallShapes
@@ -97,7 +98,11 @@ def shape_profile(
         }
         if purpose and purpose.carrying.chosen is not None:
             shapes |= _sampling(signature, purpose.carrying.chosen, values["batch"])
-        return CallShapes(shapes, cache | pairs.keys(), total - new, capacity)
+        carried, flat = cache | pairs.keys(), {}
+        if purpose and purpose.carrying.paging is not None:
+            carried |= {name + paging.SCALES for name in cache}
+            flat = _flat_sizes(values["batch"], new, capacity)
+        return CallShapes(shapes, carried, total - new, capacity, flat)
 
     if not cache:
         return ShapeProfile(call(), call())
@@ -127,6 +132,18 @@ def _role(port: Port, axis: int, cache: frozenset[str], counts_samples: bool) ->
     if "channel" in label or (rank >= 4 and axis == 1 and label == "none"):
         return "channels"
     return "side" if rank >= 4 else "length"
+
+
+def _flat_sizes(batch: int, new: int, capacity: int) -> dict[str, int]:
+    pages = capacity // PAGE
+    shapes = {
+        paging.TOKENS: (batch if new == 1 else max(batch, new), 3),
+        paging.SEQUENCES: (batch + (new > 1), paging.TABLE_START + pages),
+        paging.ROWS: (batch,),
+        paging.LONGEST: (0, new),
+    }
+    sizes = (each for port, shape in shapes.items() for each in zip(port.shape or (), shape))
+    return {paging.PAGES: batch * pages} | {n: size for n, size in sizes if isinstance(n, str)}
 
 
 def _sampling(signature: Signature, logits: str, batch: int) -> dict[str, tuple[int, ...]]:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from devices.device import Poll, counters
-from devices.kernel.dtypes import U8
+from devices.kernel.dtypes import U8, on_host_only
 from devices.kernel.symbolic import Dim, Shape, substitute
 from devices.tensor import Tensor
 from engine.errors import ConfigError, InputError, RunError
@@ -227,8 +227,9 @@ class Stepper:
                 capacities[n] = capacity_for(least)
         # One at a time, so that old and new are never all in memory at once.
         for n, (buffer, home) in enumerate(zip(form.buffers, form.homes)):
-            if buffer is None and held[n].axis is not None:
-                state._held[n] = held[n] = self.copier.duplicate(held[n], None)
+            is_away = held[n].device != home and not on_host_only(held[n].tensor.dtype)
+            if buffer is None and (held[n].axis is not None or is_away):
+                state._held[n] = held[n] = self.copier.duplicate(held[n], None, device=home)
             elif buffer is not None:
                 axis, room, old = buffer[1], capacities[buffer[0]], held[n]
                 if (old.axis, old.tensor.shape[axis], old.device) != (axis, room, home):

@@ -60,8 +60,8 @@ def _arithmetic(kernel: Kernel, exprs: list[Expr]) -> Iterator[tuple[int, Iterab
             yield 2, (*result, *body.taps, body.k)
             exprs = list(walk(*(store.value for store in body.stores)))
         case Attention():
-            result = frozenset((*body.batch, body.m, body.e))
-            yield 2, (*body.batch, body.m, body.n, body.d)
+            result = frozenset((*body.heads, body.m, body.e))
+            yield 2, (*body.heads, body.m, body.n, body.d)
             yield 2, (*result, body.n)
         case Scan():
             result = frozenset((*body.rows, body.along))

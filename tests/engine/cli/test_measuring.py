@@ -10,6 +10,7 @@ import pytest
 from memory import NaiveAllocator, Trace
 from tests import cuda_emulator
 from tests.engine.runtime.decoders import decoder
+from tests.language_models import write_checkpoint
 
 ROWS = ["naive", "exact", "pooled", "planned"]
 
@@ -67,6 +68,18 @@ def test_a_generation_is_recorded_with_and_without_a_stream(cli):
     raw = {(row["workload"], row["allocator"].split(":")[-1]): row["raw_calls"] for row in rows}
     assert 2 * raw["stream", "planned"] < raw["plain calls", "planned"]
     assert 0 < raw["stream", "StreamOrderedPool"] < raw["stream", "naive"]
+
+
+def test_a_language_model_is_timed_for_many_callers_and_has_rows_for_pages(cli):
+    Path("tiny").mkdir()
+    write_checkpoint(Path("tiny"), num_hidden_layers=1)
+    sizes = "--shared-tokens 40 --prompt-tokens 5 --new-tokens 4 --device cpu"
+    rows = cli.json(f"bench tiny --callers 1,3 {sizes}")
+    assert [row["callers"] for row in rows] == [1, 3]
+    assert all(row[key] > 0 for row in rows for key in row if "second" in key)
+    assert "first token" in cli(f"bench tiny {sizes}").out
+    rows = cli.json("bench allocators tiny --tokens 4 --device cpu")
+    assert {row["workload"] for row in rows} == {"plain calls", "stream", "pages"}
 
 
 @pytest.mark.filterwarnings("ignore")

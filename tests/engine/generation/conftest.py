@@ -3,9 +3,15 @@
 import pytest
 
 import engine
+from engine.generation.scheduling.paged_cache import PagedCache
+from engine.generation.scheduling.stream_cache import StreamCache
 from tests.language_models import write_checkpoint, write_export, write_reciter
 
 _EXPORTS = {"concat": {}, "merged": {"merged": True}, "no positions": {"positions": False}}
+_EXPORTS |= {
+    "no flat step": {"is_paged": False},
+    "merged, no flat step": {"merged": True, "is_paged": False},
+}
 
 
 @pytest.fixture(scope="session")
@@ -13,7 +19,7 @@ def tiny(tmp_path_factory):
     """Takes the kind of model. Its generator is new each time, and so has an empty cache."""
     written = {}
 
-    def open_generator(kind="checkpoint"):
+    def open_generator(kind="checkpoint", **settings):
         if kind not in written:
             folder = tmp_path_factory.mktemp("model")
             if kind == "checkpoint":
@@ -21,7 +27,7 @@ def tiny(tmp_path_factory):
             else:
                 written[kind] = folder, write_export(folder / "onnx/model.onnx", **_EXPORTS[kind])
         folder, forward = written[kind]
-        return engine.Generator(folder, device="cpu"), forward
+        return engine.Generator(folder, device="cpu", **settings), forward
 
     return open_generator
 
@@ -39,12 +45,13 @@ def reciter(tmp_path):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The shape of the tokens of each step that any stream takes."""
-    shapes, run = [], engine.Stream.run
+    """For each step that any generator takes, the count of tokens of each of its sequences."""
+    counts = []
+    for kind in PagedCache, StreamCache:
 
-    def counted(stream, feed, *rest, **options):
-        shapes.append(feed["input_ids"].shape)
-        return run(stream, feed, *rest, **options)
+        def counted(cache, chunks, poll, run=kind.run):
+            counts.append(tuple(len(chunk.tokens) for chunk in chunks))
+            return run(cache, chunks, poll)
 
-    monkeypatch.setattr(engine.Stream, "run", counted)
-    return shapes
+        monkeypatch.setattr(kind, "run", counted)
+    return counts

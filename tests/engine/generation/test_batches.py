@@ -20,7 +20,7 @@ def gathered(generation):
     return [items[number] for number in range(len(generation.outcomes))]
 
 
-@pytest.mark.parametrize("kind", ["checkpoint", "concat", "merged", "no positions"])
+@pytest.mark.parametrize("kind", ["checkpoint", "concat", "merged", "no positions", "no flat step"])
 def test_a_finished_prompt_makes_room_for_the_next(tiny, steps, kind):
     generator, forward = tiny(kind)
     options = {"max_new_tokens": 24, "stop_tokens": range(0, 256, 9)}
@@ -31,8 +31,8 @@ def test_a_finished_prompt_makes_room_for_the_next(tiny, steps, kind):
     assert gathered(generation) == alone
     assert all(outcome.stop_reason for outcome in generation.outcomes)
     assert_greedy(forward, PROMPTS[3], alone[3])
-    sizes = [samples for samples, _ in steps]
-    assert max(sizes) == (1 if kind == "no positions" else 3)
+    sizes = list(map(len, steps))
+    assert max(sizes) == 3
     # Only the last two prompts can be left with no third beside them.
     assert sizes.count(2) < 24
 
@@ -40,7 +40,7 @@ def test_a_finished_prompt_makes_room_for_the_next(tiny, steps, kind):
 def test_the_weights_are_read_once_a_step(tiny, steps):
     generator, _ = tiny()
     list(generator.batch(PROMPTS[:8], max_new_tokens=10, stop_tokens=()))
-    assert steps[-9:] == [(8, 1)] * 9 and steps[-10] == (1, 5)
+    assert steps == [tuple(sorted(map(len, PROMPTS[:8]))), *[(1,) * 8] * 9]
 
 
 def test_one_prompt_reaching_the_context_does_not_stop_another(tiny):

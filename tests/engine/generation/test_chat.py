@@ -23,7 +23,7 @@ def test_a_chat_reads_only_what_is_new(reciter, steps):
     second = generator.chat([*HELLO, reply, *HELLO])
     assert "".join(second) == reply["content"] == "Fox!"
     assert second.outcome.reused_tokens == first.outcome.prompt_tokens + len("Fox!")
-    assert steps[0] == (1, second.outcome.prompt_tokens - second.outcome.reused_tokens)
+    assert steps[0] == (second.outcome.prompt_tokens - second.outcome.reused_tokens,)
 
 
 @pytest.fixture

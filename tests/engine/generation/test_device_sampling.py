@@ -5,7 +5,8 @@ import pytest
 
 import engine
 from engine.generation.options import Options
-from engine.generation.sampling import Sampler, sampled_tokens, sampling_inputs
+from engine.generation.sampling import Sampler, sampling_inputs
+from engine.graph.carrying import Carrying
 from tests import cuda_emulator
 from tests.engine.samples import normal, proto
 from tests.language_models import write_checkpoint
@@ -32,12 +33,14 @@ def choose(gpu):
         logits = Identity(x)  present_x = Concat <axis = 1> (past_x, more) }"""
     model = engine.load(proto(text).SerializeToString(), device=gpu)
 
+    carrying = Carrying((("present_x", "past_x"),), (("logits", 1),), "logits")
+
     def choose(samplers, logits):
         feed = {"x": logits[:, None], "more": logits[:, :1]} | sampling_inputs(
             samplers, len(logits)
         )
-        (rows,) = model._stream(None, {"logits": 1}, "logits").run(feed)
-        return sampled_tokens(samplers, rows)
+        (rows,) = model._stream(carrying).run(feed)
+        return list(map(Sampler.take, samplers, rows))
 
     return choose
 

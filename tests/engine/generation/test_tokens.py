@@ -11,7 +11,7 @@ from devices import counters
 from tests.engine.samples import run_python
 from tests.language_models import END, assert_greedy
 
-KINDS = ["checkpoint", "concat", "merged", "no positions"]
+KINDS = ["checkpoint", "concat", "merged", "no positions", "no flat step", "merged, no flat step"]
 
 
 def prompt(length, seed=0):
@@ -21,6 +21,7 @@ def prompt(length, seed=0):
 @pytest.mark.parametrize("kind", KINDS)
 def test_greedy_tokens_with_and_without_a_shared_prefix(tiny, kind):
     generator, forward = tiny(kind)
+    assert (generator.cache_stats() is None) == ("no flat step" in kind)
     for ids, reused in (prompt(300), 0), (prompt(9) + prompt(5, 1), 9), (prompt(1, 2), 0):
         generation = generator.tokens(ids, max_new_tokens=8, stop_tokens=())
         tokens = list(generation)
@@ -35,8 +36,8 @@ def test_it_is_lazy_and_reads_a_long_prompt_in_pieces(tiny, steps):
     generation = generator.tokens(np.array(prompt(600)), max_new_tokens=2, stop_tokens=())
     assert steps == []
     next(generation)
-    assert steps == [(1, 256), (1, 256), (1, 88)]
-    assert len(list(generation)) == 1 and steps[3:] == [(1, 1)]
+    assert steps == [(256,), (256,), (88,)]
+    assert len(list(generation)) == 1 and steps[3:] == [(1,)]
     assert list(generator.tokens([1], max_new_tokens=0)) == [] and len(steps) == 4
 
 
@@ -113,9 +114,10 @@ def test_generations_may_overlap(tiny):
         assert_greedy(forward, ids, tokens)
 
 
-def test_an_interrupt_just_after_a_step_leaves_a_usable_cache(tiny, monkeypatch):
-    generator, forward = tiny()
-    generation, run = generator.tokens(prompt(6), stop_tokens=()), engine.Stream.run
+@pytest.mark.parametrize("kind", ["checkpoint", "no flat step"])
+def test_an_interrupt_just_after_a_step_leaves_a_usable_cache(tiny, monkeypatch, kind):
+    generator, forward = tiny(kind)
+    generation, run = generator.tokens(prompt(6), stop_tokens=()), type(generator._cache).run
     ids = [*prompt(6), next(generation), 7, 8]
 
     def interrupted(*arguments):
@@ -123,7 +125,7 @@ def test_an_interrupt_just_after_a_step_leaves_a_usable_cache(tiny, monkeypatch)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine.Stream, "run", interrupted)
+        patch.setattr(type(generator._cache), "run", interrupted)
         next(generation)
     generation = generator.tokens(ids, max_new_tokens=6, stop_tokens=())
     assert_greedy(forward, ids, list(generation))

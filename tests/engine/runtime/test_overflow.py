@@ -199,12 +199,11 @@ def test_a_divided_decoder_makes_few_copies_and_its_cache_stays(small_decoder, s
         known = divided.model.executable.compiler.variants.known
         (step,) = (variants[0].program for family, variants in known.items() if family.carrying)
         assert 0 < len(step.transfers) <= 4
-        with divided._decoder.kv_cache() as context:
-            held = [(each.device, each.tensor) for _, each in context.stream._held()]
+        held = [(each.device, each.tensor) for each in divided._cache._pools._pools]
         emulator.counts.clear()
         emulator.fetched = 0
         reply(divided)
-        assert all(x is each.tensor for (_, x), (_, each) in zip(held, context.stream._held()))
+        assert all(x is each.tensor for (_, x), each in zip(held, divided._cache._pools._pools))
         assert counters["state_bytes_copied"] == before and emulator.fetched < held[0][1].nbytes
     assert {device for device, _ in held} == {"cuda:0", overflow}
 

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import engine
+from devices import counters
 from engine.errors import ModelError, RunError
 from tests.engine.frontends.onnx.harness import (
     EXECUTORS,
@@ -173,3 +175,10 @@ def test_paged_attention_is_attention_for_each_sequence(device):
         run(model, feed | {"x7": table + 3}, executor=device)
     with pytest.raises(RunError, match="past_seqlens is negative"):
         run(model, feed | {"x6": i32([5, -1])}, executor=device)
+
+    stream = engine.load(model.SerializeToString(), device=device).stream({"k": "x3", "v": "x4"})
+    stream.reset({name: feed.pop(name) for name in ("x3", "x4")})
+    branch, before = stream.copy(), counters["state_bytes_copied"]
+    assert_same([stream(feed)["y"], *stream.state.values()], [np.concatenate(ys), *wanted])
+    assert counters["state_bytes_copied"] == before
+    assert_same(list(branch.state.values()), list(pages))

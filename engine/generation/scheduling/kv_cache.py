@@ -1,0 +1,67 @@
+"""What the scheduler needs of a model: room for sequences, and steps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from devices.device import Poll
+from devices.kernel.dtypes import Array
+from engine.generation.requests import Request
+from memory import BlockStats
+
+
+class Chunk(NamedTuple):
+    """A request's part of a step: the tokens that follow those in the cache, drafts last."""
+
+    request: Request
+    tokens: list[int]
+    #: For how many of the last a token is chosen: none within a prompt, and else 1 + the drafts.
+    rows: int
+
+
+class KVCache(ABC):
+    """The scheduler calls one method at a time."""
+
+    #: The most sequences in a step.
+    most_sequences: int
+    #: The time of one more token in a step, over that of a step of one. None allows no drafts.
+    token_cost: float | None = None
+
+    @abstractmethod
+    def admit(self, request: Request) -> int | None:
+        """Makes room for its tokens, and says how many are cached already; None if it cannot."""
+
+    @abstractmethod
+    def reserve(self, request: Request, length: int) -> bool:
+        """Makes room for `length` tokens of an admitted request, if it can."""
+
+    @abstractmethod
+    def run(self, chunks: Sequence[Chunk], poll: Poll) -> list[Array]:
+        """Gives each chunk's rows. If it raises, the same chunks may be run again."""
+
+    @abstractmethod
+    def commit(self, request: Request, length: int) -> None:
+        """Keeps the first `length` of its tokens, which have been run."""
+
+    @abstractmethod
+    def release(self, request: Request) -> None:
+        """What it holds may stay cached for another."""
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Forgets everything, whatever state it is in, and gives back its memory."""
+
+    @abstractmethod
+    def refusal(self, length: int) -> Exception | None:
+        """The error for a sequence of this length, if it could not fit even alone."""
+
+    def chunk_size(self, request: Request, budget: int) -> int:
+        """How many of a request's waiting tokens a step takes, if it has `budget` left."""
+        return min(request.waiting, budget)
+
+    def will_cache(self, other: Request, request: Request) -> bool:
+        """Whether `other` is about to compute what `request` could then share."""
+        return False
+
+    def stats(self) -> BlockStats | None:
+        return None

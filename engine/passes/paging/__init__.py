@@ -1,0 +1,1 @@
+"""Turns a decoder into one flat step over a paged KV cache."""

@@ -1,0 +1,399 @@
+"""Derives a decoder's flat step: see `engine.graph.paging` for what that takes and gives.
+
+The decoder is specialised to one sample with one new token, and then mapped over the step's tokens,
+as by JAX's `vmap`: each tensor gets a first axis of tokens, and the length of the past becomes
+each token's position. So no sequence can affect another, however the model spells its batch.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from devices.kernel import kernels
+from devices.kernel.dtypes import I64
+from devices.kernel.expr import Expr, Rewriter, const, index, load, walk
+from devices.kernel.kernels import PAGE, rewrite, symbols_in
+from devices.kernel.symbolic import Dim, Shape, Sym, smaller, substitute, symbol, symbols_of, var
+from engine import ir
+from engine.graph import control, paging, primitives
+from engine.graph.carrying import STEP, Carrying
+from engine.graph.equalities import Equalities
+from engine.graph.nodes import Block, Function, Module, Node
+from engine.graph.paging import TABLE_START, Paging
+from engine.graph.ports import Port
+from engine.graph.primitives import Map, Product, counters_for, index_of
+from engine.graph.site import Site
+from engine.graph.types import TensorType
+from engine.graph.value import Value
+from engine.ir.tracer import Tracer, tracer
+from engine.passes.dead_code import remove_dead, share_repeats
+from engine.passes.editing import with_inputs
+from engine.passes.hoist_checks import with_equality
+from engine.passes.paging.attention import KEY, token_attention
+from engine.passes.paging.one_token import PAST, NoFlatStep, OneToken, size_in
+from engine.passes.paging.pools import PAGE_COUNT, Pool, pool_dtype
+from engine.passes.sample_token import sample_token
+
+_ID, _POSITION, _SLOT = range(3)
+
+
+def flat_step(module: Module, carrying: Carrying, wanted: Paging) -> tuple[Module, frozenset[str]]:
+    """The module of `STEP`, and the names of its pools. Raises NoFlatStep."""
+    main = module["main"]
+    outputs = dict(zip(main.result_names, main.body.results))
+    names = wanted.logits, *(output for output, _ in carrying.pairs)
+    body = remove_dead(replace(main.body, results=tuple(outputs[name] for name in names)))
+    with Tracer().scope() as scope:
+        step = _Mapper(body, [name for _, name in carrying.pairs], wanted)
+        logits, *presents = step.run(body)
+        if [step.pools.get(present) for present in presents] != step.carried:
+            raise NoFlatStep("it carries something other than a KV cache")
+        if step.model.grows(logits) or step.model.shape(logits)[:-1] != (1, 1):
+            raise NoFlatStep(f"its logits are {logits.type}")
+        logits = ir.reshape(step.tensor(logits), (step.count, 1, step.model.shape(logits)[-1]))
+    params = [param for pool in step.carried for param in pool.params]
+    results = [result for pool in step.carried for result in pool.results]
+    body = Block((*step.ports, *params), tuple(scope.nodes), (logits, *results))
+    body = _only_for_rows(remove_dead(body), step.count, step.rows)
+    if carrying.chosen is not None:
+        body = sample_token(body, 0, wanted.logits)
+    pools = [param.name for param in params]
+    function = Function(
+        STEP, share_repeats(body), (wanted.logits, *pools), main.pins, main.source_names
+    )
+    return Module((function,)), frozenset(pools)
+
+
+class _Mapper:
+    """Adds the mapped nodes to the open scope."""
+
+    def __init__(self, body: Block, caches: Sequence[str], wanted: Paging) -> None:
+        self.model, self._context = OneToken(wanted.context), wanted.context
+        self.ports = tuple(map(_parameter, paging.PORTS))
+        self._tokens, self._sequences, self.rows, self._longest = self.ports
+        self.count = self._tokens.shape[0]
+        #: What the decoder's values have become: those with an axis of tokens, and those without.
+        self._mapped: dict[Value, Value] = {}
+        self._shared: dict[Value, Value] = {}
+        self._aliases: dict[Value, Value] = {}
+        #: The products and softmaxes that grow with the sequence. Attention takes them in.
+        self._growing: dict[Value, Node] = {}
+        #: By the value that is a cache with the new token; and by the cache before it.
+        self.pools: dict[Value, Pool] = {}
+        self._pasts: dict[Value, Pool] = {}
+        params = {param.name: param for param in body.params}
+        for name, role in wanted.roles:
+            self._feed(params.pop(name), role)
+        if params.keys() != set(caches):
+            raise NoFlatStep("it has inputs that no generator feeds")
+        self._find_caches(body, [params[name] for name in caches], wanted)
+        self.carried = list(self._pasts.values())
+
+    def run(self, block: Block) -> list[Value]:
+        for node in block.nodes:
+            with tracer().at(node.site):
+                self._node(with_inputs(node, self._aliases))
+        return [self._aliases.get(value, value) for value in block.results]
+
+    def tensor(self, value: Value) -> Value:
+        """The value with an axis of tokens."""
+        if value not in self._mapped:
+            self._mapped[value] = self._map(
+                self.model.shape(value), lambda at: self.model.element(value, at)
+            )
+        return self._mapped[value]
+
+    def _feed(self, param: Value, role: str) -> None:
+        shape: Shape = (1,) * param.rank
+        if role in ("input_ids", "position_ids", "attention_mask"):
+            shape = (1, PAST + 1 if role == "attention_mask" else 1)
+        self.model.sizes.bind(param.tensor.shape, shape, param.name)
+        if role == "input_ids":
+            with tracer().at(Site(param.name)):
+                ids = ir.tabulate((self.count, 1, 1), lambda i: self._tokens[i[0], _ID])
+                self._mapped[param] = ids.cast(param.dtype)
+        else:  # The mask, the flag for a cache and the count of logits are all 1.
+            item = (
+                index(PAST).cast(param.dtype) if role == "position_ids" else const(1, param.dtype)
+            )
+            self.model.inlined[param] = lambda _: item
+
+    def _find_caches(self, body: Block, pasts: Sequence[Value], wanted: Paging) -> None:
+        """Guesses their shapes. The decoder's own checks then show whether those are right."""
+        equalities = Equalities()
+        for node in body.nodes:
+            equalities = with_equality(equalities, node)
+        joins = {n.inputs[0]: n for n in body.walk() if _axis_of_append(n) is not None}
+        rounds = any(isinstance(n.op, Product) and n.op.arithmetic == "int8" for n in body.walk())
+        for past in pasts:
+            if past not in joins:
+                raise NoFlatStep(f"nothing is appended to {past.name!r}")
+            axis, new = _axis_of_append(joins[past]) or 0, joins[past].inputs[1]
+            sizes = zip(past.tensor.shape, new.tensor.shape)
+            known = (b if isinstance(b, int) else substitute(a, equalities) for a, b in sizes)
+            shape = ir.replaced(
+                [size if isinstance(size, int) else 1 for size in known], axis, PAST
+            )
+            self.model.sizes.bind(past.tensor.shape, shape, past.name)
+            self._pasts[past] = Pool(past, shape, axis, pool_dtype(past.dtype, wanted, rounds))
+
+    def _node(self, node: Node) -> None:
+        model, op = self.model, node.op
+        if not op.computes:
+            self._control(node)
+        elif node.inputs and node.inputs[0] in self._pasts and _axis_of_append(node) is not None:
+            self._append(node, node.inputs[0])
+        elif model.inline(node):
+            pass
+        elif model.grows(node.output):
+            self._growing[node.output] = node
+        elif isinstance(op, primitives.Reshape) and node.inputs[0] in self._mapped:
+            shape = (self.count, *model.shape(node.output))
+            self._mapped[node.output] = ir.reshape(self._mapped[node.inputs[0]], shape)
+        elif isinstance(op, Map | primitives.Reshape):
+            self._elementwise(node)
+        elif isinstance(op, Product) and op.window is None:
+            is_attention = model.grows(node.inputs[0])
+            self._mapped[node.output] = (
+                self._attention(node) if is_attention else self._gemm(node, op)
+            )
+        elif isinstance(op, primitives.Scatter):
+            self._mapped[node.output] = self._scatter(node, op)
+        elif isinstance(op, primitives.Softmax | primitives.Scan | primitives.Sort):
+            tensor = TensorType(node.output.dtype, (self.count, *model.shape(node.output)))
+            (self._mapped[node.output],) = tracer().emit(op, [self.tensor(*node.inputs)], [tensor])
+        else:
+            raise NoFlatStep(f"{node.site} is a convolution")
+
+    def _control(self, node: Node) -> None:
+        """It must do the same at every position."""
+        model, op = self.model, node.op
+        if isinstance(op, primitives.Check):
+            if model.sizes.dim(op.condition) != 1:
+                raise NoFlatStep(f"{node.site} needs {op.condition}")
+        elif isinstance(op, control.Cast) and isinstance(node.output.type, TensorType):
+            self._alias(node, node.inputs)
+        elif isinstance(op, control.If) and (taken := self._elements(node)[0]).op == "const":
+            self._alias(node, self.run(node.blocks[not taken.attr]))
+        elif isinstance(op, primitives.ReadSizes):
+            sizes = [size_in(element) for element in self._elements(node)]
+            if None in sizes:
+                raise NoFlatStep(f"{node.site} has a size that depends on data")
+            model.sizes.bind(op.symbols, tuple(s for s in sizes if s is not None), node.site)
+        else:
+            raise NoFlatStep(f"{node.site} depends on the length or on data")
+
+    def _elements(self, node: Node) -> list[Expr]:
+        shape = self._static(self.model.shape(node.inputs[0]))
+        return [self.model.element(node.inputs[0], at) for at in np.ndindex(shape)]
+
+    def _alias(self, node: Node, values: Sequence[Value]) -> None:
+        for output, value in zip(node.outputs, values):
+            if not isinstance(output.type, TensorType) or not isinstance(value.type, TensorType):
+                raise NoFlatStep(f"{node.site} gives {output.type}")
+            self.model.sizes.bind(output.type.shape, self.model.shape(value), node.site)
+            self._aliases[output] = value
+
+    def _append(self, node: Node, past: Value) -> None:
+        model, pool = self.model, self._pasts[past]
+        shape, axis = model.shape(past), pool.axis
+        old = index_of(counters_for(shape))
+        if (
+            pool.results
+            or model.shape(node.output) != ir.replaced(shape, axis, PAST + 1)
+            or model.computed(node, old) != model.element(past, old)
+        ):
+            raise NoFlatStep(f"{node.site} does not simply append to {past.name!r}")
+        new = self._map(
+            ir.replaced(shape, axis),
+            lambda at: model.computed(node, (*at[:axis], PAST, *at[axis:])),
+        )
+        pool.write(new, lambda token: self._tokens[token, _SLOT].cast(I64))
+        self.pools[node.output] = pool
+
+    def _elementwise(self, node: Node) -> None:
+        model, shape = self.model, self.model.shape(node.output)
+        if not any(value in self._mapped for value in node.inputs):
+            counters = counters_for(shape)
+            body = model.computed(node, index_of(counters))
+            loaded = (model.loaded[part.attr] for part in walk(body) if part.op == "load")
+            if all(map(self._is_shared, loaded)) and not symbols_in(body):
+                operands = _Operands(self._loader, 0)
+                self._shared[node.output] = operands.map(counters, body)
+                return
+        self._mapped[node.output] = self._map(shape, lambda at: model.computed(node, at))
+
+    def _is_shared(self, value: Value) -> bool:
+        return value.known or value in self._shared
+
+    def _map(self, shape: Shape, element: Callable[[Shape], Expr]) -> Value:
+        counters = counters_for((self.count, *self._static(shape)))
+        operands = _Operands(self._loader, counters[0])
+        return operands.map(counters, element(index_of(counters[1:])))
+
+    def _static(self, shape: Shape) -> tuple[int, ...]:
+        if symbols_of(*shape):
+            raise NoFlatStep(f"{tracer().site} reads along the sequence outside attention")
+        return tuple(size for size in shape if isinstance(size, int))
+
+    def _loader(self, operands: "_Operands", part: Expr | None) -> Expr:
+        """What stands for a load of `model`, or for None the token's position."""
+        if part is None:
+            position = operands.load(self._tokens, (operands.token, _POSITION))
+            return index(ir.in_range(position, self._context))
+        value = self.model.loaded[part.attr]
+        if self._is_shared(value):
+            return operands.load(self._shared.get(value, value), part.dims)
+        self._static(self.model.shape(value))
+        return operands.load(self._mapped[value], (operands.token, *part.dims))
+
+    def _gemm(self, node: Node, op: Product) -> Value:
+        rows, weights = node.inputs
+        shared = self._shared.get(weights, weights) if self._is_shared(weights) else None
+        return ir.matmul(
+            self.tensor(rows), self.tensor(weights) if shared is None else shared, op.arithmetic
+        )
+
+    def _scatter(self, node: Node, op: primitives.Scatter) -> Value:
+        base, rows, updates = map(self.tensor, node.inputs)
+        count, height, width = base.shape
+
+        def row(i: Shape) -> Expr:
+            place = ir.when(rows[i] < 0, -1, rows[i] + i[0] * height)
+            return ir.when(rows[i] < height, place, count * height)
+
+        places = ir.reshape(ir.tabulate(rows.shape, row), [rows.size])
+        flat = ir.reshape(base, [count * height, width])
+        operands = [flat, places, ir.reshape(updates, [rows.size, width])]
+        return ir.reshape(tracer().emit(op, operands, [flat.type])[0], base.shape)
+
+    def _attention(self, node: Node) -> Value:
+        """A row of its kernel is a token and a member of a group of heads."""
+        model, found = self.model, token_attention(node, self.model, self._growing)
+        head, group, (sequences, width) = found.head, found.member.extent, self._sequences.shape
+        sequence, m = var("sequence", sequences), var("row", self.count * group)
+        n = var("n", ir.larger(width - TABLE_START, 0) * PAGE)
+
+        def of_sequence(column: Dim) -> Expr:
+            return operands.load(self._sequences, (sequence, column)).cast(I64)
+
+        def of_key(operands: _Operands, part: Expr | None) -> Expr:
+            assert part is not None
+            pool = self.pools.get(value := model.loaded[part.attr])
+            if pool is not None and part.dims[pool.axis] == n:
+                page = ir.in_range(of_sequence(TABLE_START + n // PAGE), PAGE_COUNT)
+                return pool.element(part.dims, page, operands.load)
+            if not self._is_shared(value):
+                raise NoFlatStep(f"{node.site} attends to something other than a cache")
+            return self._loader(operands, part)
+
+        rows: dict[Sym, Dim] = {KEY: n, n: n, found.member: m % group}
+        operands = _Operands(self._loader, m // group, rows)
+        keys = _Operands(of_key, 0, rows, operands.slots)
+        position = self._loader(operands, None)
+        body = kernels.Attention(
+            (head, sequence),
+            m,
+            n,
+            found.d,
+            found.e,
+            operands.expr(found.query),
+            keys.expr(found.key),
+            keys.expr(found.value),
+            ir.where(index(n) <= position, operands.expr(_within_past(found.score, n)), -math.inf),
+            nan_to_zero=False,
+            stores=(),
+            sink=None if found.sink is None else operands.expr(found.sink),
+            ragged=kernels.Ragged(
+                of_sequence(0) * group, of_sequence(1) * group, self._longest.shape[1] * group
+            ),
+        )
+        op = primitives.PagedAttention(body, (m // group, head, m % group, found.e))
+        tensor = TensorType(node.output.dtype, (self.count, head.extent, group, found.e.extent))
+        (output,) = tracer().emit(op, list(operands.slots), [tensor])
+        return ir.reshape(output, (self.count, *model.shape(node.output)))
+
+
+class _Operands(Rewriter):
+    """Turns one token's expressions into those of a new node, and gathers that node's inputs."""
+
+    def __init__(
+        self,
+        loader: Callable[["_Operands", Expr | None], Expr],
+        token: Dim,
+        values: Mapping[Sym, Dim] | None = None,
+        slots: dict[Value, int] | None = None,
+    ) -> None:
+        super().__init__(values, lambda part: loader(self, part) if part.op == "load" else part)
+        self._loader, self.token, self.slots = loader, token, {} if slots is None else slots
+
+    def atom(self, x: Sym) -> Dim:
+        return self._loader(self, None).dims[0] if x == PAST else super().atom(x)
+
+    def load(self, value: Value, at: Shape) -> Expr:
+        return load(self.slots.setdefault(value, len(self.slots)), value.dtype, *at)
+
+    def map(self, counters: kernels.Counters, body: Expr) -> Value:
+        op = Map(counters, self.expr(body))
+        tensor = TensorType(body.dtype, tuple(counter.extent for counter in counters))
+        return tracer().emit(op, list(self.slots), [tensor])[0]
+
+
+def _parameter(port: Port) -> Value:
+    assert port.dtype is not None and port.shape is not None
+    shape = tuple(n if isinstance(n, int) else symbol(str(n)) for n in port.shape)
+    return Value(TensorType(port.dtype, shape), port.name)
+
+
+def _axis_of_append(node: Node) -> int | None:
+    """Also for a join of two tensors inside a branch, which tracing does not mark."""
+    if isinstance(node.op, primitives.Append):
+        return node.op.axis
+    if not isinstance(node.op, Map) or node.op.body.op != "when" or len(node.inputs) != 2:
+        return None
+    (condition, first, second), counters = node.op.body.args, node.op.counters
+    is_join = (first.op, second.op, first.dims) == ("load", "load", index_of(counters))
+    return counters.index(*condition.vars) if is_join and len(condition.vars) == 1 else None
+
+
+def _within_past(score: Expr, key: Sym) -> Expr:
+    """A kernel may score a key that it then hides. An index by distance must stay in range."""
+
+    def change(part: Expr) -> Expr:
+        is_relative = part.op == "load" and PAST in symbols_in(Rewriter({KEY: 0}).expr(part))
+        return Rewriter({KEY: smaller(key, PAST)}).expr(part) if is_relative else part
+
+    return Rewriter(change=change).expr(score)
+
+
+def _only_for_rows(body: Block, count: Dim, rows: Value) -> Block:
+    """Whatever follows the last attention is done only for the tokens whose logits are wanted."""
+    assert isinstance(count, Sym)
+    needed, late = set(body.results[1:]), set[Node]()
+    for node in reversed(body.nodes):
+        if isinstance(node.op, primitives.PagedAttention) or not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+        else:
+            late.add(node)
+    fewer, renamed = Rewriter({count: rows.shape[0]}), dict[Value, Value]()
+
+    def gathered(value: Value) -> Value:
+        def at(i: Shape) -> Expr:
+            return value[(ir.in_range(rows[i[0]], count), *i[1:])]
+
+        if value not in renamed and count in symbols_of(*value.tensor.shape):
+            renamed[value] = ir.tabulate((rows.shape[0], *value.shape[1:]), at)
+        return renamed.get(value, value)
+
+    with Tracer().scope() as scope:
+        for node in body.nodes:
+            if node in late:
+                with tracer().at(node.site):
+                    inputs = tuple(map(gathered, node.inputs))
+                renamed[node.output] = output = Value(rewrite(node.output.type, fewer))
+                node = Node(rewrite(node.op, fewer), inputs, (output,), node.site)
+            scope.nodes.append(node)
+        logits = gathered(body.results[0])
+    return Block(body.params, tuple(scope.nodes), (logits, *body.results[1:]))
