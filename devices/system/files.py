@@ -15,6 +15,8 @@ _TRACKING_MAPPED_WRITES = {0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x794C763
 #: Linux moves under 2 GiB in a call.
 _MOST_BYTES = 1 << 30
 _COPY_BYTES = 8 << 20
+#: A file that changed more recently than this could change again within one tick of its clock.
+SETTLED_NS = 3 * 10**9
 
 
 def open_descriptor(path: str | os.PathLike[str], flags: int, mode: int = 0o600) -> int:

@@ -15,7 +15,13 @@ import numpy as np
 
 from devices.cache import DiskCache
 from devices.kernel.dtypes import Array
-from devices.system.files import copy_contents, open_to_read, read_at, timestamps_every_write
+from devices.system.files import (
+    SETTLED_NS,
+    copy_contents,
+    open_to_read,
+    read_at,
+    timestamps_every_write,
+)
 from devices.system.mappings import map_file
 from engine.errors import MissingFileError, ModelError
 
@@ -26,8 +32,6 @@ _SMALL_BYTES = 1 << 20
 _CHUNK_BYTES = 1 << 18
 #: A whole file is hashed while other Python runs, and each chunk waits for the GIL twice.
 _WHOLE_FILE_CHUNK_BYTES = 8 << 20
-#: A file that changed more recently than this could change again within one tick of its clock.
-_SETTLED_NS = 3 * 10**9
 
 
 class MappedFile:
@@ -154,7 +158,7 @@ class MappedFile:
             self._is_stamp_proof = True
             return known.decode()
         age = time.time_ns() - max(self._status.st_mtime_ns, self._status.st_ctime_ns)
-        self._is_stamp_proof = age > _SETTLED_NS and timestamps_every_write(self._descriptor)
+        self._is_stamp_proof = age > SETTLED_NS and timestamps_every_write(self._descriptor)
         digest = self.hash(0, self.size)
         if self._is_stamp_proof and not self.is_touched():
             cache.put(key, digest.encode())

@@ -52,7 +52,7 @@ class _Compiled:
         axes = {
             n: [axis for axis, size in enumerate(x.shape) if type(size) is not int]
             for n, x in traced.items()
-            if torch.is_tensor(x)
+            if torch.is_tensor(x) and not x.is_nested
         }
         sizes = {str(traced[n].shape[axis]): (n, axis) for n in axes for axis in axes[n]}
         #: The arguments that are a size of a tensor among the others.

@@ -4,7 +4,8 @@ A trace stands for the module's next call. It can stand for all later ones only 
 nothing that they depend on.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -68,7 +69,7 @@ def _trace(
     installed: dict[CodeType, dict[str, Any]] = {}
     trace = Trace(inputs, ports, on_read=lambda x: snapshot.add_array(partial(host_array, x)))
     try:
-        with snapshot.following_calls(installed):
+        with _zeroing_padding(module), snapshot.following_calls(installed):
             result = trace.run(lambda fakes, _: call(fakes))
         capture, changes = trace.finish(result), snapshot.changes()
         if snapshot.has_drawn():
@@ -83,6 +84,27 @@ def _trace(
     for code, namespace in installed.items():
         snapshot.add_code(code, namespace)
     return capture, snapshot
+
+
+@contextmanager
+def _zeroing_padding(module: Any) -> Iterator[None]:
+    """In eager mode, `nn.TransformerEncoder` drops the padding that follows each sequence, and
+    gives zeros there. It does not when it is traced."""
+
+    def zeroed(layer: Any, args: Any, kwargs: Any, y: Any) -> Any:
+        mask = kwargs.get("src_key_padding_mask")
+        if mask is None or kwargs.get("src_mask") is not None or layer.training or y.dim() != 3:
+            return y
+        is_padding = mask != 0
+        is_trailing = (is_padding[:, 1:] >= is_padding[:, :-1]).all()
+        return y.masked_fill((is_padding & is_trailing)[..., None], 0)
+
+    is_fused = torch.backends.mha.get_fastpath_enabled() and not torch.is_autocast_enabled()
+    with ExitStack() as stack:
+        for each in module.modules() if is_fused else ():
+            if isinstance(each, torch.nn.TransformerEncoder) and each.use_nested_tensor:
+                stack.enter_context(each.layers[-1].register_forward_hook(zeroed, with_kwargs=True))
+        yield
 
 
 def weight_names(module: Any, capture: Capture) -> list[str]:
@@ -108,7 +130,8 @@ def _require_steady(
         if id(change.holder) in tables and forms.reads(change.new, stale):
             raise _changes_itself(module, change.name)
     try:
-        again = trace.run(lambda fakes, _: call(fakes))
+        with _zeroing_padding(module):
+            again = trace.run(lambda fakes, _: call(fakes))
         for change in between.changes():
             if forms.of(change.old) != forms.of(change.new):
                 raise _changes_itself(module, change.name)

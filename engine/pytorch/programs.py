@@ -114,7 +114,7 @@ class Part:
         for tensor, array in zip(self.subgraph.outputs.values(), arrays):
             value = as_tensor(array)
             if tensor.dtype is not None and tensor.dtype.kind == "c":
-                value = torch.view_as_complex(value.contiguous())
+                value = torch.complex(*value.unbind(-1))
             is_there = tensor.device == "cpu" and value.is_cpu
             values[tensor] = value if is_there else value.to(tensor.device)
 

@@ -1,11 +1,12 @@
 """All the Python state that a module's run can depend on, and whether it is still the same.
 
 That is whatever can be reached from the module, and the globals, closures and defaults of the code
-that ran. Containers are compared item by item, by identity, which takes microseconds.
+that ran. Its items are compared by identity.
 """
 
 import argparse
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -18,12 +19,13 @@ from collections import UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, repeat
-from operator import is_, methodcaller
+from operator import is_
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch._C._dynamo.guards import dict_version
 
 from devices.kernel.dtypes import Array
 from engine.pytorch.weights import Copy
@@ -62,7 +64,6 @@ _WRAPPED = {
     type(os.environ): ("_data",),
 }
 _HIDDEN = {os: os.environ, random: random.random, np: None, np.random: np.random.rand}
-_values = methodcaller("values")
 
 
 class Change(NamedTuple):
@@ -145,11 +146,14 @@ class Snapshot:
                 previous.enable()
 
     def is_current(self) -> bool:
-        if self._is_same is None:
-            self._is_same = self._quick_comparison()
-        if self._is_same() and all(copy.matches(array()) for array, copy in self._arrays):
+        is_same = self._is_same
+        if is_same and is_same() and all(copy.matches(array()) for array, copy in self._arrays):
             return True
-        return not self.changes()
+        is_same = self._quick_comparison()
+        if self.changes():
+            return False
+        self._is_same = is_same
+        return True
 
     def has_drawn(self) -> bool:
         """Whether a random generator or a counter has moved on."""
@@ -194,26 +198,28 @@ class Snapshot:
                 cache.cache_clear()
 
     def _quick_comparison(self) -> Callable[[], bool]:
-        """It has no Python loop."""
-        pairs = [*self._mappings, *self._collections]
-        empty, filled = ([x for x, old in pairs if bool(old) == has] for has in (False, True))
-        mappings, lengths = [x for x, old in self._mappings if old], [len(o) for _, o in pairs if o]
-        keys = [*zip(*self._keys.values())] or [(), (), ()]
-        attributes = [*zip(*self._attributes)] or [(), (), ()]
-        olds = [old for _, old in pairs] + [old.values() for _, old in self._mappings]
-        items = [*chain(*olds, keys[2], attributes[2])]
+        """Tells, with no Python loop, whether all is as it is now. A dict has a version."""
+        holders = [holder for holder, _ in (*self._mappings, *self._collections)]
+        empty = [holder for holder in holders if not len(holder)]
+        filled = [holder for holder, _ in self._mappings if len(holder)]
+        # A class shows only a proxy of its dict, and an OrderedDict keeps its order apart.
+        dicts = [x if isinstance(x, dict) else gc.get_referents(x)[0] for x in filled]
+        iterated = [x for x in holders if len(x) and type(x) not in (dict, types.MappingProxyType)]
+        keys = [*zip(*self._keys.values())] or [(), ()]
+        attributes = [*zip(*self._attributes)] or [(), ()]
 
-        def is_same() -> bool:
-            now = chain(
-                chain.from_iterable(filled),
-                chain.from_iterable(map(_values, mappings)),
+        def numbers() -> list[int]:
+            return [any(map(len, empty)), *map(dict_version, dicts), *map(len, iterated)]
+
+        def items() -> Iterator[Any]:
+            return chain(
+                chain.from_iterable(iterated),
                 map(dict.get, keys[0], keys[1], repeat(MISSING)),
                 map(getattr, attributes[0], attributes[1], repeat(MISSING)),
             )
-            is_as_long = not any(empty) and [*map(len, filled)] == lengths
-            return is_as_long and all(map(is_, now, items))
 
-        return is_same
+        first, firsts = numbers(), list(items())
+        return lambda: numbers() == first and all(map(is_, items(), firsts))
 
     def _watch(self, item: Any) -> list[Any]:
         """Watches one object, and gives what it holds."""

@@ -114,14 +114,15 @@ class Layout(NamedTuple):
         return strides
 
 
+def span_of(tensor: Any) -> tuple[int, int]:
+    """The address of its first element, and the bytes from there to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return address_of(tensor), (last + 1) * tensor.element_size() * (tensor.numel() > 0)
+
+
 def overlap(a: Any, b: Any) -> bool:
-    """Whether the spans of memory from their first elements to their last meet."""
-
-    def end(x: Any) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-        return int(address_of(x) + (last + 1) * x.element_size() * (x.numel() > 0))
-
-    return address_of(a) < end(b) and address_of(b) < end(a)
+    (first, length), (other, other_length) = span_of(a), span_of(b)
+    return first < other + other_length and other < first + length
 
 
 def refuse_gradients(values: Any) -> None:

@@ -2,10 +2,10 @@
 
 A tensor's version misses writes through `.data`. So its storage is marked copy-on-write instead:
 PyTorch takes that mark off before it lets anything write. Memory that others can write to directly
-has no such mark to trust, and is read in each call or compared whole.
+has no such mark to trust. If it maps a checkpoint, the system can tell whether it was written to;
+any other is read in each call or compared whole.
 """
 
-import hashlib
 from collections import Counter
 from collections.abc import Collection, Sequence
 from operator import attrgetter
@@ -16,9 +16,11 @@ import numpy as np
 import torch
 
 from devices.kernel.dtypes import Array
+from devices.system.clean_pages import CleanPages
 from engine.config import Config
 from engine.files.arrays import bytes_of
-from engine.pytorch.tensors import as_array, host_array
+from engine.pytorch.tensors import as_array, host_array, span_of
+from engine.storage.container import checksum
 
 #: A weight that has changed so often is read in each call: if that is cheap, and in any case.
 _FEW_CHANGES, _MOST_CHANGES = 2, 8
@@ -50,7 +52,7 @@ class _Marks:
             except RuntimeError:  # Another library allocated it.
                 return None
             whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-            cls.digests[storage] = hashlib.sha256(host_array(whole).data).hexdigest()
+            cls.digests[storage] = checksum(host_array(whole))
             cls.count += 1
         return cls.digests[storage] if _is_marked(tensor) else None
 
@@ -81,6 +83,7 @@ class Weights:
         #: The others' digests.
         self.digests: dict[int, str] = {}
         self._copies: dict[int, Copy] = {}
+        self._pages, mapped = CleanPages(), {}
         self._sharers = Counter(map(torch._C._storage_id, {id(x): x for x in tensors}.values()))
         for n, tensor in enumerate(tensors):
             if n in written:
@@ -90,12 +93,14 @@ class Weights:
                 self.live.add(n)
             elif (digest := self._digest(tensor)) is not None:
                 self.digests[n] = digest
+            elif tensor.is_cpu and tensor.numel() and self._pages.add(*span_of(tensor)):
+                mapped[n] = checksum(host_array(tensor))
             elif is_cheap:
                 self.live.add(n)
             else:
                 self._copies[n] = Copy(host_array(tensor))
         self._marked = list(self.digests)
-        self.digests |= {n: hashlib.sha256(c.bytes).hexdigest() for n, c in self._copies.items()}
+        self.digests |= mapped | {n: checksum(copy.array) for n, copy in self._copies.items()}
         self._count, self._metadata = _Marks.count, _metadata([tensors[n] for n in self.digests])
 
     def have_changed(self, tensors: Sequence[Any]) -> bool:
@@ -107,7 +112,7 @@ class Weights:
             changed += [n for n in self._marked if self._digest(tensors[n]) != self.digests[n]]
             self._count = _Marks.count
         self._changes.update(changed)
-        if changed:
+        if changed or not self._pages.are_unchanged():
             self._metadata = []  # The marks are back, so nothing else would tell next time.
         return _metadata([tensors[n] for n in self.digests]) != self._metadata
 

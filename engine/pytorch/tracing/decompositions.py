@@ -100,6 +100,13 @@ def _rrelu(
     return NotImplemented if train else F.leaky_relu(x, (low + high) / 2)
 
 
+@_register(REWRITES, aten.one_hot.default)
+def _one_hot(x: Any, classes: int = -1) -> Any:
+    classes = x.max().item() + 1 if classes == -1 else classes
+    torch._assert_async(((x >= 0) & (x < classes)).all(), "a class is out of range")
+    return (x.unsqueeze(-1) == torch.arange(classes, device=x.device)).long()
+
+
 @_register(REWRITES, aten.bernoulli_.float, aten.bernoulli_.Tensor)
 def _bernoulli(x: Any, p: Any = 0.5, generator: Any = None) -> Any:
     chances = torch.empty_like(x, dtype=torch.float64).fill_(p) if isinstance(p, float) else p

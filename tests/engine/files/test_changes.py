@@ -39,7 +39,7 @@ def settings(tmp_path, monkeypatch):
     """Files count as old at once, as a real model's do."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ENGINE_DEVICE", "cpu")
-    monkeypatch.setattr(mapped, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr(mapped, "SETTLED_NS", -(10**9))
 
 
 def write(name, weight):

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 from collections import namedtuple
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -245,6 +246,20 @@ def test_weights_can_be_late_bound_by_their_names(tmp_path):
     layer.weight.mul_(2)
     model = engine.load(path, constants={"weight": layer.weight.detach().numpy()}, device="cpu")
     np.testing.assert_allclose(model(input=x.numpy())["output"], layer(x), atol=1e-5)
+
+
+def test_what_an_earlier_release_stored_still_opens():
+    """Both hold a `Linear(2, 1)` with the weights 2 and 3, and a bias of 1."""
+    x = torch.tensor([[1.0, 10.0], [0.0, 0.0]])
+    model, executable = pickle.loads(Path(__file__).with_name("module_v2.pickle").read_bytes())
+    assert model(x).tolist() == [[33], [1]]
+    for stored in executable, Path(__file__).with_name("module_v2.engine"):
+        assert engine.load(stored, device="cpu")(input=x.numpy())["output"].tolist() == [[33], [1]]
+
+
+def test_what_this_format_stored_still_opens():
+    model = engine.load(Path(__file__).with_name("module_v3.engine"), device="cpu")
+    assert model(input=np.float32([[1, 10], [0, 0]]))["output"].tolist() == [[33], [1]]
 
 
 def test_the_profiler_takes_a_loaded_module():

@@ -270,6 +270,20 @@ def test_the_stock_transformer_reaches_the_attention_kernel(way):
         assert kinds.count("attention") == 1
 
 
+@both_ways
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_the_stock_transformer_with_padding(way, left):
+    layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
+    encoder, x = nn.TransformerEncoder(layer, 1, nn.LayerNorm(16)).eval(), torch.randn(2, 4, 16)
+    encoder.norm.bias.normal_()
+    padding = torch.tensor([[0, 0, 0, 0], [0, 0, 1, 1]]).bool()
+    check(model := way(encoder, x, None, padding), encoder, x, None, padding)
+    if way is loaded:
+        check(model, encoder, x, None, padding.flip(1))
+    left()  # Dynamo gives PyTorch's nested tensors no graph, or one that is left whole.
+    check(way(layer.eval(), x, None, padding), layer, x, None, padding)
+
+
 @pytest.mark.parametrize(
     "make",
     [

@@ -1,10 +1,14 @@
 """No write to a weight goes unseen, however it is held and however it is made."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from devices.system import clean_pages
+from devices.system.files import timestamps_every_write
 from engine.pytorch import programs, weights
 from tests.engine.pytorch.ways import Module, check, compiled, loaded
 
@@ -63,6 +67,32 @@ def test_weights_that_are_read_in_each_call_serve_few_rows_and_many(rows):
     check(loaded(layer, torch.randn(2, 48)), layer, torch.randn(rows, 48))
 
 
+@pytest.mark.parametrize("write", ["data", "numpy", "file", "mapping of the file"])
+def test_a_mapped_checkpoint_is_compiled_in_until_it_is_written_to(write, tmp_path, monkeypatch):
+    monkeypatch.setattr(clean_pages, "SETTLED_NS", 0)
+    layer, x, path = nn.Linear(480, 40), torch.randn(2, 480), tmp_path / "weights.pt"
+    mapped(layer, tmp_path)
+    with path.open("rb") as file:
+        if not timestamps_every_write(file.fileno()):
+            pytest.skip("this file system does not show every write")
+    view, other = layer.weight.detach().numpy(), np.memmap(path)
+    place = path.read_bytes().index(view[23].tobytes())
+    other[place] += 0  # Its page is now dirty, so that a write to it would not fault.
+    time.sleep(0.02)
+    check(model := loaded(layer, x), layer, x)
+    assert not model._latest.program._compiled[0].live
+    before = layer(x)
+    if write == "file":
+        with path.open("r+b") as file:
+            file.seek(place)
+            file.write(np.float32(5).tobytes())
+    else:
+        own = other[place : place + 4].view(np.float32)
+        {"data": layer.weight.data[23], "numpy": view[23]}.get(write, own)[0] = 5
+    assert not torch.equal(layer(x), before)
+    check(model, layer, x)
+
+
 def test_a_view_that_numpy_gets_after_the_load_is_seen():
     layer, x = nn.Linear(48, 40), torch.randn(2, 48)
     model = loaded(layer, x)
@@ -96,7 +126,7 @@ def test_unchanged_weights_are_neither_hashed_nor_compiled_again(monkeypatch):
     monkeypatch.delattr(programs, "AtenSource")
     layer.weight.data_ptr()  # This might have been a write, so the weight is hashed once.
     check(model, layer, x)
-    monkeypatch.delattr(weights, "hashlib")
+    monkeypatch.delattr(weights, "checksum")
     check(model, layer, x)
 
 

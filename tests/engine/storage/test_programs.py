@@ -150,7 +150,7 @@ def test_weights_are_held_once(load, cache, tmp_path):
 
 
 def test_the_key_covers_contents_options_and_release(load, tmp_path, monkeypatch, parses):
-    monkeypatch.setattr(files, "_SETTLED_NS", -(10**9))  # so that digests are remembered at once
+    monkeypatch.setattr(files, "SETTLED_NS", -(10**9))  # so that digests are remembered at once
     path = tmp_path / "model.onnx"
     for seed in 0, 1:
         path.write_bytes(dense(WIDE, seed).SerializeToString())

@@ -120,6 +120,12 @@ _complex("add")(partial(_sum, 1))
 _complex("sub")(partial(_sum, -1))
 
 
+@_complex("constant_pad_nd")
+def pad(out: TensorType, x: Pair, pads: Sequence[Dim], value: Any) -> Pair:
+    fills = complex(value).real, complex(value).imag
+    return Pair(*(views.constant_pad(out, part, pads, fill) for part, fill in zip(x, fills)))
+
+
 @_complex("cat")
 def cat(out: TensorType, tensors: Sequence[Any], dim: int) -> Pair:
     return Pair(*(views.cat(out, each, dim) for each in zip(*(_parts(x, out) for x in tensors))))

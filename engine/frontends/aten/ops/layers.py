@@ -201,9 +201,9 @@ def attention(
         return ir.reshape(nn.attention(q, k, v, mods, scale=scale).output, out.shape)
     bias = with_four_axes(mask)
     bias = ir.where(bias, ir.constant(0, q.dtype), -math.inf) if mask.dtype == BOOL else bias
-    y = nn.attention(q, k, v, [*mods, lambda x: x + bias.cast(x.dtype)], scale=scale).output
     # A query that may see no key gives zeros. Any other NaN stays.
     is_blind = ir.equal(ir.reduce("max", ir.widened(bias), [-1], keepdims=True), -math.inf)
+    y = nn.attention(q, k, v, [*mods, lambda x: x + bias.cast(x.dtype)], scale=scale).output
     return ir.reshape(ir.where(is_blind, 0, y), out.shape)
 
 
