@@ -112,6 +112,8 @@ class Part:
 
     def keep(self, values: Values, arrays: Sequence[Any]) -> None:
         for tensor, array in zip(self.subgraph.outputs.values(), arrays):
+            if tensor in values:  # It gave back an input, and the caller's own tensor stands.
+                continue
             value = as_tensor(array)
             if tensor.dtype is not None and tensor.dtype.kind == "c":
                 value = torch.complex(*value.unbind(-1))

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental import _config
+from torch.fx.experimental import _config, symbolic_shapes
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves
@@ -116,8 +116,9 @@ class Trace:
             stack.enter_context(patch.multiple(torch.compiler, **flags))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
-            # It would log each failure, even of an attempt that a later one makes good.
-            stack.enter_context(patch.object(fake_tensor.log, "disabled", True))
+            # They would log each failure, even of an attempt that a later one makes good.
+            for log in (fake_tensor.log, symbolic_shapes.log):
+                stack.enter_context(patch.object(log, "disabled", True))
             torch.clear_autocast_cache()
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(self.recorder.fake_mode)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.numbers import int_oo
 
 from devices.kernel import symbolic
 from devices.kernel.symbolic import Dim, Sym, either, larger, same, smaller
@@ -45,7 +46,7 @@ class Sizes:
         size = self.env.create_symintnode(theirs, hint=hint, source=source)
         if is_size:
             self._guards.append(ours >= 1)
-            self.env.constrain_symbol_range(theirs, 1, (1 << 62) - 1)
+            self.env.constrain_symbol_range(theirs, 1, int_oo)
         return size
 
     def dim(self, size: Any) -> Dim:

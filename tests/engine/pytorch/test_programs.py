@@ -76,6 +76,13 @@ def test_views_and_strides_outlive_a_graph_break():
     torch.testing.assert_close(ours, theirs)
 
 
+@both_ways
+def test_an_input_that_is_returned_is_the_callers_own(way):
+    forward = lambda x: (x.contiguous(), x[0], x + 1)  # noqa: E731
+    whole, row, _ = way(forward, x := torch.ones(2, 3))(x)
+    assert whole is x and row.data_ptr() == x.data_ptr()
+
+
 def test_inputs_that_share_memory(left):
     def forward(a, b):
         a.add_(1)
@@ -272,15 +279,16 @@ def test_the_stock_transformer_reaches_the_attention_kernel(way):
 
 @both_ways
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-def test_the_stock_transformer_with_padding(way, left):
+def test_the_stock_transformer_with_padding(way):
     layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
     encoder, x = nn.TransformerEncoder(layer, 1, nn.LayerNorm(16)).eval(), torch.randn(2, 4, 16)
     encoder.norm.bias.normal_()
     padding = torch.tensor([[0, 0, 0, 0], [0, 0, 1, 1]]).bool()
-    check(model := way(encoder, x, None, padding), encoder, x, None, padding)
+    model = way(encoder, x, None, padding)
     if way is loaded:
-        check(model, encoder, x, None, padding.flip(1))
-    left()  # Dynamo gives PyTorch's nested tensors no graph, or one that is left whole.
+        check(model, encoder, x, None, padding)
+    # With every back end, Dynamo keeps the padding that eager mode would set to zero.
+    check(model, encoder, x, None, padding.flip(1))
     check(way(layer.eval(), x, None, padding), layer, x, None, padding)
 
 
