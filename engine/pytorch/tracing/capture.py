@@ -112,7 +112,7 @@ class Trace:
             # Otherwise an example's batch of 1 would be taken for a fixed size.
             stack.enter_context(_config.patch(backed_size_oblivious=True))
             # Libraries then leave out their shortcuts that look at a tensor's values.
-            flags = {"_is_compiling_flag": True, "_is_exporting_flag": True}
+            flags: dict[str, Any] = {"_is_compiling_flag": True, "_is_exporting_flag": True}
             stack.enter_context(patch.multiple(torch.compiler, **flags))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
