@@ -38,6 +38,10 @@ class Window:
         axes = zip(place, tap, self.strides, self.dilations, self.before)
         return tuple(p * stride + t * dilation - low for p, t, stride, dilation, low in axes)
 
+    def convolve(self, x: Value, w: Value, groups: int) -> Value:
+        steps = {"strides": self.strides, "dilations": self.dilations}
+        return ir.conv(x, w, **steps, before=self.before, after=self.after, groups=groups)
+
 
 class Pool:
     """The windows over one input."""

@@ -1,6 +1,7 @@
 """Operators that read or write at the positions that a tensor gives."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from devices.kernel.dtypes import BOOL, F64, I64, U8, is_float
@@ -164,7 +165,17 @@ def _slices_at(x: Value, dim: int, index: Value, source: Value) -> tuple[_Scatte
     return write, source
 
 
-def _reduced(x: Value, write: _Scatter, updates: Value, reduce: str, include_self: bool) -> Value:
+def _reduced(
+    locate: Callable[[Value, int, Value, Value], tuple[_Scatter, Value]],
+    out: TensorType,
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Value,
+    reduce: str = "sum",
+    include_self: bool = True,
+) -> Value:
+    write, updates = locate(x, dim, index, source)
     kind = _REDUCTIONS[reduce]
     # Where its own value does not count, one of the updates stands in for it, or else 0 or 1.
     neutral = ir.full(updates.shape, int(kind == "mul"), x.dtype)
@@ -178,38 +189,16 @@ def _reduced(x: Value, write: _Scatter, updates: Value, reduce: str, include_sel
     return total / counts if is_float(x.dtype) else ir.elementwise(floor_divide, total, counts)
 
 
+aten("scatter_reduce scatter_add")(partial(_reduced, _elements_at))
+aten("index_reduce")(partial(_reduced, _slices_at))
+
+
 @aten("scatter")
 def scatter(
     out: TensorType, x: Value, dim: int, index: Value, source: Any, reduce: str = ""
 ) -> Value:
     write, updates = _elements_at(x, dim, index, source)
     return write(x, updates, _REDUCTIONS[reduce] if reduce else "none")
-
-
-@aten("scatter_reduce scatter_add")
-def scatter_reduce(
-    out: TensorType,
-    x: Value,
-    dim: int,
-    index: Value,
-    source: Value,
-    reduce: str = "sum",
-    include_self: bool = True,
-) -> Value:
-    return _reduced(x, *_elements_at(x, dim, index, source), reduce, include_self)
-
-
-@aten("index_reduce")
-def index_reduce(
-    out: TensorType,
-    x: Value,
-    dim: int,
-    index: Value,
-    source: Value,
-    reduce: str,
-    include_self: bool,
-) -> Value:
-    return _reduced(x, *_slices_at(x, dim, index, source), reduce, include_self)
 
 
 @aten("put")

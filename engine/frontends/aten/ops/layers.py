@@ -77,10 +77,17 @@ def linear(out: TensorType, x: Value, weight: Value, bias: Value | None) -> Valu
     return nn.affine(ir.reshape(y, out.shape), None, bias)
 
 
-def per_axis(values: Sequence[Any] | int, rank: int) -> tuple[Any, ...]:
+def window_of(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Window:
     """One value may stand for all the spatial axes."""
-    given = (values,) if isinstance(values, int) else tuple(values)
-    return given * rank if len(given) == 1 else given
+
+    def per_axis(values: Sequence[Any] | int) -> tuple[Any, ...]:
+        given = (values,) if isinstance(values, int) else tuple(values)
+        return given * rank if len(given) == 1 else given
+
+    taps, strides, dilations = (
+        tuple(map(ir.static_size, per_axis(each))) for each in (kernel, stride or kernel, dilation)
+    )
+    return Window(taps, strides, dilations, per_axis(padding), per_axis(padding))
 
 
 @aten("convolution")
@@ -96,19 +103,12 @@ def convolution(
     output_padding: Sequence[Dim],
     groups: Dim,
 ) -> Value:
-    rank, groups = x.rank - 2, ir.static_size(groups)
-    taps, strides, dilations = (
-        tuple(map(ir.static_size, per_axis(each, rank)))
-        for each in (weight.shape[2:], stride, dilation)
-    )
-    x, weight, pads = ir.widened(x), ir.widened(weight), per_axis(padding, rank)
+    x, weight, groups = ir.widened(x), ir.widened(weight), ir.static_size(groups)
+    window = window_of(x.rank - 2, weight.shape[2:], stride, padding, dilation)
     if transposed:
-        window = Window(taps, strides, dilations, pads, pads)
-        y = by_phases(x, weight, window, groups, pads, out.shape[2:])
+        y = by_phases(x, weight, window, groups, window.before, out.shape[2:])
     else:
-        y = ir.conv(
-            x, weight, strides=strides, dilations=dilations, before=pads, after=pads, groups=groups
-        )
+        y = window.convolve(x, weight, groups)
     return nn.affine(y, None, _per_channel(bias, y))
 
 

@@ -8,24 +8,13 @@ from devices.kernel.dtypes import I64, limits
 from devices.kernel.expr import neutral
 from devices.kernel.symbolic import flatten
 from engine import ir
-from engine.frontends.aten.ops.layers import per_axis
+from engine.frontends.aten.ops.layers import window_of
 from engine.frontends.aten.registry import aten
-from engine.frontends.common.windows import Pool, Window
+from engine.frontends.common.windows import Pool
 from engine.ir import Dim, Expr, Shape, TensorType, Value
 
 #: Combines `item(position)` over the positions that the output at an index covers.
 _Fold = Callable[[str, Shape, Callable[[Shape], Expr]], Expr]
-
-
-def _sliding(
-    x: Value, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> Pool:
-    taps, strides, dilations = (
-        tuple(map(ir.static_size, per_axis(each, rank)))
-        for each in (kernel, stride or kernel, dilation)
-    )
-    pads = per_axis(padding, rank)
-    return Pool(x, Window(taps, strides, dilations, pads, pads), ceil_mode)
 
 
 def _greatest(x: Value, rank: int, shape: Shape, fold: _Fold) -> list[Value]:
@@ -45,8 +34,9 @@ def _greatest(x: Value, rank: int, shape: Shape, fold: _Fold) -> list[Value]:
     return [greatest, ir.tabulate(shape, position)]
 
 
-def max_pool(rank: int, out: TensorType, x: Value, *geometry: Any) -> list[Value]:
-    return _greatest(x, rank, out.shape, _sliding(x, rank, *geometry).fold)
+def max_pool(rank: int, out: TensorType, x: Value, *arguments: Any) -> list[Value]:
+    *geometry, ceil_mode = arguments
+    return _greatest(x, rank, out.shape, Pool(x, window_of(rank, *geometry), ceil_mode).fold)
 
 
 def average_pool(
@@ -60,7 +50,7 @@ def average_pool(
     count_include_pad: bool,
     divisor: int | None,
 ) -> Value:
-    pool, x = _sliding(x, rank, kernel, stride, padding, 1, ceil_mode), ir.widened(x)
+    pool, x = Pool(x, window_of(rank, kernel, stride, padding, 1), ceil_mode), ir.widened(x)
     return ir.tabulate(
         out.shape,
         lambda i: (

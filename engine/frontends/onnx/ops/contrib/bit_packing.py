@@ -46,7 +46,7 @@ def _gguf_parts(x: Array, name: str, rows: int) -> tuple[Array, ...]:
     return tuple(BLOCK_TYPES[name].parts(x.reshape(rows, -1)))
 
 
-def _grouping(bits: int, radix: int, group_size: int) -> tuple[int, int, int]:
+def _grouping(bits: int = 0, radix: int = 0, group_size: int = 0) -> tuple[int, int, int]:
     """The radix, the digits in a group, and the bits that a group takes."""
     if bits and not radix and not group_size:
         radix, group_size = 1 << min(max(bits, 0), 9), 1
@@ -76,16 +76,8 @@ def _recut(x: Value, axis: int, width: int, new_width: int, count: Dim) -> Value
 
 
 @operator("Pack")
-def pack(
-    x: Value,
-    *,
-    axis: int = -1,
-    bits: int = 0,
-    radix: int = 0,
-    group_size: int = 0,
-    output_type: int = 2,
-) -> Value:
-    radix, digits, width = _grouping(bits, radix, group_size)
+def pack(x: Value, *, axis: int = -1, output_type: int = 2, **grouping: int) -> Value:
+    radix, digits, width = _grouping(**grouping)
     axis, dtype = ir.axis_of(axis, x.rank), dtype_of(output_type)
     if dtype not in (U8, U32):
         raise ir.invalid(f"words must be uint8 or uint32, not {dtype}")
@@ -104,10 +96,8 @@ def pack(
 
 
 @operator("Unpack")
-def unpack(
-    x: Value, count: Value, *, axis: int = -1, bits: int = 0, radix: int = 0, group_size: int = 0
-) -> Value:
-    radix, digits, width = _grouping(bits, radix, group_size)
+def unpack(x: Value, count: Value, *, axis: int = -1, **grouping: int) -> Value:
+    radix, digits, width = _grouping(**grouping)
     axis, word = ir.axis_of(axis, x.rank), 8 * x.dtype.itemsize
     (codes,) = ir.dims(count)
     wanted = ir.ceil_div(codes, digits)

@@ -145,24 +145,16 @@ def matmul_n_bits_qkv(
 
 @operator("MatMulNBitsQLoRA", domain=DOMAIN)
 def matmul_n_bits_with_adapter(
-    a: Value,
-    *operands: Value,
-    K: int,
-    N: int,
-    bits: int = 4,
-    block_size: int = 32,
-    lora_bits: int = 8,
-    lora_block_size: int = 32,
-    accuracy_level: int = 0,
+    a: Value, *operands: Value, lora_bits: int = 8, lora_block_size: int = 32, **attributes: int
 ) -> Value:
-    level = {"accuracy_level": accuracy_level}
-    y = _projected(a, operands[:2], K=K, N=N, bits=bits, block_size=block_size, **level)
+    y = _projected(a, operands[:2], **{"block_size": 32} | attributes)
     down, up = operands[2:4], operands[4:]
     rank = ir.static_size(down[0].shape[0])
     if not rank or not ir.static_size(up[0].size):
         return y
-    own = {"bits": lora_bits, "block_size": lora_block_size}
-    return y + _projected(_projected(a, down, K=K, N=rank, **own, **level), up, K=rank, N=N, **own)
+    own = attributes | {"bits": lora_bits, "block_size": lora_block_size}
+    narrow = _projected(a, down, **own | {"N": rank})
+    return y + _projected(narrow, up, **own | {"K": rank, "accuracy_level": 0})
 
 
 def as_float8(x: Value) -> Value:

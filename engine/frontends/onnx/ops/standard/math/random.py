@@ -3,7 +3,7 @@
 A node takes a new key each time that it runs. With a seed, each load gives the same series of keys.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from devices.kernel.dtypes import BOOL, F32, I64, U64, DType
@@ -13,7 +13,7 @@ from engine.frontends.onnx.ops.standard.math.arithmetic import widen
 from engine.frontends.onnx.protos import dtype_of
 from engine.frontends.onnx.registry import operator
 from engine.host_functions import SEEDED_KEY
-from engine.ir import Dim, Expr, Shape, Value
+from engine.ir import Expr, Shape, Value
 from engine.ir.tracer import tracer
 
 
@@ -26,42 +26,30 @@ def _key(seed: float | None) -> Value:
     return key
 
 
-def _random_uniform(
-    shape: Sequence[Dim],
-    dtype: DType,
-    *,
-    low: float = 0.0,
-    high: float = 1.0,
-    seed: float | None = None,
-) -> Value:
-    draw = uniform(_key(seed), shape, dtype)
-    return ir.tabulate(shape, lambda i: (low + (high - low) * draw(i)).cast(dtype))
+def _between(draw: Expr, *, low: float = 0.0, high: float = 1.0) -> Expr:
+    return low + (high - low) * draw
 
 
-def _random_normal(
-    shape: Sequence[Dim],
-    dtype: DType,
-    *,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-) -> Value:
-    draw = normal(_key(seed), shape, dtype)
-    return ir.tabulate(shape, lambda i: (mean + scale * draw(i)).cast(dtype))
+def _about(draw: Expr, *, mean: float = 0.0, scale: float = 1.0) -> Expr:
+    return mean + scale * draw
 
 
-def _register(name: str, distribution: Callable[..., Value]) -> None:
+def _register(name: str, standard: Callable[..., Any], scaled: Callable[..., Expr]) -> None:
+    def drawn(shape: Shape, dtype: DType, seed: float | None = None, **parameters: float) -> Value:
+        draw = standard(_key(seed), shape, dtype)
+        return ir.tabulate(shape, lambda i: scaled(draw(i), **parameters).cast(dtype))
+
     @operator(name)
-    def by_shape(*, shape: Sequence[int], dtype: int = 1, **attributes: Any) -> Value:
-        return distribution(shape, dtype_of(dtype), **attributes)
+    def by_shape(*, shape: Shape, dtype: int = 1, **attributes: Any) -> Value:
+        return drawn(shape, dtype_of(dtype), **attributes)
 
     @operator(f"{name}Like")
     def like(x: Value, *, dtype: int = 0, **attributes: Any) -> Value:
-        return distribution(x.shape, dtype_of(dtype) if dtype else x.dtype, **attributes)
+        return drawn(x.shape, dtype_of(dtype) if dtype else x.dtype, **attributes)
 
 
-_register("RandomUniform", _random_uniform)
-_register("RandomNormal", _random_normal)
+_register("RandomUniform", uniform, _between)
+_register("RandomNormal", normal, _about)
 
 
 @operator("Bernoulli")

@@ -6,6 +6,7 @@ from typing import Any
 from engine import ir
 from engine.frontends.common import interpolation
 from engine.frontends.common.transposed_convolution import by_phases
+from engine.frontends.common.windows import Window
 from engine.frontends.onnx.ops.standard.math.activations import activated
 from engine.frontends.onnx.ops.standard.windows import halves, window_of
 from engine.frontends.onnx.registry import operator
@@ -18,19 +19,15 @@ def conv(x: Value, w: Value, bias: Value | None = None, **attributes: Any) -> Va
     return _biased(convolved(ir.widened(x), ir.widened(w), **attributes), bias).cast(x.dtype)
 
 
-def convolved(
-    x: Value, w: Value, *, group: int = 1, kernel_shape: Sequence[int] = (), **geometry: Any
-) -> Value:
+def convolved(x: Value, w: Value, *, group: int = 1, **geometry: Any) -> Value:
     """`ir.conv`, by ONNX's attributes."""
-    window = window_of(x.shape[2:], _kernel(w, kernel_shape), **geometry)
-    steps = {"strides": window.strides, "dilations": window.dilations}
-    return ir.conv(x, w, **steps, before=window.before, after=window.after, groups=group)
+    return _window(x, w, **geometry).convolve(x, w, group)
 
 
-def _kernel(w: Value, kernel_shape: Sequence[int]) -> Shape:
+def _window(x: Value, w: Value, kernel_shape: Sequence[int] = (), **geometry: Any) -> Window:
     for stated, actual in zip(kernel_shape, w.shape[2:]):
         ir.require_same(stated, actual, "kernel_shape and the size of the weights")
-    return w.shape[2:]
+    return window_of(x.shape[2:], w.shape[2:], **geometry)
 
 
 def _biased(y: Value, bias: Value | None) -> Value:
@@ -47,13 +44,12 @@ def conv_transpose(
     *,
     auto_pad: str = "NOTSET",
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
     **geometry: Any,
 ) -> Value:
     sizes = x.shape[2:]
-    window = window_of(sizes, _kernel(w, kernel_shape), auto_pad=auto_pad, **geometry)
+    window = _window(x, w, auto_pad=auto_pad, **geometry)
     extras = output_padding or [0] * len(sizes)
     whole = [
         (size - 1) * stride + span + extra
@@ -106,12 +102,11 @@ def deform_conv(
     mask: Value | None = None,
     *,
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
     offset_group: int = 1,
     **geometry: Any,
 ) -> Value:
     images, channels, *sizes = x.shape
-    window = window_of(sizes, _kernel(w, kernel_shape), **geometry)
+    window = _window(x, w, **geometry)
     counts, taps, rank = window.counts(sizes), ir.product(window.taps), len(sizes)
     ir.require_same(channels, w.shape[1] * group, "the channels of the input and the weights")
     ir.require(ir.same(channels % offset_group, 0), "offset_group does not divide the channels")

@@ -10,6 +10,7 @@ from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, Value
 
 _TRAINING = "ai.onnx.preview.training"
+_Step = Callable[..., list[Value]]
 
 
 @operator("NegativeLogLikelihoodLoss")
@@ -54,68 +55,51 @@ def softmax_cross_entropy(x: Value, *targets: Value, **attributes: Any) -> list[
 
 
 def _update_each(
-    step: Callable[..., Sequence[Value]],
-    rate: Value,
-    count: Value,
-    tensors: Sequence[Value],
-    kinds: int,
+    step: _Step, inputs: Sequence[Value], kinds: int, norm_coefficient: float = 0.0
 ) -> list[Value]:
-    """Inputs and outputs are grouped by kind: all parameters, then all gradients, and so on."""
+    """The rate and the count of updates come first. The other inputs and the outputs are grouped
+    by kind: all parameters, then all gradients, and so on."""
+    rate, count, *tensors = inputs
     if not tensors or len(tensors) % kinds:
         raise ir.invalid(f"it needs {kinds} tensors for each parameter, and has {len(tensors)}")
-    parameters = len(tensors) // kinds
-    groups = [tensors[n::parameters] for n in range(parameters)]
-    updated = [step(rate.cast(g[0].dtype), count.cast(g[0].dtype), *g) for g in groups]
+    parameters, updated = len(tensors) // kinds, []
+    for n in range(parameters):
+        x, gradient, *states = tensors[n::parameters]
+        regularised = gradient + norm_coefficient * x
+        updated.append(step(rate.cast(x.dtype), count.cast(x.dtype), x, regularised, *states))
     return [value for kind in zip(*updated) for value in kind]
 
 
 @operator("Adagrad", domain=_TRAINING)
 def adagrad(
-    rate: Value,
-    count: Value,
-    *tensors: Value,
-    decay_factor: float = 0.0,
-    epsilon: float = 1e-6,
-    norm_coefficient: float = 0.0,
+    *inputs: Value, decay_factor: float = 0.0, epsilon: float = 1e-6, **shared: float
 ) -> list[Value]:
     def step(r: Value, t: Value, x: Value, gradient: Value, squares: Value) -> list[Value]:
-        gradient += norm_coefficient * x
         squares += gradient * gradient
         return [x - r / (1 + t * decay_factor) * gradient / (ir.sqrt(squares) + epsilon), squares]
 
-    return _update_each(step, rate, count, tensors, 3)
+    return _update_each(step, inputs, 3, **shared)
 
 
 @operator("Momentum", domain=_TRAINING)
-def momentum(
-    rate: Value,
-    count: Value,
-    *tensors: Value,
-    alpha: float,
-    beta: float,
-    mode: str,
-    norm_coefficient: float,
-) -> list[Value]:
+def momentum(*inputs: Value, alpha: float, beta: float, mode: str, **shared: float) -> list[Value]:
     def step(r: Value, t: Value, x: Value, gradient: Value, velocity: Value) -> list[Value]:
-        gradient += norm_coefficient * x
         velocity = alpha * velocity + ir.where(t > 0, beta * gradient, gradient)
         return [x - r * (gradient + alpha * velocity if mode == "nesterov" else velocity), velocity]
 
     if mode not in ("standard", "nesterov"):
         raise ir.invalid(f"the mode must be standard or nesterov, not {mode!r}")
-    return _update_each(step, rate, count, tensors, 3)
+    return _update_each(step, inputs, 3, **shared)
 
 
 @operator("Adam", domain=_TRAINING)
 def adam(
-    rate: Value,
-    count: Value,
-    *tensors: Value,
+    *inputs: Value,
     alpha: float = 0.9,
     beta: float = 0.999,
     epsilon: float = 1e-6,
-    norm_coefficient: float = 0.0,
     norm_coefficient_post: float = 0.0,
+    **shared: float,
 ) -> list[Value]:
     def unbiased(r: Expr, t: Expr) -> Expr:
         first, second = (1 - ir.power(ir.const(decay, t.dtype), t) for decay in (alpha, beta))
@@ -124,10 +108,9 @@ def adam(
     def step(
         r: Value, t: Value, x: Value, gradient: Value, mean: Value, squares: Value
     ) -> list[Value]:
-        gradient += norm_coefficient * x
         mean = alpha * mean + (1 - alpha) * gradient
         squares = beta * squares + (1 - beta) * gradient * gradient
         x -= ir.elementwise(unbiased, r, t) * mean / (ir.sqrt(squares) + epsilon)
         return [(1 - norm_coefficient_post) * x, mean, squares]
 
-    return _update_each(step, rate, count, tensors, 4)
+    return _update_each(step, inputs, 4, **shared)
