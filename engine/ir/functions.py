@@ -64,8 +64,9 @@ def where(condition: X, then: X | Scalar, otherwise: X | Scalar) -> X:
     return result
 
 
-def clip(x: X, low: X | Scalar, high: X | Scalar) -> X:
-    return minimum(maximum(x, low), high)
+def clip(x: X, low: X | Scalar | None, high: X | Scalar | None) -> X:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
 
 
 def is_nan(x: X) -> X:

@@ -1,5 +1,7 @@
 """Finding the elements that are true, and writing elements at given positions."""
 
+from collections.abc import Callable
+
 from devices.kernel.dtypes import BOOL, F64, I64, STRING, U64, is_float, is_integer
 from devices.kernel.symbolic import strides_for
 from engine import ir
@@ -8,6 +10,14 @@ from engine.ir import Dim, Expr, Shape, Value
 
 def flattened(x: Value) -> Value:
     return ir.reshape(x, [x.size])
+
+
+def along(x: Value, axis: int, count: Dim, source: Callable[..., Dim | Expr]) -> Value:
+    """`count` positions along an axis, of which the nth is at `source(n, size)`."""
+    return ir.tabulate(
+        ir.replaced(x.shape, axis, count),
+        lambda i: x[ir.replaced(i, axis, source(i[axis], x.shape[axis]))],
+    )
 
 
 def placed(values: Value, places: Value, count: ir.Dim) -> Value:
@@ -36,6 +46,15 @@ def non_zero(x: Value) -> Value:
         return ir.pick(i[0], range(1, x.rank), coordinate)
 
     return ir.tabulate([x.rank, flat.size], at)
+
+
+def require_within(indices: Value, x: Value, axis: int | None) -> None:
+    """On every axis but `axis`, a position in `indices` must be one in `x` too."""
+    if indices.rank != x.rank:
+        raise ir.invalid("the indices and the data differ in rank")
+    for other, (count, size) in enumerate(zip(indices.shape, x.shape)):
+        if other != axis:
+            ir.require(count <= size, f"the indices are longer than the data on axis {other}")
 
 
 def checked_index(index: Expr, size: Dim) -> Expr:

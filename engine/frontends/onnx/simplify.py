@@ -1,7 +1,7 @@
 """Writes a model as plain ONNX, with constants folded: what quantisers and optimisers expect."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -92,14 +92,12 @@ def _without_norms(
 
 
 def _uses(nodes: Iterable[onnx.NodeProto], graph: onnx.GraphProto) -> Counter[str]:
-    def names(nodes: Iterable[onnx.NodeProto], graph: onnx.GraphProto) -> Iterator[str]:
-        yield from (info.name for info in graph.output)
-        for node in nodes:
-            yield from node.input
-            for inner in subgraphs_of(node.attribute):
-                yield from names(inner.node, inner)
-
-    return Counter(names(nodes, graph))
+    uses = Counter(info.name for info in graph.output)
+    for node in nodes:
+        uses.update(node.input)
+        for inner in subgraphs_of(node.attribute):
+            uses.update(_uses(inner.node, inner))
+    return uses
 
 
 def _write(model: onnx.ModelProto, weights: Mapping[str, Array], path: Path) -> None:

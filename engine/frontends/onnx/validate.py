@@ -1,10 +1,11 @@
 """Checks the structure of an ONNX model before it is traced, and sorts its nodes."""
 
 import heapq
-from collections import ChainMap, defaultdict
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import onnx
@@ -229,22 +230,14 @@ def _check_text(names: Iterable[object]) -> None:
 
 def _sorted(nodes: Sequence[onnx.NodeProto], needs: list[set[int]]) -> list[int]:
     """The positions in a valid order, which is the given order if that is valid."""
-    followers = defaultdict(list)
-    for position, needed in enumerate(needs):
-        for maker in needed:
-            followers[maker].append(position)
-    ready, order = [position for position, needed in enumerate(needs) if not needed], []
-    while ready:
-        order.append(done := heapq.heappop(ready))
-        for follower in followers[done]:
-            needs[follower].remove(done)
-            if not needs[follower]:
-                heapq.heappush(ready, follower)
-    if len(order) < len(nodes):
-        # Every node that is left waits for another that is left, so a walk must come round.
-        position, seen = next(n for n, needed in enumerate(needs) if needed), set()
-        while position not in seen:
-            seen.add(position)
-            position = min(needs[position])
-        raise ModelError(f"{site_of(nodes[position])}: it is part of a cycle")
+    sorter, ready, order = TopologicalSorter(dict(enumerate(needs))), list[int](), []
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise ModelError(f"{site_of(nodes[error.args[1][0]])}: it is part of a cycle") from None
+    for _ in nodes:
+        for position in sorter.get_ready():
+            heapq.heappush(ready, position)
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
     return order

@@ -10,9 +10,11 @@ from engine import ir
 from engine.frontends.aten.ops.pointwise import floor_divide, scalar
 from engine.frontends.aten.registry import aten
 from engine.frontends.common.indexing import (
+    along,
     checked_index,
     flattened,
     non_zero,
+    require_within,
     scattered,
     true_positions,
 )
@@ -35,10 +37,7 @@ def embedding(out: TensorType, table: Value, ids: Value, *_: Any) -> Value:
 @aten("index_select")
 def index_select(out: TensorType, x: Value, dim: int, index: Value) -> Value:
     x, index = with_an_axis(x), with_an_axis(index)
-    axis = dim % x.rank
-    shape = ir.replaced(x.shape, axis, index.size)
-    chosen = ir.tabulate(shape, lambda i: x[ir.replaced(i, axis, index[i[axis]])])
-    return ir.reshape(chosen, out.shape)
+    return ir.reshape(along(x, dim % x.rank, index.size, lambda n, _: index[n]), out.shape)
 
 
 @aten("gather")
@@ -47,15 +46,9 @@ def gather(out: TensorType, x: Value, dim: int, index: Value, sparse_grad: bool 
     if index.size == 0:
         return ir.full(out.shape, 0, x.dtype)
     axis = dim % x.rank
-    _require_within(index, x, axis)
+    require_within(index, x, axis)
     chosen = ir.tabulate(index.shape, lambda i: x[ir.replaced(i, axis, index[i])])
     return ir.reshape(chosen, out.shape)
-
-
-def _require_within(index: Value, x: Value, axis: int | None) -> None:
-    for other, (count, size) in enumerate(zip(index.shape, x.shape, strict=True)):
-        if other != axis:
-            ir.require(count <= size, f"the index is too long on axis {other}")
 
 
 class _Indexing:
@@ -138,13 +131,13 @@ def _elements_at(x: Value, dim: int, index: Value, source: Any) -> tuple[_Scatte
     axis = dim % len(shape)
     if index.size == 0:
         return lambda base, *_: base, ir.full([0], 0, x.dtype)
-    _require_within(index, with_an_axis(x), axis)
+    require_within(index, with_an_axis(x), axis)
     if is_tensor := isinstance(source, Value) and source.rank > 0:
-        _require_within(index, source, None)
+        require_within(index, source, None)
 
     def row(i: Shape) -> Expr:
-        along = checked_index(index[i].cast(I64), shape[axis]) * strides_for(shape)[axis]
-        return along + flatten(ir.replaced(i, axis, 0), shape)
+        offset = checked_index(index[i].cast(I64), shape[axis]) * strides_for(shape)[axis]
+        return offset + flatten(ir.replaced(i, axis, 0), shape)
 
     rows = ir.tabulate(index.shape, row)
     updates = ir.tabulate(

@@ -89,6 +89,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "log2": lambda x: (ir.log(x.cast(F64)) / math.log(2)),
     "log10": lambda x: (ir.log(x.cast(F64)) / math.log(10)),
     "_neg_view": operator.neg,
+    "clamp": ir.clip,
     "angle": lambda x: ir.where(ir.is_nan(x), x, (x < 0).cast(x.dtype) * math.pi),
     "relu": lambda x: ir.maximum(x, 0),
     "leaky_relu": lambda x, slope: ir.where(x > 0, x, x * slope),
@@ -157,12 +158,6 @@ def power(x: Expr, y: Expr) -> Expr:
     if _is(y, -0.5):
         return 1 / ir.sqrt(x)
     return constant_power(x, y.attr) if y.op == "const" else ir.power(x, y)
-
-
-@pointwise("clamp")
-def clamp(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
-    x = x if low is None else ir.maximum(x, low)
-    return x if high is None else ir.minimum(x, high)
 
 
 @pointwise("sign sgn")

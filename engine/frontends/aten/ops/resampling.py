@@ -7,9 +7,9 @@ from typing import Any
 
 from devices.kernel.dtypes import BOOL, I64, DType, is_float
 from engine import ir
-from engine.frontends.aten.ops.views import along
 from engine.frontends.aten.registry import aten
 from engine.frontends.common import interpolation
+from engine.frontends.common.indexing import along
 from engine.frontends.common.interpolation import Tap
 from engine.ir import Dim, Expr, Shape, TensorType, Value
 

@@ -7,6 +7,7 @@ from devices.kernel.symbolic import flatten
 from engine import ir
 from engine.frontends.aten.ops.pointwise import scalar
 from engine.frontends.aten.registry import aten, find_operator
+from engine.frontends.common.indexing import along
 from engine.ir import Dim, Expr, Shape, TensorType, Value
 
 
@@ -103,8 +104,8 @@ def select(out: TensorType, x: Value, dim: int, index: Dim) -> Value:
 def diagonal(out: TensorType, x: Value, offset: int, first: int, second: int) -> Value:
     def at(i: Shape) -> Expr:
         others = iter(i)
-        along = {first % x.rank: i[-1] + max(-offset, 0), second % x.rank: i[-1] + max(offset, 0)}
-        return x[tuple(along[n] if n in along else next(others) for n in range(x.rank))]
+        pair = {first % x.rank: i[-1] + max(-offset, 0), second % x.rank: i[-1] + max(offset, 0)}
+        return x[tuple(pair[n] if n in pair else next(others) for n in range(x.rank))]
 
     return ir.tabulate(out.shape, at)
 
@@ -133,9 +134,9 @@ def slice_scatter(
     axis, first = dim % x.rank, 0 if start is None else _bound(start, x.shape[dim])
 
     def at(i: Shape) -> Expr:
-        along = i[axis] - first
-        place = along if step == 1 else ir.larger(along, 0) // step
-        covers = (along >= 0) * (place < new.shape[axis]) * ir.same(place * step, along)
+        offset = i[axis] - first
+        place = offset if step == 1 else ir.larger(offset, 0) // step
+        covers = (offset >= 0) * (place < new.shape[axis]) * ir.same(place * step, offset)
         return ir.when(covers, new[ir.replaced(i, axis, place)].cast(x.dtype), x[i])
 
     return ir.tabulate(x.shape, at)
@@ -218,14 +219,6 @@ def _register_pad(names: str, source: Callable[[Dim, Dim], Dim]) -> None:
         for axis, before in zip(range(x.rank - 1, -1, -1), pads[::2]):
             x = along(x, axis, out.shape[axis], lambda n, size, low=before: source(n - low, size))
         return x
-
-
-def along(x: Value, axis: int, count: Dim, source: Callable[..., Dim | Expr]) -> Value:
-    """`count` positions along an axis, of which the nth is at `source(n, size)`."""
-    return ir.tabulate(
-        ir.replaced(x.shape, axis, count),
-        lambda i: x[ir.replaced(i, axis, source(i[axis], x.shape[axis]))],
-    )
 
 
 def _reflected(position: Dim, size: Dim) -> Dim:

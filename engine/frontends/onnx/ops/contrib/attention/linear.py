@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from devices.kernel.dtypes import F32, I64
 from engine import ir
+from engine.frontends.common.indexing import along
 from engine.frontends.onnx.ops.contrib.attention.ragged import Ragged
 from engine.frontends.onnx.ops.contrib.fused import DOMAIN, biased
 from engine.frontends.onnx.ops.standard.math import activations
@@ -78,9 +79,7 @@ def _repeated(x: Value, heads: Dim) -> Value:
     own, heads = ir.static_size(x.shape[1]), ir.static_size(heads)
     if not own or heads % own:
         raise ir.invalid(f"{heads} heads cannot share {own}")
-    return ir.tabulate(
-        ir.replaced(x.shape, 1, heads), lambda i: x[ir.replaced(i, 1, i[1] // (heads // own))]
-    )
+    return along(x, 1, heads, lambda n, _: n // (heads // own))
 
 
 def _gates(rule: str, decay: Value | None, rate: Value | None) -> list[Value | None]:

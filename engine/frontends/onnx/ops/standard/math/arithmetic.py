@@ -33,11 +33,7 @@ def in_floats(formula: Callable[..., Expr], *operands: Value) -> Value:
     )
 
 
-def _register_variadic(name: str, function: Callable[[Expr, Expr], Expr]) -> None:
-    operator(name)(lambda *xs: _combined(function, xs))
-
-
-def _combined(function: Callable[[Expr, Expr], Expr], xs: Sequence[Value]) -> Value:
+def _combined(function: Callable[[Expr, Expr], Expr], *xs: Value) -> Value:
     def of_group(group: Sequence[Value]) -> Value:
         return ir.elementwise(lambda *items: in_pairs(function, items), *group)
 
@@ -66,15 +62,15 @@ for _name, _unary in _UNARY.items():
 for _name, _binary in _BINARY.items():
     operator(_name, since=7)(_binary)
 operator("Where")(ir.where)
-_register_variadic("Max", ir.maximum)
-_register_variadic("Min", ir.minimum)
-_register_variadic("Sum", add)
+operator("Max")(partial(_combined, ir.maximum))
+operator("Min")(partial(_combined, ir.minimum))
+operator("Sum")(partial(_combined, add))
 
 
 @operator("Mean")
 def mean(*xs: Value) -> Value:
     if len(xs) > MOST_OPERANDS:
-        total = _combined(add, [ir.elementwise(widen, x) for x in xs])
+        total = _combined(add, *map(ir.widened, xs))
         return in_floats(lambda v: v / len(xs), total).cast(xs[0].dtype)
     return in_floats(lambda *items: in_pairs(add, items) / len(items), *xs)
 
@@ -107,12 +103,8 @@ def clip_by_attributes(
 
 @operator("Clip", since=11)
 def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    def clamp(v: Expr, least: Expr | None, greatest: Expr | None) -> Expr:
-        v = v if least is None else ir.maximum(v, least)
-        return v if greatest is None else ir.minimum(v, greatest)
-
     bounds = [None if bound is None else ir.reshape(bound, []) for bound in (low, high)]
-    return ir.elementwise(clamp, x, *bounds)
+    return ir.elementwise(ir.clip, x, *bounds)
 
 
 @operator("Mod")

@@ -12,6 +12,7 @@ import numpy as np
 from devices.kernel.dtypes import BOOL, F32, F64, I64, STRING, DType, is_integer, limits
 from engine import ir
 from engine.frontends.common import interpolation
+from engine.frontends.common.indexing import along
 from engine.frontends.onnx.ops.standard.older_opsets import with_attributes
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
@@ -221,17 +222,14 @@ def _extrapolated(y: Value, axis: _Axis, method: _Method) -> Value:
 
 def _nearest(x: Value, axis: _Axis, method: _Method) -> Value:
     number, rounding = axis.number, method.nearest_mode
-    shape = ir.replaced(x.shape, number, axis.count)
     if axis.factor and method.coordinate_transformation_mode not in (_CROP, "align_corners"):
         factor, offset = axis.factor, _whole_factor_offset(axis.factor, method)
 
-        def at(i: Shape) -> Expr:
-            source = ir.larger(i[number] + offset, 0) // factor
-            return x[
-                ir.replaced(i, number, ir.smaller(source, axis.size - 1) if offset else source)
-            ]
+        def repeated(n: Dim, size: Dim) -> Dim:
+            source = ir.larger(n + offset, 0) // factor
+            return ir.smaller(source, size - 1) if offset else source
 
-        return ir.tabulate(shape, at)
+        return along(x, number, axis.count, repeated)
 
     def source_of(i: Shape) -> Expr:
         at = method.coordinate(axis, i[0], F32)
@@ -244,7 +242,7 @@ def _nearest(x: Value, axis: _Axis, method: _Method) -> Value:
         return ir.clip(interpolation.to_index(at), 0, axis.size - 1)
 
     sources = ir.tabulate([axis.count], source_of)
-    return ir.tabulate(shape, lambda i: x[ir.replaced(i, number, sources[i[number]])])
+    return along(x, number, axis.count, lambda n, _: sources[n])
 
 
 def _whole_factor_offset(factor: int, method: _Method) -> int:

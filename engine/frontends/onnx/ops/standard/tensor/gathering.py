@@ -1,7 +1,7 @@
 """Operators that read elements at positions that another tensor gives."""
 
 from engine import ir
-from engine.frontends.common.indexing import checked_lengths
+from engine.frontends.common.indexing import checked_lengths, require_within
 from engine.frontends.onnx.registry import operator
 from engine.ir import Expr, Shape, Value
 
@@ -18,15 +18,6 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     return ir.tabulate(
         indices.shape, lambda i: x[ir.replaced(i, axis, ir.wrap(indices[i], x.shape[axis]))]
     )
-
-
-def require_within(indices: Value, x: Value, axis: int) -> None:
-    """On every axis but `axis`, a position in `indices` must be one in `x` too."""
-    if indices.rank != x.rank:
-        raise ir.invalid("the indices and the data differ in rank")
-    for other, (count, size) in enumerate(zip(indices.shape, x.shape)):
-        if other != axis:
-            ir.require(count <= size, f"the indices are longer than the data on axis {other}")
 
 
 @operator("GatherND", since=11)

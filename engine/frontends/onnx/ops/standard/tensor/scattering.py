@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from devices.kernel.dtypes import I64, is_integer
 from devices.kernel.symbolic import flatten, strides_for
 from engine import ir
-from engine.frontends.common.indexing import checked_index, scattered
-from engine.frontends.onnx.ops.standard.tensor.gathering import require_within
+from engine.frontends.common.indexing import checked_index, require_within, scattered
 from engine.frontends.onnx.ops.standard.windows import window_of
 from engine.frontends.onnx.registry import operator
 from engine.ir import Dim, Expr, Shape, Value
