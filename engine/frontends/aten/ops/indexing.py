@@ -215,11 +215,8 @@ def masked_select(out: TensorType, x: Value, mask: Value) -> Value:
 
 @aten("masked_scatter")
 def masked_scatter(out: TensorType, x: Value, mask: Value, source: Value) -> Value:
-    x, mask, source = (
-        flattened(ir.expand(x, out.shape)),
-        flattened(ir.expand(mask, out.shape)),
-        flattened(source),
-    )
+    x, mask = (flattened(ir.expand(each, out.shape)) for each in (x, mask))
+    source = flattened(source)
     running = ir.cumulative("add", mask.cast(I64), 0)
     filled = ir.tabulate(x.shape, lambda i: ir.when(mask[i], source[running[i] - 1], x[i]))
     return ir.reshape(filled, out.shape)

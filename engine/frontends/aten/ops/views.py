@@ -59,11 +59,9 @@ def expand(out: TensorType, x: Value, *_: Any, implicit: bool = False) -> Value:
 
 @aten("copy")
 def copy(out: TensorType, x: Value, source: Any, non_blocking: bool = False) -> Value:
-    return (
-        ir.expand(source, x.shape)
-        if isinstance(source, Value)
-        else ir.full(x.shape, source, x.dtype)
-    )
+    if isinstance(source, Value):
+        return ir.expand(source, x.shape)
+    return ir.full(x.shape, source, x.dtype)
 
 
 def _bound(position: Dim, size: Dim) -> Dim:

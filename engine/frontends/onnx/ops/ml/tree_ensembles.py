@@ -42,10 +42,8 @@ def _forest_by_ids(attributes: Mapping[str, Any], prefix: str) -> Forest:
     trees, ids, features, if_true, if_false = (_integers(attributes, f"nodes_{n}") for n in names)
     codes = {f"BRANCH_{mode}": code for code, mode in enumerate(MODES[:MEMBER])} | {"LEAF": -1}
     modes = np.array([codes.get(m, len(MODES)) for m in attributes.get("nodes_modes", ())], I64)
-    thresholds, missing = (
-        _floats(attributes, "nodes_values"),
-        _true_if_missing(attributes, len(ids)),
-    )
+    thresholds = _floats(attributes, "nodes_values")
+    missing = _true_if_missing(attributes, len(ids))
     if any(
         len(c) != len(ids) for c in (trees, features, if_true, if_false, modes, thresholds, missing)
     ):
@@ -64,10 +62,8 @@ def _forest_by_ids(attributes: Mapping[str, Any], prefix: str) -> Forest:
             raise ir.invalid(f"there is no node with the tree and id {error}") from None
 
     owners = find(*(_integers(attributes, f"{prefix}_{name}") for name in names[:2]))
-    targets, weights = (
-        _integers(attributes, f"{prefix}_ids"),
-        _floats(attributes, f"{prefix}_weights"),
-    )
+    targets = _integers(attributes, f"{prefix}_ids")
+    weights = _floats(attributes, f"{prefix}_weights")
     on_leaf = owners < 0  # some converters also give weights to branches, which mean nothing
     return Forest(
         roots=numbers[np.sort(np.unique(trees, return_index=True)[1])],

@@ -55,11 +55,8 @@ class _Recurrence:
                 )
                 return ir.unsqueeze(_repeated(token, count), [axis])
 
-            (memory,), key, delta = (
-                carried,
-                now(self.k, heads, value_axis),
-                now(self.v, heads, key_axis),
-            )
+            (memory,) = carried
+            key, delta = now(self.k, heads, value_axis), now(self.v, heads, key_axis)
             if self.decay is not None:
                 memory *= ir.exp(now(self.decay, heads, value_axis))
             if self.rate is not None:
@@ -250,11 +247,8 @@ def gated_delta_net(
         counts = ir.where(ir.equal(captures, 0), 0, counts)
     factors = ir.full([*v.shape[:3], 1], 1, F32) if decay is None else ir.exp(decay)
     steps = (_captured(x, counts, state_update_capacity) for x in (factors, k, *deltas))
-    return [
-        y,
-        state,
-        ir.concat([ir.reshape(x, [batch, ir.product(x.shape[1:])]) for x in steps], 1),
-    ]
+    updates = [ir.reshape(x, [batch, ir.product(x.shape[1:])]) for x in steps]
+    return [y, state, ir.concat(updates, 1)]
 
 
 @operator("CausalConvWithState", domain=DOMAIN)
@@ -321,11 +315,8 @@ def ragged_causal_conv(
     delta_offset: int = 0,
 ) -> list[Value]:
     """With `changes`, each token adds its own to two taps, and `mask` scales the earlier one."""
-    ragged, (tokens, channels), taps = (
-        Ragged(offsets, x.shape[0]),
-        x.shape,
-        ir.static_size(w.shape[2]),
-    )
+    tokens, channels = x.shape
+    ragged, taps = Ragged(offsets, tokens), ir.static_size(w.shape[2])
     history = (taps - 1) * dilation
     ir.require_shape(w, [channels, 1, taps], "the weights")
     ir.require_shape(past, [ragged.batch, channels, history], "initial_state")

@@ -66,10 +66,8 @@ def _positions(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim, Di
         step = stride
     else:
         first = _clamped(start, size, 0, size - 1)
-        distance, stride = (
-            first - _clamped(end, size, -1, size - 1),
-            ir.smaller(-step, _LONGEST_STEP),
-        )
+        distance = first - _clamped(end, size, -1, size - 1)
+        stride = ir.smaller(-step, _LONGEST_STEP)
         step = -stride
     # Fixed bounds may well cross on a short axis; computed ones are meant to fit it.
     if isinstance(start, int) and isinstance(end, int):
