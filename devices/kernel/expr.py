@@ -57,6 +57,7 @@ class Arithmetic:
     """Python's operators, for scalar expressions and for whole tensors alike.
 
     `==` keeps its usual meaning; compare elements with `equal`. `/` on integers truncates.
+    A shift by a negative count, or by the width or more, moves every bit out.
     """
 
     __slots__ = ()

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from devices.kernel.dtypes import BOOL, F32, F64, I64, NATIVE, DType, is_float, is_signed
+from devices.kernel.dtypes import BOOL, F32, F64, I64, NATIVE, DType, is_float
 from engine import ir, nn
 from engine.frontends.aten.registry import F, aten
 from engine.frontends.common.arithmetic import constant_power, floored_remainder, integer_power
@@ -90,6 +90,8 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "log10": lambda x: (ir.log(x.cast(F64)) / math.log(10)),
     "_neg_view": operator.neg,
     "clamp": ir.clip,
+    "bitwise_left_shift __lshift__": operator.lshift,
+    "bitwise_right_shift __rshift__": operator.rshift,
     "angle": lambda x: ir.where(ir.is_nan(x), x, (x < 0).cast(x.dtype) * math.pi),
     "relu": lambda x: ir.maximum(x, 0),
     "leaky_relu": lambda x, slope: ir.where(x > 0, x, x * slope),
@@ -186,20 +188,6 @@ def hypot(a: Expr, b: Expr) -> Expr:
     ratio = ir.where(ir.equal(large, 0), 0, small / large)
     is_infinite = ir.equal(abs(a), math.inf) | ir.equal(abs(b), math.inf)
     return ir.where(is_infinite, math.inf, large * ir.sqrt(1 + ratio * ratio))
-
-
-@pointwise("bitwise_left_shift __lshift__")
-def shift_left(x: Expr, by: Expr) -> Expr:
-    return x << _shift(by)
-
-
-@pointwise("bitwise_right_shift __rshift__")
-def shift_right(x: Expr, by: Expr) -> Expr:
-    return x >> _shift(by)
-
-
-def _shift(by: Expr) -> Expr:
-    return ir.where(by < 0, 8 * by.dtype.itemsize, by) if is_signed(by.dtype) else by
 
 
 @aten("where")

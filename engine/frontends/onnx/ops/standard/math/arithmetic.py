@@ -118,14 +118,9 @@ def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
 
 @operator("BitShift")
 def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
-    def shift(v: Expr, by: Expr) -> Expr:
-        if is_signed(by.dtype):
-            by = ir.where(by < 0, 8 * by.dtype.itemsize, by)
-        return v << by if direction == "LEFT" else v >> by
-
     if direction not in ("LEFT", "RIGHT"):
         raise ir.invalid(f"the direction must be LEFT or RIGHT, not {direction!r}")
-    return ir.elementwise(shift, x, y)
+    return x << y if direction == "LEFT" else x >> y
 
 
 @operator("Pow", since=7)
