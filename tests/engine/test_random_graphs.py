@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from engine.frontends.onnx.ops.standard.math import arithmetic
+from engine import ir
 from engine.frontends.onnx.registry import OPERATORS, Operator
 from tests.engine.random_graphs import check_seed, random_case
 
@@ -29,7 +29,7 @@ def test_the_graphs_are_as_awkward_as_they_are_meant_to_be():
 
 
 def test_a_wrong_operator_is_caught(monkeypatch):
-    wrong = Operator("", "Where", 1, lambda c, x, y: arithmetic.where(c, y, x), False, True)
+    wrong = Operator("", "Where", 1, lambda c, x, y: ir.where(c, y, x), False, True)
     monkeypatch.setitem(OPERATORS, ("", "Where"), {1: wrong})
     with pytest.raises(AssertionError, match="interpreter, output"):
         for seed in range(40):
