@@ -80,7 +80,7 @@ def test_only_the_floats_of_a_gguf_file_are_quantised(tmp_path):
     model = engine.load(path, weights="int4", executor="interpreter")
     assert 0.01 < error(decoded(model, tmp_path / "saved.engine"), wanted) < 0.3
     formats = model.executable.compiler.quantised().checkpoint().formats
-    assert sorted(format.bits for format, *_ in formats.values()) == [4, 4, 5, 6, 8, 8, 8, 8]
+    assert sorted(format.bits for format, *_ in formats.values()) == [4, 5, 5, 6, 8, 8, 8, 8]
 
 
 @pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="it reads /proc")
