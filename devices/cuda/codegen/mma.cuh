@@ -52,6 +52,8 @@ struct BF16 {
 struct TF32 {
   typedef float Item;
   typedef float Sum;
+  // Never called, but NVRTC 12.0 looks it up in a branch of flash.cuh that is discarded.
+  INLINE u32 pair(float, float) { return 0; }
   INLINE u32 rounded(u32 bits) { return to_tf32(bit_cast<float>(bits)); }
   INLINE void mma(Sum (&sums)[4], const Chunk& a, u32 b0, u32 b1) {
     const Chunk near = {{rounded(a.at[0]), rounded(a.at[1]), rounded(a.at[2]), rounded(a.at[3])}};

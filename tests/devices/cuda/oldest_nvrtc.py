@@ -34,7 +34,7 @@ def units(arch, monkeypatch):
     """One of each form: of the same headers, functions and templates, whatever the tile's shape."""
     monkeypatch.setattr(CudaTarget, "compile", lambda *_: None)
     found = {}
-    for family in FAMILIES.values():
+    for family in [*FAMILIES.values(), FAMILIES["attention in fp16"]._replace(precision="tf32")]:
         settings = {"device": "cuda", "arch": arch, "precision": family.precision}
         executable = engine.compile(family.make().model, **settings)
         code, device = executable.code, executable.config.device

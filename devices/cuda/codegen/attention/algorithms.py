@@ -16,15 +16,7 @@ from devices.kernel.dtypes import F32
 from devices.kernel.expr import Expr, Rewriter, const, index, result, walk
 from devices.kernel.kernels import Attention
 from devices.kernel.masks import bounds_of
-from devices.kernel.symbolic import (
-    Dim,
-    Sym,
-    ceil_div,
-    estimate,
-    larger,
-    smaller,
-    var,
-)
+from devices.kernel.symbolic import Dim, Sym, ceil_div, estimate, larger, smaller, var
 
 _WARPS = 4
 # The most queries for the kernel that keeps them in registers: to be chosen, and to be tried.
