@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,7 +61,7 @@ class Trace:
             try:
                 if path.exists():
                     temporary.touch(0o600)
-                    shutil.copymode(path, temporary)
+                    temporary.chmod(path.stat().st_mode)
                 temporary.write_text(json.dumps(document) + "\n", encoding="utf-8")
                 temporary.replace(path)
             finally:

@@ -8,7 +8,6 @@ import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import BinaryIO, TypeAlias
 
 import numpy as np
@@ -125,6 +124,8 @@ class MappedFile:
         """Its present contents, where nobody else can write: in the first place that has room."""
         if self._data is not None:
             return self
+        from tempfile import TemporaryFile
+
         for folder in (scratch, None):
             with suppress(OSError), TemporaryFile(dir=folder) as file:
                 self.copy_to(file)

@@ -5,8 +5,7 @@ from pathlib import Path
 from devices.cache import DiskCache
 from engine.files.folder import Folder
 from engine.files.mapped import MappedFile
-from engine.frontends.checkpoints.gguf_file import is_gguf
-from engine.frontends.checkpoints.source import GgufSource, SafetensorsSource
+from engine.frontends.checkpoints import is_gguf
 from engine.frontends.sources import OnnxSource, Source
 
 #: The file by which a checkpoint is named.
@@ -17,8 +16,12 @@ SAVED_SUFFIX = ".engine"
 
 def source_in(file: MappedFile, folder: Folder, cache: DiskCache) -> Source:
     """An ONNX model, or a checkpoint."""
-    if is_gguf(file):
-        return GgufSource(file, folder, cache)
-    if Path(file.label).name != CONFIG:
+    if not is_checkpoint(file):
         return OnnxSource(file, folder, cache)
-    return SafetensorsSource(file, folder, cache)
+    from engine.frontends.checkpoints.source import GgufSource, SafetensorsSource
+
+    return (GgufSource if is_gguf(file) else SafetensorsSource)(file, folder, cache)
+
+
+def is_checkpoint(file: MappedFile) -> bool:
+    return is_gguf(file) or Path(file.label).name == CONFIG

@@ -13,7 +13,8 @@ from engine.files.documents import Document
 from engine.files.folder import Folder, check_location, follow_links
 from engine.files.hub import Repository, locate
 from engine.files.mapped import MappedFile
-from engine.frontends.checkpoints.gguf_file import SPLIT, SUFFIX, Header, is_gguf, open_splits
+from engine.frontends.checkpoints import GGUF_SUFFIX, is_gguf
+from engine.frontends.checkpoints.gguf_file import SPLIT, Header, open_splits
 from engine.frontends.checkpoints.gguf_model import GgufModel
 from engine.frontends.checkpoints.safetensors import INDEX, WHOLE
 from engine.frontends.file_types import CONFIG, SAVED_SUFFIX
@@ -116,7 +117,7 @@ class ModelFiles:
         is_known = families.is_known(self.config.get("model_type", str)) and not exports_only
         choices = [CONFIG] * (is_checkpoint and (is_known or not exports)) + exports
         if not choices:
-            is_file = self._folder.lower().endswith(SUFFIX) and not os.path.isdir(self._folder)
+            is_file = self._folder.lower().endswith(GGUF_SUFFIX) and not os.path.isdir(self._folder)
             home = posixpath.dirname(self._folder) if is_file else self._folder
             choices = self._gguf_files(home)
             if is_file or len(choices) > 1:
@@ -160,7 +161,7 @@ def _is_gguf_model(name: str) -> bool:
     """Later files of a split model are not, nor are a vision tower and an importance matrix."""
     split, name = SPLIT.search(name), name.lower()
     is_other = re.search(r"mmproj|(^|[/._-])imatrix(_\w+)?\.gguf", name)
-    return name.endswith(SUFFIX) and not is_other and (not split or int(split[1]) == 1)
+    return name.endswith(GGUF_SUFFIX) and not is_other and (not split or int(split[1]) == 1)
 
 
 def _preference(name: str) -> tuple[int, int, str]:

@@ -15,8 +15,6 @@ from devices.system.mappings import untouched
 from engine.errors import InputError, ModelError
 from engine.files.documents import Document
 from engine.files.mapped import MappedFile
-from engine.frontends.checkpoints.checkpoint import Checkpoint
-from engine.frontends.checkpoints.source import traced
 from engine.frontends.sources import ModuleSource, Source
 from engine.graph.guards import Samples
 from engine.graph.inputs import convert, unknown_name
@@ -29,6 +27,7 @@ from engine.vm.analysis.verify import verify
 from engine.vm.code import Code
 
 if TYPE_CHECKING:
+    from engine.frontends.checkpoints.checkpoint import Checkpoint
     from engine.frontends.onnx.importer import OnnxGraph
 
 #: Late-bound constants: arrays by name, or the path of the side file that holds them.
@@ -105,6 +104,8 @@ class SavedSource(Source):
     def checkpoint(self) -> Checkpoint:
         container = self._container
         config = Document.parse(container.read("checkpoint"), container.file.label)
+        from engine.frontends.checkpoints.checkpoint import Checkpoint
+
         return Checkpoint(config, dict(self._read_weights("weights")), self._formats())
 
     def close(self) -> None:
@@ -114,6 +115,8 @@ class SavedSource(Source):
         if self._graph is None and "module" in self._container.table:
             self._graph = ModuleSource(self._read_weights("module"))
         if self._graph is None and self.is_checkpoint:
+            from engine.frontends.checkpoints.source import traced
+
             self._graph = traced(self.checkpoint())
         if self._graph is None:
             from engine.frontends.onnx.importer import OnnxGraph

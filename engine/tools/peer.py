@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from engine.errors import ConfigError, RunError
@@ -16,18 +15,18 @@ def onnx_file(model: str) -> str:
     # A trial of ONNX Runtime must not have the engine in its memory or its start.
     from engine.files.hub import locate
     from engine.files.mapped import MappedFile
-    from engine.frontends.file_types import CONFIG
+    from engine.frontends.file_types import is_checkpoint
     from engine.runtime.compilation.loader import model_file
     from engine.storage.container import is_container
 
     model = model_file(model)
-    if Path(model).name == CONFIG:
+    file_system, within = locate(model)
+    path = file_system.fetch(within)
+    if is_checkpoint(file := MappedFile(path)):
         raise ConfigError(
             f"ONNX Runtime cannot run {model}, which is a checkpoint: give an ONNX export instead"
         )
-    file_system, within = locate(model)
-    path = file_system.fetch(within)
-    if is_container(MappedFile(path)):
+    if is_container(file):
         raise ConfigError(f"ONNX Runtime cannot read {model}: give the ONNX file instead")
     return str(path)
 

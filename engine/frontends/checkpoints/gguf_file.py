@@ -14,18 +14,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from devices.kernel.dtypes import BF16, F16, F32, Array
+from devices.kernel.dtypes import Array, dtype_named
 from engine.errors import ModelError, UnsupportedError
 from engine.files.documents import Document
 from engine.files.folder import Folder
 from engine.files.mapped import MappedFile
+from engine.frontends.checkpoints import GGUF_MAGIC
 from engine.frontends.common.gguf_blocks import BLOCK_TYPES
 
-SUFFIX = ".gguf"
 #: How the name of one file of several ends: its number from 1, and their count.
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
-FLOATS = {"F32": F32, "F16": F16, "BF16": BF16}
-_MAGIC = b"GGUF"
+FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 #: The types of tensor, by their numbers.
 _TYPES = (
     "F32", "F16", "Q4_0", "Q4_1", "Q4_2", "Q4_3", "Q5_0", "Q5_1", "Q8_0", "Q8_1", "Q2_K", "Q3_K",
@@ -40,10 +39,6 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd"))
 _TEXT, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _MOST_HEADER_BYTES, _MOST_ITEMS, _MOST_ENTRIES, _MOST_AXES = 64 << 20, 1 << 22, 1 << 17, 4
-
-
-def is_gguf(file: MappedFile) -> bool:
-    return file.read(0, len(_MAGIC)) == _MAGIC or file.label.lower().endswith(SUFFIX)
 
 
 @dataclass(frozen=True)
@@ -81,7 +76,7 @@ class Header:
 
     def __init__(self, file: MappedFile) -> None:
         self.file, reader = file, _Reader(file)
-        if file.read(0, len(_MAGIC)) != _MAGIC:
+        if file.read(0, len(GGUF_MAGIC)) != GGUF_MAGIC:
             is_pointer = file.read(0, 32).startswith(b"version https://git-lfs")
             kind = "a Git LFS pointer; fetch it with git lfs pull" if is_pointer else "not GGUF"
             raise ModelError(f"{file.label} is {kind}")
@@ -187,7 +182,9 @@ class _Reader:
             known = ", ".join(_READ)
             raise UnsupportedError(f"{label} has the type {kind}, which is not one of {known}")
         block = BLOCK_TYPES.get(kind)
-        elements, nbytes = (block.elements, block.nbytes) if block else (1, FLOATS[kind].itemsize)
+        elements, nbytes = (
+            (block.elements, block.nbytes) if block else (1, dtype_named(FLOATS[kind]).itemsize)
+        )
         if not shape or 0 in shape or shape[-1] % elements:
             raise ModelError(f"{label} cannot have the shape {list(shape)} in {kind}")
         return name, Tensor(kind, shape, self._file, offset, math.prod(shape) // elements * nbytes)

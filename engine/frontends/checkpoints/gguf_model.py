@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from devices.kernel.dtypes import F32, Array
+from devices.kernel.dtypes import F32, Array, dtype_named
 from devices.system.mappings import drop_pages
 from engine.errors import ModelError, UnsupportedError
 from engine.files.documents import Document
@@ -122,7 +122,9 @@ class GgufModel:
             if tensor.type in FLOATS:
                 yield (
                     name,
-                    self._in_order(own, rows.view(FLOATS[tensor.type]).reshape(tensor.shape)),
+                    self._in_order(
+                        own, rows.view(dtype_named(FLOATS[tensor.type])).reshape(tensor.shape)
+                    ),
                 )
             else:
                 kind, lead = BLOCK_TYPES[tensor.type], tensor.shape[:-1]
@@ -218,4 +220,4 @@ class GgufModel:
         if tensor.type not in FLOATS or math.prod(tensor.shape) > _MOST_PAIRS:
             raise ModelError(f"{self._keys.label}: {name} must be a float for each pair of a head")
         data = tensor.file.read(tensor.offset, tensor.nbytes)
-        return list(map(float, np.frombuffer(data, FLOATS[tensor.type])))
+        return list(map(float, np.frombuffer(data, dtype_named(FLOATS[tensor.type]))))

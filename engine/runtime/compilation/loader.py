@@ -15,7 +15,6 @@ from engine.files.adapters import ADAPTER, refuse_adapter
 from engine.files.folder import Folder
 from engine.files.hub import SCHEME, locate
 from engine.files.mapped import MappedFile, PathLike
-from engine.frontends.checkpoints import lora
 from engine.frontends.file_types import SAVED_SUFFIX, source_in
 from engine.frontends.saved import Constants, SavedSource
 from engine.frontends.sources import ModuleSource, Source
@@ -114,6 +113,8 @@ def _open_source(
 
 
 def _adapted(base: Source, adapter: object, config: Config) -> Source:
+    from engine.frontends.checkpoints import lora
+
     if not isinstance(adapter, str | os.PathLike):
         raise ConfigError(f"adapter: expected a folder or hf://owner/repo, not {adapter!r:.60}")
     file_system, path = locate(adapter)

@@ -8,8 +8,6 @@ from engine import _restore
 from engine.config import Config
 from engine.files.folder import Folder
 from engine.files.mapped import MappedFile
-from engine.frontends.checkpoints.lora import AdaptedSource
-from engine.frontends.checkpoints.source import CheckpointSource
 from engine.frontends.file_types import source_in
 from engine.frontends.saved import SavedSource
 from engine.frontends.sources import ModuleSource, OnnxSource, Source
@@ -24,6 +22,9 @@ def of_config(config: Config) -> dict[str, Any]:
 
 def of_source(source: Source) -> Any:
     """A source of any other kind is left to pickle itself."""
+    from engine.frontends.checkpoints.lora import AdaptedSource
+    from engine.frontends.checkpoints.source import CheckpointSource
+
     if isinstance(source, OnnxSource | CheckpointSource):
         file, beside = source.files()
         return (
@@ -48,6 +49,8 @@ def source_from(data: Any, config: Config) -> Source:
     if kind == "module":
         return ModuleSource.decoded(first)
     if kind == "adapted":
+        from engine.frontends.checkpoints.lora import AdaptedSource
+
         settings, weights = (MappedFile.unpickled(*held) for held in rest)
         cache = config.disk_cache()
         return AdaptedSource(source_from(first, config), settings, weights, cache)

@@ -141,7 +141,7 @@ def test_a_model_pickles(tmp_path, kind):
     path, x = tmp_path / "model", normal(2, 600)
     onnx.save(dense(600), path, "protobuf", save_as_external_data=kind == "external")
     if kind == "saved":
-        engine.compile(path, device="cpu").save(path)
+        engine.compile(path, device="cpu").save(path := path.with_suffix(".engine"))
     model = load(path.read_bytes() if kind == "bytes" else path, threads=1)
     if kind == "deleted":  # Wine would keep the name for as long as the file is open.
         path.rename(tmp_path / "gone").unlink()
