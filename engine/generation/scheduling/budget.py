@@ -8,6 +8,8 @@ from engine.runtime.compilation.shape_profile import PREFILL_CHUNK
 #: While others wait for tokens, a step with prompts lasts this long, or this many of their steps.
 _PAUSE_SECONDS, _PAUSE_STEPS = 0.07, 2.5
 _FEWEST_PROMPT_TOKENS = 16
+#: A GEMM's last tile of rows costs as much when it is not full.
+_TILE_ROWS = 4
 #: A draft with less chance gains too little to be worth the risk.
 _LEAST_CHANCE = 0.4
 
@@ -26,10 +28,9 @@ class TokenBudget:
     def for_prompts(self, decoding: int, is_urgent: bool) -> int:
         """Beside `decoding` tokens. It is urgent if those are for other callers."""
         seconds = max(_PAUSE_SECONDS, _PAUSE_STEPS * self._decode_seconds)
-        tokens = (
-            min(int(seconds / self._token_seconds), PREFILL_CHUNK) if is_urgent else PREFILL_CHUNK
-        )
-        return max(tokens - decoding, _FEWEST_PROMPT_TOKENS)
+        tokens = int(seconds / self._token_seconds) if is_urgent else PREFILL_CHUNK
+        tokens = max(min(tokens, PREFILL_CHUNK), decoding + _FEWEST_PROMPT_TOKENS)
+        return tokens + -tokens % _TILE_ROWS - decoding
 
 
 def drafts_for(requests: list[Request], token_cost: float) -> list[list[int]]:
