@@ -38,10 +38,8 @@ def bench_callers(name: str, crowd: Crowd, settings: Settings, as_json: bool) ->
     counts = listed(crowd.callers) or ["1"]
     if not all(count.isdecimal() and 1 <= int(count) <= MOST_REQUESTS for count in counts):
         raise BadParameter(f"--callers takes whole numbers from 1 to {MOST_REQUESTS}")
-    lengths, random = (
-        (crowd.shared_tokens or 0, crowd.prompt_tokens or 128),
-        np.random.default_rng(0),
-    )
+    lengths = crowd.shared_tokens or 0, crowd.prompt_tokens or 128
+    random = np.random.default_rng(0)
     rows: list[dict[str, Any]] = []
     for keywords in settings.combinations():
         with progress() as advance:

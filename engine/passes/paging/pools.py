@@ -36,10 +36,8 @@ class Pool:
 
     def __init__(self, cache: Value, shape: Shape, axis: int, dtype: DType) -> None:
         self.axis, self._outer, self._inner = axis, shape[:axis], shape[axis + 1 :]
-        self._heads, self._size, self._cache_dtype = (
-            *map(product, (self._outer, self._inner)),
-            cache.dtype,
-        )
+        self._heads, self._size = product(self._outer), product(self._inner)
+        self._cache_dtype = cache.dtype
         pages = PAGE_COUNT, self._heads, PAGE
         self.params = [Value(TensorType(dtype, (*pages, self._size)), cache.name)]
         if dtype == I8 != cache.dtype:

@@ -177,13 +177,8 @@ class _Task:
     def _by_tiles(
         self, batch: Int, first: Int, queries: Int, keys: decode.Keys, begun: Value
     ) -> None:
-        body, fn, softmax, packed, (key, count) = (
-            self.body,
-            self.fn,
-            self.softmax,
-            self.packed,
-            keys,
-        )
+        body, fn, softmax, packed = self.body, self.fn, self.softmax, self.packed
+        key, count = keys
         outer, next_head = self._at(batch), self._at(self._following(batch))
         packed.pack_keys(outer, key, count)
         share = smaller(ceil_div(count, larger(queries, 1)), _PREFETCHED_KEYS)
@@ -193,13 +188,9 @@ class _Task:
             with fn.when((columns > 0) & (columns + key > low)):
                 packed.score(start, rows, columns)
                 for row in fn.range(0, rows):
-                    here, own = (
-                        outer.at([body.m], [first + start + row]),
-                        row_of(packed.scores, row),
-                    )
-                    softmax.score(
-                        here, start + row, own, (key, columns), packed.products(start, row)
-                    )
+                    here = outer.at([body.m], [first + start + row])
+                    own, products = row_of(packed.scores, row), packed.products(start, row)
+                    softmax.score(here, start + row, own, (key, columns), products)
                 for row in fn.range(0, rows):
                     ahead = key + (start + row) * share
                     self._prefetch(outer, next_head, first + start + row, ahead, share)

@@ -48,12 +48,8 @@ class PackedProducts:
 
     def __init__(self, frame: Frame, body: Attention, machine: Machine, rows: int) -> None:
         """`scores` has at least `rows` rows."""
-        self._frame, self._body, self._fn, self._lanes = (
-            frame,
-            body,
-            frame.emitter.fn,
-            machine.lanes,
-        )
+        self._frame, self._body = frame, body
+        self._fn, self._lanes = frame.emitter.fn, machine.lanes
         self._vectors = microkernels.widest(machine)
         self.tile_rows = microkernels.most_rows(machine, self._vectors)
         self._depth, self._width = estimate(body.d.extent), estimate(body.e.extent)
@@ -63,10 +59,8 @@ class PackedProducts:
         self._value = Packer(frame, body.value, KEYS, width)
         self._table = frame.reserve(POINTER, self.tile_rows)
         self.queries: Matrix = self._query.packed, self._query.pitch
-        self.scores = (
-            frame.reserve(FLOAT, max(rows, self.tile_rows) * self._key.pitch),
-            self._key.pitch,
-        )
+        pitch = self._key.pitch
+        self.scores = frame.reserve(FLOAT, max(rows, self.tile_rows) * pitch), pitch
 
     def pack_queries(self, outer: Emitter, first: Int, rows: Int, is_for_tiles: Value) -> None:
         self._query.pack(outer, (self._body.m, first, rows), (self._body.d, 0, self._depth))
