@@ -120,8 +120,8 @@ def _serve(planned: bool, paged: bool) -> Trace:
     buffers: dict[object, list[int]] = {}
 
     def grow(owner: object, tokens: int) -> None:
-        old: list[list[int]] = [[block] for block in buffers.get(owner, ())] or [[]] * 2 * _LAYERS
-        buffers[owner] = [script.step(tokens * _TOKEN_BYTES, *each) for each in old]
+        old, nbytes = buffers.get(owner, []), tokens * _TOKEN_BYTES
+        buffers[owner] = [script.step(nbytes, *old[n : n + 1]) for n in range(2 * _LAYERS)]
 
     def grow_pools(pages: int) -> int:
         grow(pool, pages * _PAGE)

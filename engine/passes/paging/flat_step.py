@@ -133,9 +133,8 @@ class _Mapper:
             axis, new = _axis_of_append(joins[past]) or 0, joins[past].inputs[1]
             sizes = zip(past.tensor.shape, new.tensor.shape)
             known = (b if isinstance(b, int) else substitute(a, equalities) for a, b in sizes)
-            shape = ir.replaced(
-                [size if isinstance(size, int) else 1 for size in known], axis, PAST
-            )
+            fixed: list[Dim] = [size if isinstance(size, int) else 1 for size in known]
+            shape = ir.replaced(fixed, axis, PAST)
             self.model.sizes.bind(past.tensor.shape, shape, past.name)
             self._pasts[past] = Pool(past, shape, axis, pool_dtype(past.dtype, wanted, rounds))
 
@@ -355,7 +354,9 @@ def _axis_of_append(node: Node) -> int | None:
         return None
     (condition, first, second), counters = node.op.body.args, node.op.counters
     is_join = (first.op, second.op, first.dims) == ("load", "load", index_of(counters))
-    return counters.index(*condition.vars) if is_join and len(condition.vars) == 1 else None
+    return (
+        counters.index(next(iter(along))) if is_join and len(along := condition.vars) == 1 else None
+    )
 
 
 def _within_past(score: Expr, key: Sym) -> Expr:

@@ -106,7 +106,8 @@ class _Task:
     def write(self, batch: Int, piece: Int) -> None:
         """A piece is a block of the batch's queries, or if those are few, a split of its keys."""
         body, fn, outer = self.body, self.fn, self._at(batch)
-        first, count = 0, fn.integer(outer.dim(body.m.extent))
+        first: Int = 0
+        count = fn.integer(outer.dim(body.m.extent))
         if body.ragged is not None:
             first, count = outer.expr(body.ragged.first), outer.expr(body.ragged.count)
         is_few = count <= self.plan.few
@@ -133,9 +134,9 @@ class _Task:
                 softmax.reset(rows)
             with fn.when(~self.is_merging):
                 self.packed.pack_queries(outer, first, rows, ~is_few)
-                ends = [(low // KEYS + n * spans // splits) * KEYS for n in (split, split + 1)]
+                begin, end = (low // KEYS + n * spans // splits for n in (split, split + 1))
                 with flushing(fn):
-                    for start in fn.range(*ends, KEYS):
+                    for start in fn.range(begin * KEYS, end * KEYS, KEYS):
                         key = larger(start, low // PAGE * PAGE)
                         columns = fn.integer(smaller(start + KEYS, high) - key)
                         if self.plan.few:

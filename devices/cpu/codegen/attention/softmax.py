@@ -27,7 +27,7 @@ class OnlineSoftmax:
         self._fn, self._lanes = frame.emitter.fn, frame.emitter.width
         self._body, self._bounds, self._width = body, bounds, estimate(body.e.extent)
         self.is_bounded = bool(bounds.starts or bounds.stops)
-        self.pitch = ceil_div(self._width, self._lanes) * self._lanes
+        self.pitch = self._width + -self._width % self._lanes
         self.sums = frame.reserve(FLOAT, rows * self.pitch)
         self._peaks, self._totals, self._latest = (frame.reserve(FLOAT, rows) for _ in range(3))
         #: The keys that each row sees, if the score has bounds.
@@ -78,7 +78,8 @@ class OnlineSoftmax:
         """
         key, columns = keys
         fn, lanes, peak = self._fn, self._lanes, Variable(self._vector(-math.inf))
-        start, stop = 0, columns
+        start: Int = 0
+        stop = columns
         if self._bounds.starts:
             start = smaller(larger((self._starts + row).load() - key, 0), columns)
             for done in fn.range(0, start, lanes):
