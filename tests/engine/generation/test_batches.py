@@ -40,7 +40,7 @@ def test_a_finished_prompt_makes_room_for_the_next(tiny, steps, kind):
 def test_the_weights_are_read_once_a_step(tiny, steps):
     generator, _ = tiny()
     list(generator.batch(PROMPTS[:8], max_new_tokens=10, stop_tokens=()))
-    assert steps == [tuple(sorted(map(len, PROMPTS[:8]))), *[(1,) * 8] * 9]
+    assert steps == [tuple(map(len, PROMPTS[:8])), *[(1,) * 8] * 9]
 
 
 def test_one_prompt_reaching_the_context_does_not_stop_another(tiny):
