@@ -49,7 +49,6 @@ def for_stream(module: Module, carrying: Carrying) -> tuple[Module, frozenset[st
     body, first_length = share_repeats(remove_dead(body)), len(body.params)
     body = _rewritten(body, Rewriter(_alike_sizes(body, len(carried))), {})
     buffers = frozenset(node.inputs[0].name for node in _appends(body, len(carried)))
-    buffers |= _pools(body, len(carried))
     body = _with_buffers(body, len(carried), carrying.is_atomic)
     lengths = [param.name for param in body.params[first_length:]]
     step = Function(STEP, body, (*returned, *carried, *lengths), main.pins, main.source_names)
@@ -67,25 +66,6 @@ def _appends(body: Block, count: int) -> dict[Node, int]:
         if (node := makers.get(result)) and isinstance(node.op, Append)
         if node.inputs[0] is param and uses[param] == 1 and not on_host_only(param.dtype)
     }
-
-
-def _pools(body: Block, count: int) -> set[str]:
-    """The last parameters that PagedAttention only writes some slots of, and gives back.
-
-    They keep their shapes. A failed step may have written its own slots, which no past includes.
-    """
-    uses = Counter([*body.results, *(value for node in body.nodes for value in node.uses())])
-    makers = {node.output: node for node in body.nodes if isinstance(node.op, Reshape | Scatter)}
-
-    def is_written(param: Value, value: Value) -> bool:
-        kinds = []
-        while (node := makers.get(value)) and node.site.kind == "PagedAttention":
-            kinds.append(type(node.op))
-            value = node.inputs[0]
-        return value is param and uses[param] == 1 and kinds == [Reshape, Scatter, Reshape]
-
-    pairs = zip(body.params[-count:], body.results[-count:])
-    return {param.name for param, result in pairs if is_written(param, result)}
 
 
 def _alike_sizes(body: Block, count: int) -> dict[Sym, Dim]:

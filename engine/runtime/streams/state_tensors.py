@@ -20,7 +20,7 @@ Box = tuple[range, ...]
 class StateTensor:
     """One carried tensor. With an `axis` it is a buffer, of which `length` positions are in use.
 
-    It belongs to one stream. A step writes to buffers, and to the pools of PagedAttention.
+    A buffer belongs to one stream, and is written to. Any other tensor never changes.
     """
 
     tensor: AnyTensor

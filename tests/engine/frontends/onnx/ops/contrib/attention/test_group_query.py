@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import engine
-from devices import counters
 from engine.errors import ModelError, RunError
 from tests.engine.frontends.onnx.harness import (
     EXECUTORS,
@@ -178,7 +177,9 @@ def test_paged_attention_is_attention_for_each_sequence(device):
 
     stream = engine.load(model.SerializeToString(), device=device).stream({"k": "x3", "v": "x4"})
     stream.reset({name: feed.pop(name) for name in ("x3", "x4")})
-    branch, before = stream.copy(), counters["state_bytes_copied"]
+    branch = stream.copy()
+    with pytest.raises(RunError, match="out of range"):
+        stream(feed | {"x7": table + 3})
+    assert_same(list(stream.state.values()), list(pages))
     assert_same([stream(feed)["y"], *stream.state.values()], [np.concatenate(ys), *wanted])
-    assert counters["state_bytes_copied"] == before
     assert_same(list(branch.state.values()), list(pages))
