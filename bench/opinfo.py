@@ -159,10 +159,13 @@ def _compiled(call: _Call, tensors: list[Any], settings: dict[str, Any]) -> tupl
         compiled = torch.compile(_applied, backend=counted, dynamic=False)
         try:
             result = compiled(call.operator, *call.arguments(tensors))
-        except torch._dynamo.exc.TorchDynamoException as error:
-            if graphs:
-                raise
-            return _REFUSED, [f"Dynamo fails: {type(error).__name__}"]
+        except Exception:
+            torch.compiler.reset()
+            try:
+                torch.compile(_applied, backend="eager")(call.operator, *call.arguments(tensors))
+            except Exception as error:
+                return _REFUSED, [f"Dynamo fails with no back end too: {type(error).__name__}"]
+            raise
     if counters["graph_break"] or counters["unimplemented"] or not graphs:
         torch.compiler.reset()
         left.append("Dynamo breaks the graph, or makes none")

@@ -100,6 +100,13 @@ def _rrelu(
     return NotImplemented if train else F.leaky_relu(x, (low + high) / 2)
 
 
+@_register(REWRITES, aten.masked_select.default)
+def _masked_select(x: Any, mask: Any) -> Any:
+    """PyTorch's own bound on the count forgets that `x` may be broadcast."""
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.reshape(-1)[mask.reshape(-1)]
+
+
 @_register(REWRITES, aten.one_hot.default)
 def _one_hot(x: Any, classes: int = -1) -> Any:
     classes = x.max().item() + 1 if classes == -1 else classes

@@ -16,7 +16,6 @@ from engine.frontends.common.indexing import (
     non_zero,
     require_within,
     scattered,
-    true_positions,
 )
 from engine.ir import Dim, Expr, Shape, TensorType, Value
 
@@ -204,13 +203,6 @@ def put(out: TensorType, x: Value, index: Value, source: Value, accumulate: bool
 @aten("nonzero")
 def nonzero(out: TensorType, x: Value) -> Value:
     return ir.transpose(non_zero(x.cast(BOOL)), [1, 0])
-
-
-@aten("masked_select")
-def masked_select(out: TensorType, x: Value, mask: Value) -> Value:
-    shape = ir.broadcast_shapes(x.shape, mask.shape)
-    positions, _ = true_positions(flattened(ir.expand(mask, shape)))
-    return ir.take(flattened(ir.expand(x, shape)), positions, 0)
 
 
 @aten("masked_scatter")
