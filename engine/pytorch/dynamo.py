@@ -82,11 +82,6 @@ class _Compiled:
                 weakref.finalize(parameter, _forget, weakref.ref(traced), key).atexit = False
         weights += capture.found
         try:
-            values = program.bind(inputs, weights)
-        except UnsupportedError as error:
-            self._say_left("this call", error)
-            return self._graph(*arguments)
-        try:
             steps = program.steps(weights)
         except (UnsupportedError, ModelError, InputError) as error:
             self._say_left("a whole graph", error)
@@ -94,7 +89,11 @@ class _Compiled:
             return self._graph(*arguments)
         for line in program.reasons() if program.left else ():
             self._say_left(*line.split(": ", 1))
-        return program.run(values, steps)
+        try:
+            return program.run(program.bind(inputs, weights), steps)
+        except UnsupportedError as error:  # Nothing has been written to yet.
+            self._say_left("this call", error)
+        return self._graph(*arguments)
 
     def _trace(
         self, inputs: Sequence[Any], weights: Sequence[Any], numbers: Sequence[Any]

@@ -283,7 +283,8 @@ def _types(tensors: Sequence[Any]) -> list[Any]:
 
 
 def _ports(capture: Capture, inputs: Sequence[str], weights: Sequence[str]) -> Ports:
-    """The last outputs are the new values of the inputs that the module writes to."""
+    """The last outputs are the new values of the inputs that the module writes to, and any sizes
+    that depend on data in the views of inputs that it returns."""
     outputs = []
     for path, leaf in zip(capture.paths, capture.leaves):
         name = path if path and not path[0].isdigit() else f"output.{path}".rstrip(".")
@@ -297,6 +298,12 @@ def _ports(capture: Capture, inputs: Sequence[str], weights: Sequence[str]) -> P
     outputs += [
         (n, capture.writes[x]) for n, x in zip(inputs, capture.inputs) if x in capture.writes
     ]
+    aliases = [
+        x
+        for x in capture.leaves
+        if isinstance(x, Result) and x.base in (*capture.inputs, *capture.weights)
+    ]
+    outputs += [("size", x) for x in replace(capture, leaves=aliases).sizes_of_views()]
     used = [*inputs, KEY]
     for name in (*(name for name, _ in outputs), *weights):
         while name in used:

@@ -134,11 +134,11 @@ class Program:
         self.capture, self._config, self._ports, self._progress = capture, config, ports, progress
         results = [leaf for leaf in capture.leaves if isinstance(leaf, Result)]
         wanted = [result.base for result in results] if ports is None else ports.outputs.values()
-        sized = (s for result in results for view in result.views for s in view.symbols())
-        self._wanted = dict.fromkeys(
-            [*wanted, *capture.writes.values(), *(capture.graph.origins[s].tensor for s in sized)]
-        )
+        sized = capture.sizes_of_views() if ports is None else []
+        self._wanted = dict.fromkeys([*wanted, *capture.writes.values(), *sized])
         self.nodes = capture.graph.needed_for(self._wanted)
+        self._read = {*self._wanted, *(x for node in self.nodes for x in capture.graph.uses(node))}
+        self._given = {*capture.inputs, *capture.weights}
         #: Why each node is left to PyTorch.
         self.left = {node: why for node in self.nodes if (why := why_refused(node))}
         self._placed = replace(config, device=get_device(config.device).name)
@@ -176,7 +176,9 @@ class Program:
             else:
                 with torch._C._DisableAutocast(), torch.no_grad():
                     results = _call(self.capture.graph, step, values, step.args)
-                values.update(zip(step.outputs, tree_leaves(results)))  # type: ignore[arg-type]
+                for tensor, result in zip(step.outputs, tree_leaves(results)):
+                    if tensor is not None and tensor in self._read:
+                        values[tensor] = _as_traced(step, tensor, result)
             for tensor in finished:
                 del values[tensor]
         return self.finish(values)
@@ -189,7 +191,7 @@ class Program:
         for leaf in capture.leaves:
             if isinstance(leaf, Result) and id(leaf) not in made:
                 value, views = values.get(leaf.base), leaf.views
-                if value is None:
+                if value is None or (self._ports and leaf.base not in self._given):
                     value, views = values[leaf.value], ()
                 for view in views:
                     value = _call(capture.graph, view, values, (value, *view.args[1:]))
@@ -278,6 +280,14 @@ def _call(graph: Graph, node: Node, values: Values, args: Sequence[Any]) -> Any:
         )
 
     return node.run(*mapped(real, args), **mapped(real, node.kwargs))
+
+
+def _as_traced(node: Node, tensor: Tensor, result: Any) -> Any:
+    """Some of PyTorch's fake operators give other shapes than its real ones."""
+    sizes = (type(a) is int and a != b for a, b in zip(tensor.shape, result.shape))
+    if len(tensor.shape) != result.dim() or any(sizes):
+        raise UnsupportedError(f"{node.name} gives another shape than PyTorch's tracer said")
+    return result
 
 
 def _autocast() -> tuple[Any, ...]:

@@ -68,6 +68,12 @@ class Capture:
     writes: Mapping[Tensor, Tensor]
     reads_strides: bool
 
+    def sizes_of_views(self) -> list[Tensor]:
+        """The tensors that are computed only so that the results' views can be made."""
+        views = (view for leaf in self.leaves if isinstance(leaf, Result) for view in leaf.views)
+        sources = (self.graph.origins[symbol].tensor for view in views for symbol in view.symbols())
+        return [tensor for tensor in dict.fromkeys(sources) if tensor not in self.inputs]
+
     def holds(self, inputs: Sequence[Any]) -> bool:
         """Whether its guards do, for inputs of the same dtypes, ranks and layouts."""
         given, sizes = dict(zip(self.inputs, inputs)), {}

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from devices.kernel.dtypes import F64
-from devices.kernel.symbolic import Sym, symbols_of
+from devices.kernel.symbolic import Dim, Sym, symbols_of
 from engine.errors import UnsupportedError
 from engine.frontends.aten.graph import Branch, Node, Number, Origin, Tensor, mapped
 from engine.frontends.aten.importer import why_refused
@@ -367,8 +367,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         for axis, size in enumerate(tensor.shape):
             if isinstance(size, Sym) and size.op == "symbol":
                 self.origins.setdefault(size, Origin(tensor, axis))
-        if not self.origins.keys() >= set(symbols_of(*tensor.shape)):
-            raise UnsupportedError("a size depends on a tensor's values in an unknown way")
+            self._known(size)
         return tensor
 
     def _argument(self, x: Any) -> Any:
@@ -377,7 +376,12 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if isinstance(x, torch.SymFloat):
             expr = x.node.expr
             return float(expr) if expr.is_number else Number(self._float(expr))
-        return self.sizes.dim(x) if isinstance(x, torch.SymInt | torch.SymBool) else x
+        return self._known(self.sizes.dim(x)) if isinstance(x, torch.SymInt | torch.SymBool) else x
+
+    def _known(self, size: Dim) -> Dim:
+        if not self.origins.keys() >= set(symbols_of(size)):
+            raise UnsupportedError("a size depends on a tensor's values in an unknown way")
+        return size
 
     def _float(self, expr: Any) -> Tensor:
         """Arithmetic on Python's floats becomes nodes."""
