@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_unflatten
 
-from devices.cache import DiskCache
 from devices.device import Progress
 from devices.kernel.dtypes import U64
 from devices.kernel.symbolic import Sym, substitute, symbols_of
@@ -265,8 +264,7 @@ class Program:
 def prepare_device(config: Config) -> None:
     """Lets the device get its runtime ready while PyTorch traces."""
     if config.executor == "vm":
-        cache = DiskCache(config.cache_dir, config.cache_limit)
-        get_device(config.device).target(config.precision).expect_runtime(cache)
+        get_device(config.device).target(config.precision).expect_runtime(config.disk_cache())
 
 
 def _call(graph: Graph, node: Node, values: Values, args: Sequence[Any]) -> Any:
