@@ -120,6 +120,13 @@ def cases(names):
     return [case for case in every if case in QUICK or os.environ.get("ENGINE_TEST_THOROUGH")]
 
 
+def opened(way, module, example):
+    """Dynamo opens the sizes that change. With all of them open, it takes minutes over Swin."""
+    if way is loaded:
+        return engine.load(module, example_inputs=example, device="cpu")
+    return torch.compile(module, backend="tensor_engine", options={"device": "cpu"})
+
+
 def agree(got, want):
     for a, b in zip(tree_leaves(got), tree_leaves(want), strict=True):
         assert b.abs().max() > 0
@@ -131,9 +138,7 @@ def test_transformers(name, way):
     make, settings = TRANSFORMERS[name]
     config = transformers.AutoConfig.for_model(name, **settings)
     module = transformers.AutoModel.from_config(config).eval()
-    model = (
-        engine.load(module, example_inputs=make(2), device="cpu") if way is loaded else way(module)
-    )
+    model = opened(way, module, make(2))
     for inputs in make(2), make(3):
         agree(model(**inputs), module(**inputs))
 
@@ -145,6 +150,6 @@ def test_torchvision(name, way):
     for norm in module.modules():  # With the statistics of a new model, the signal dies away.
         norm.momentum = 1.0
     module(torch.randn(8, 3, 64, 64))
-    model = way(module.eval(), torch.randn(2, 3, 64, 64))
+    model = opened(way, module.eval(), (torch.randn(2, 3, 64, 64),))
     for image in torch.randn(2, 3, 64, 64), torch.randn(3, 3, 64, 96):
         agree(model(image), module(image))
