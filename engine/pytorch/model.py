@@ -144,7 +144,7 @@ class TorchModel(Model):
         outputs = (part := traced.part()).model.run(part.feed(values), timeout)
         part.keep(values, outputs)
         result = traced.program.finish(values)
-        has_tensors = any(map(torch.is_tensor, tree_leaves(kwargs)))
+        has_tensors = not args and any(map(torch.is_tensor, tree_leaves(kwargs)))
         if args or (has_tensors and isinstance(result, Mapping)):
             return result
         named = zip(traced.ports.outputs, outputs)

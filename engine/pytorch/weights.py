@@ -105,14 +105,12 @@ class Weights:
 
     def have_changed(self, tensors: Sequence[Any]) -> bool:
         """`tensors` are those that stand now where the first ones stood."""
-        changed = [
-            n for n, copy in self._copies.items() if not copy.matches(host_array(tensors[n]))
-        ]
+        changed = [n for n, old in self._copies.items() if not old.matches(host_array(tensors[n]))]
         if self._count != _Marks.count or not all([_is_marked(tensors[n]) for n in self._marked]):  # noqa: C419
             changed += [n for n in self._marked if self._digest(tensors[n]) != self.digests[n]]
             self._count = _Marks.count
-        self._changes.update(changed)
         if changed or not self._pages.are_unchanged():
+            self._changes.update(changed)
             self._metadata = []  # The marks are back, so nothing else would tell next time.
         return _metadata([tensors[n] for n in self.digests]) != self._metadata
 
