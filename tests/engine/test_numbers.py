@@ -29,6 +29,20 @@ def test_elementwise_work_and_reductions_keep_denormals(device, nodes, expected,
     np.testing.assert_allclose(got, expected(x.astype(float)), 1e-3)
 
 
+def test_a_run_keeps_them_on_a_thread_that_flushes_and_restores_its_mode():
+    import torch
+
+    model = engine.load(proto("g (float[n] x) => (y) { y = Mul(x, x) }"), device="cpu")
+    x = np.float32([1e-20])
+    model(x=x)
+    assert torch.set_flush_denormal(True)
+    try:
+        got, flushed = model(x=x)["y"], x * x
+    finally:
+        torch.set_flush_denormal(False)
+    assert got == x * x != flushed
+
+
 PRODUCTS = {
     "one row": ("p = MatMul(x, w)", (1, 256), (256, 256)),
     "rows": ("p = MatMul(x, w)", (50, 256), (256, 256)),

@@ -74,18 +74,10 @@ def test_a_poll_stops_an_endless_loop_and_the_next_run_starts_afresh():
     assert count == 5
 
 
-def test_a_run_keeps_denormals_whatever_mode_its_thread_has(eight_cores):
-    import torch
-
-    tiny, scaled = np.full(MANY, 1e-30, F32), mapping(lambda x: x * 1e-10)
-    want = tiny * F32.type(1e-10)
-    assert torch.set_flush_denormal(True)
-    try:
-        got = scaled(tiny)
-        assert not (tiny * F32.type(1e-10)).any()
-    finally:
-        torch.set_flush_denormal(False)
-    assert want.all() and (got == want).all()
+def test_workers_keep_denormals(eight_cores):
+    tiny = np.full(MANY, 1e-30, F32)
+    got = mapping(lambda x: x * 1e-10)(tiny)
+    assert got.all() and (got == tiny * F32.type(1e-10)).all()
 
 
 def test_many_callers_share_many_workers(eight_cores):
