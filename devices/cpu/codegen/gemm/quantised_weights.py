@@ -129,6 +129,8 @@ class Scheme:
         self.height = min((machine.registers - vectors - spare) // vectors, 8)
         held = 2 * vectors + 3 + (kind.bits != kind.low_bits) * 3 * vectors // 2
         self.few_rows = min((machine.registers - held) // vectors, self.height - 2)
+        if machine.registers == 16 and self.in_shorts:  # Widening the sums takes one more register.
+            self.height = min(self.height, (machine.registers - vectors - 3) // vectors)
 
     @property
     def order(self) -> list[int]:
