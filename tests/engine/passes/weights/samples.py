@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+from onnx.defs import onnx_opset_version
 
 import engine
 from devices.kernel.kernels import Product
@@ -21,7 +22,10 @@ class Sample(NamedTuple):
 
     def load(self, **settings):
         text = f"g (float[M,{len(self.numbers)}] x) => (y) {{ {self.nodes} }}"
-        return engine.load(model_of(text, 25, self.weights), **{"device": "cpu"} | settings)
+        return engine.load(
+            model_of(text, min(25, onnx_opset_version()), self.weights),
+            **{"device": "cpu"} | settings,
+        )
 
 
 def in_bytes(codes, bits):
