@@ -45,6 +45,11 @@ def copy_contents(descriptor: int, target: BinaryIO, length: int) -> None:
     target.flush()
 
 
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    """A file's identity and size, and last its two timestamps. No copy preserves the second."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def timestamps_every_write(descriptor: int) -> bool:
     """Whether any write to a file from now on will change its timestamps.
 

@@ -19,6 +19,7 @@ from devices.system.files import (
     copy_contents,
     open_to_read,
     read_at,
+    stamp_of,
     timestamps_every_write,
 )
 from devices.system.mappings import map_file
@@ -76,7 +77,7 @@ class MappedFile:
         if stat.S_ISREG(status.st_mode) and status.st_size > _SMALL_BYTES:
             self._descriptor, self.size = os.dup(file.fileno()), status.st_size
             weakref.finalize(self, os.close, self._descriptor)
-            self.stamp = _stamp(status)
+            self.stamp = stamp_of(status)
         elif stat.S_ISCHR(status.st_mode):
             raise ValueError("it is a device")
         else:
@@ -140,7 +141,7 @@ class MappedFile:
 
     def is_touched(self) -> bool:
         """Whether its timestamps show a write since it was opened. Some writes do not show."""
-        return self.stamp is not None and _stamp(os.fstat(self._descriptor)) != self.stamp
+        return self.stamp is not None and stamp_of(os.fstat(self._descriptor)) != self.stamp
 
     def changed(self) -> ModelError:
         return ModelError(f"{self.label} has changed since it was loaded; load it again")
@@ -158,7 +159,7 @@ class MappedFile:
         if known := cache.get(key):
             self._is_stamp_proof = True
             return known.decode()
-        age = time.time_ns() - max(self._status.st_mtime_ns, self._status.st_ctime_ns)
+        age = time.time_ns() - max(stamp_of(self._status)[-2:])
         self._is_stamp_proof = age > SETTLED_NS and timestamps_every_write(self._descriptor)
         digest = self.hash(0, self.size)
         if self._is_stamp_proof and not self.is_touched():
@@ -182,7 +183,3 @@ class MappedFile:
         if file._digest != digest:
             raise ModelError(f"{label} has changed since the model was pickled")
         return file
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

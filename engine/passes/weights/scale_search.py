@@ -113,7 +113,7 @@ def search(
                 code = _nearest((x[row, block, place] - offset) * per_scale, top)
                 codes[row, block, place] = np.int32(code)
                 error += (x[row, block, place] - offset - code * scale) * means[block, place]
-            total += error
+            total += float(error)
         mean_errors[row] = total
 
 
