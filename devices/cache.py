@@ -216,11 +216,24 @@ def _remove(path: Path) -> bool:
 def source_digest(*package_directories: str | os.PathLike[str]) -> str:
     """Hash the .py and .cuh files under the directories, so that keys change with the code."""
     digest = hashlib.sha256()
-    for directory in map(Path, package_directories):
-        sources = sorted([*directory.rglob("*.py"), *directory.rglob("*.cuh")], key=Path.as_posix)
-        if not sources:
+    for directory in map(os.fspath, package_directories):
+        if not (sources := list(_sources_in(directory, ""))):
             raise FileNotFoundError(f"no source files under {directory}")
-        for path in sources:
-            digest.update(os.fsencode(path.relative_to(directory).as_posix()) + b"\0")
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
+        for name, path in sorted(sources):
+            digest.update(os.fsencode(name) + b"\0" + _file_digest(path))
     return digest.hexdigest()
+
+
+def _sources_in(directory: str, prefix: str) -> Iterator[tuple[str, str]]:
+    """Each one's relative name and its path. Every start pays for this, and pathlib is slow."""
+    for entry in os.scandir(directory):
+        if entry.name.endswith((".py", ".cuh")):
+            yield prefix + entry.name, entry.path
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _sources_in(entry.path, f"{prefix}{entry.name}/")
+
+
+@functools.cache
+def _file_digest(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return hashlib.sha256(file.readall()).digest()
