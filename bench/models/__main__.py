@@ -14,7 +14,7 @@ from bench.models import zoo
 from bench.models.race import Rules, race
 from bench.models.runtimes import RUNTIMES
 from bench.models.work import work_of
-from devices.cpu import ceiling
+from devices.cpu import roofline
 from devices.device import Ceiling
 from engine.tools.trial import in_new_process
 
@@ -53,14 +53,14 @@ def main() -> int:
         cases += [path for path in built if case in ("", path.stem)]
 
     rules = Rules(arguments.threads, arguments.rounds, arguments.seconds, arguments.precision)
-    best = in_new_process(ceiling.measure, rules.threads)
+    best = in_new_process(roofline.measure, rules.threads)
     print(f"Threads {rules.threads}, precision {rules.precision}, best of {rules.rounds} rounds\n")
     _print_row("case", _COLUMNS)
     for path in cases:
         name = f"{path.parent.name}/{path.stem}"
         arithmetic = zoo.arithmetic_of(path.parent.name, rules.precision)
         result = race(path, rules)
-        best = _higher(best, in_new_process(ceiling.measure, rules.threads))
+        best = _higher(best, in_new_process(roofline.measure, rules.threads))
         floor, bound = in_new_process(work_of, path).floor(best, arithmetic)
         ours, theirs = result.last["engine"], result.last["onnxruntime"]
         times = map(result.seconds.get, RUNTIMES)

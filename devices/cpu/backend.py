@@ -118,7 +118,7 @@ class CpuDevice(Device):
         return self._source.capacity
 
     def ceiling(self, threads: int | None) -> Ceiling:
-        from devices.cpu.ceiling import measure  # A run has no use for it.
+        from devices.cpu.roofline import measure  # A run has no use for it.
 
         return measure(min(threads or default_threads(), usable_cores()))
 

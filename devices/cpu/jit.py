@@ -7,7 +7,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from devices.cpu.emission import emitted
+from devices.cpu.llvm_backend import emitted
 from devices.cpu.machine import Machine, host, host_features
 from devices.device import DeviceError
 from devices.system import linking

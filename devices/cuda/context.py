@@ -55,7 +55,7 @@ class CudaDevice(Device):
         return self.gpu.free_bytes()
 
     def ceiling(self, threads: int | None) -> Ceiling:
-        from devices.cuda.ceiling import measure  # A run has no use for it.
+        from devices.cuda.roofline import measure  # A run has no use for it.
 
         return measure(self.queue)
 

@@ -12,7 +12,7 @@ from devices.system.processes import END_OF_INPUT
 from engine.cli.options import Sampling, Settings
 from engine.cli.terminal import counted, note, progress, show_piece
 from engine.errors import ConfigError, InputError
-from engine.generation.generation import Generation
+from engine.generation.iterator import Generation
 from engine.generation.options import Options, options_among
 from engine.generation.requests import Outcome
 

@@ -13,8 +13,8 @@ from engine.errors import ConfigError, InputError, ModelError
 from engine.frontends.folders import ModelFiles
 from engine.generation.decoder import Decoder
 from engine.generation.detokenizer import Detokenizer
-from engine.generation.generation import Generation
 from engine.generation.gguf_tokenizer import GgufTokenizer
+from engine.generation.iterator import Generation
 from engine.generation.options import NAMES, Defaults, options_among
 from engine.generation.requests import Request
 from engine.generation.scheduling.kv_cache import KVCache

@@ -21,7 +21,7 @@ from devices.kernel.symbolic import (
     unflatten,
     vars_of,
 )
-from engine.passes.fusion.drafts import Draft
+from engine.passes.fusion.fused_kernel import FusedKernel
 from engine.passes.fusion.layouts import Region
 from engine.passes.indexing import has_loops
 
@@ -32,8 +32,8 @@ _FURTHEST_SIBLING = 3
 _TINY = 1024
 
 
-def attach_epilogues(drafts: list[Draft], region: Region) -> list[Draft]:
-    kept: list[Draft] = []
+def attach_epilogues(drafts: list[FusedKernel], region: Region) -> list[FusedKernel]:
+    kept: list[FusedKernel] = []
     makers: dict[int, int] = {}  # for each stored item, its kernel's place in `kept`
     for draft in drafts:
         # Whatever else it reads is ready by the time that the last of its makers runs.
@@ -133,7 +133,7 @@ def _stays_contiguous(first: Body, moved: Store) -> bool:
     )
 
 
-def _without_dead_stores(drafts: list[Draft], region: Region) -> list[Draft]:
+def _without_dead_stores(drafts: list[FusedKernel], region: Region) -> list[FusedKernel]:
     live = {item.number for item in region.escapes.values()}
     kept = []
     for draft in reversed(drafts):

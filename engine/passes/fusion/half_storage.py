@@ -17,13 +17,13 @@ from engine import ir
 from engine.graph.primitives import Product
 from engine.graph.types import TensorType
 from engine.graph.value import Value
-from engine.passes.fusion.drafts import Draft
 from engine.passes.fusion.epilogues import loaded_slots
+from engine.passes.fusion.fused_kernel import FusedKernel
 from engine.passes.fusion.layouts import Item, Region
 from engine.passes.weights.precision import half_of, half_of_product
 
 
-def store_halves(drafts: list[Draft], region: Region, target: Target) -> None:
+def store_halves(drafts: list[FusedKernel], region: Region, target: Target) -> None:
     if not target.halves:
         return
     wanted = {slot: half for draft in drafts for slot, half in _wanted(draft, region, target)}
@@ -42,7 +42,7 @@ def store_halves(drafts: list[Draft], region: Region, target: Target) -> None:
         draft.body = _with_halves(draft.body, halves)
 
 
-def _wanted(draft: Draft, region: Region, target: Target) -> Iterator[tuple[int, str]]:
+def _wanted(draft: FusedKernel, region: Region, target: Target) -> Iterator[tuple[int, str]]:
     """Slots with their 16-bit types. A product learns here that it may round its operands."""
     body, item = draft.body, draft.item
     if isinstance(body, kernel.Attention) and (half := half_of(item.site, target)):

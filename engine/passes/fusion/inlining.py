@@ -18,7 +18,7 @@ from devices.kernel.kernels import Counters, Loops, rewrite
 from devices.kernel.symbolic import estimate, product
 from engine.graph.primitives import Map, Product
 from engine.ir.maps import MOST_OPERANDS
-from engine.passes.fusion.drafts import Draft, first_draft, renumbered
+from engine.passes.fusion.fused_kernel import FusedKernel, first_draft, renumbered
 from engine.passes.fusion.layouts import Item, Region
 from engine.passes.indexing import has_loops, instantiate, is_complex_index
 
@@ -34,7 +34,7 @@ _LARGEST_SINGLE_TASK = 1 << 14
 class _Read:
     """A load in a kernel, with the loops that it cannot be moved out of."""
 
-    draft: Draft
+    draft: FusedKernel
     loaded: Expr
     loops: Counters
     depth: int
@@ -45,10 +45,10 @@ class _Read:
         return estimate(product(counter.extent for counter in self.loops))
 
 
-def draft_kernels(region: Region) -> list[Draft]:
+def draft_kernels(region: Region) -> list[FusedKernel]:
     """One draft for each item that is stored, in order."""
-    reads: dict[int, dict[tuple[Draft, Expr], _Read]] = defaultdict(dict)
-    inlined: dict[Draft, _Composer] = {}
+    reads: dict[int, dict[tuple[FusedKernel, Expr], _Read]] = defaultdict(dict)
+    inlined: dict[FusedKernel, _Composer] = {}
     centred, requantised = _centred(region), _requantised(region)
 
     def record(expr: Expr, outer: _Read, recorded: Sequence[Expr] = ()) -> None:
@@ -115,7 +115,7 @@ class _Composer(Rewriter):
         return load(old.attr, old.dtype, offset)
 
 
-def _own_rows(draft: Draft) -> Counters | None:
+def _own_rows(draft: FusedKernel) -> Counters | None:
     body = draft.body
     if isinstance(body, Loops) and any(e.op == "fold" for e in walk(body.stores[0].value)):
         return body.counters[: body.rows]
@@ -148,7 +148,9 @@ def _reads_in(root: Expr, outer: _Read, recorded: Sequence[Expr]) -> list[_Read]
     return found
 
 
-def _inlines(item: Item, reads: list[_Read], kernels: dict[Draft, _Composer], again: bool) -> bool:
+def _inlines(
+    item: Item, reads: list[_Read], kernels: dict[FusedKernel, _Composer], again: bool
+) -> bool:
     assert isinstance(item.op, Map)
     body, size = item.op.body, estimate(item.size)
     drafts = {read.draft for read in reads}

@@ -28,15 +28,15 @@ from engine.graph.nodes import Node
 from engine.graph.primitives import Launch, Reshape
 from engine.graph.types import TensorType
 from engine.graph.value import Value
-from engine.passes.fusion.drafts import Draft
 from engine.passes.fusion.epilogues import loaded_slots, loads_in
+from engine.passes.fusion.fused_kernel import FusedKernel
 from engine.passes.fusion.layouts import Item, Region
 
 #: Where a tensor's size is a longer sum than this, the host adds up a kernel's sizes.
 _FEW_TERMS = 8
 
 
-def launch_nodes(drafts: list[Draft], region: Region, target: Target) -> list[Node]:
+def launch_nodes(drafts: list[FusedKernel], region: Region, target: Target) -> list[Node]:
     """The launches, and then each escaping value that is not their output as an alias."""
     buffers = {item: item.value for item in region.items if item.op is None}
     aliases = []
@@ -48,7 +48,7 @@ def launch_nodes(drafts: list[Draft], region: Region, target: Target) -> list[No
     return [*(_launch(draft, region, buffers, target) for draft in drafts), *aliases]
 
 
-def _launch(draft: Draft, region: Region, buffers: dict[Item, Value], target: Target) -> Node:
+def _launch(draft: FusedKernel, region: Region, buffers: dict[Item, Value], target: Target) -> Node:
     body = canonicalise_loops(draft.body) if isinstance(draft.body, Loops) else draft.body
     read = [region.items[slot] for slot in loaded_slots(body)]
     written = [region.items[slot] for slot in stored_slots(body)]

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from devices import DeviceError, get_device
-from devices.cpu import ceiling
+from devices.cpu import roofline
 from engine.cli import doctor
 from engine.tools.doctor import examination, samples, speeds
 from engine.tools.worker import Worker
@@ -17,7 +17,7 @@ from tests.cuda_emulator import bindings, native
 def set_up(emulated, plant):
     speeds.ON_A_GPU = speeds.ON_THE_HOST = (80, 64, 72)
     speeds.VECTOR = (1, 128, 64)
-    ceiling._TRIPS, ceiling._STREAMED_BYTES = 1000, 1 << 20
+    roofline._TRIPS, roofline._STREAMED_BYTES = 1000, 1 << 20
     emulator = cuda_emulator.install() if emulated else None
     if plant is not None:
         plant(emulator)

@@ -17,7 +17,7 @@ from engine.passes.indexing import instantiate
 
 
 @dataclass(eq=False)
-class Draft:
+class FusedKernel:
     """A kernel whose slots are the numbers of a region's items."""
 
     item: Item
@@ -34,7 +34,7 @@ def renumbered(item: Item, part: Expr) -> Expr:
     return fault(part.dtype, f"{item.site}: {part.attr}") if part.op == "fault" else part
 
 
-def first_draft(item: Item) -> Draft:
+def first_draft(item: Item) -> FusedKernel:
     op, counters = item.op, counters_for(item.shape)
     stores = (Store(item.number, item.offset(index_of(counters)), result(item.value.dtype)),)
     match op:
@@ -42,7 +42,7 @@ def first_draft(item: Item) -> Draft:
             value = instantiate((), op.body, (), lambda part: renumbered(item, part))
             loops = tuple(op.counters[axis] for axis in item.order)
             store = Store(item.number, item.offset(index_of(op.counters)), value)
-            return Draft(item, kernel.Loops(loops, (store,)), [(value, loops)])
+            return FusedKernel(item, kernel.Loops(loops, (store,)), [(value, loops)])
         case primitives.Product():
             return _product(item, op)
         case primitives.Attention():
@@ -52,13 +52,13 @@ def first_draft(item: Item) -> Draft:
         case primitives.Scan():
             value = _read(item.inputs[0], index_of(counters))
             scan = kernel.Scan(counters[:-1], counters[-1], op.kind, value, stores)
-            return Draft(item, scan, [(value, counters)])
+            return FusedKernel(item, scan, [(value, counters)])
         case primitives.Sort():
             counters = counters_for(item.inputs[0].shape)
             key = _read(item.inputs[0], index_of(counters))
             kept = None if item.shape[-1] == counters[-1].extent else item.shape[-1]
             sort = kernel.Sort(counters[:-1], counters[-1], key, op.descending, item.number, kept)
-            return Draft(item, sort, [(key, counters)])
+            return FusedKernel(item, sort, [(key, counters)])
         case primitives.Scatter():
             return _scatter(item, op)
     raise TypeError(f"{type(op).__name__} has no kernel")
@@ -70,7 +70,7 @@ def _read(item: Item, index: Shape) -> Expr:
     return load(item.number, item.value.dtype, *at)
 
 
-def _product(item: Item, op: primitives.Product) -> Draft:
+def _product(item: Item, op: primitives.Product) -> FusedKernel:
     (x, w), a = item.inputs[:2], item.operands[0]
     shape = op.packed.shape if op.packed else w.shape
     scopes: list[tuple[Expr, Counters]] = []
@@ -109,7 +109,7 @@ def _product(item: Item, op: primitives.Product) -> Draft:
     dtype = item.value.dtype
     arithmetic = "int32" if dtype == I32 else op.arithmetic if op.packed else "float32"
     stores = (Store(item.number, offset, result(dtype)),)
-    return Draft(
+    return FusedKernel(
         item, kernel.Product(batch, m, taps, k, n, rows, weights, arithmetic, stores), scopes
     )
 
@@ -127,7 +127,7 @@ def _packed(item: Item, packed: primitives.Packed, index: Shape, batch_axes: int
     return Weights(element, packed.packing, parts)
 
 
-def _attention(item: Item, op: primitives.Attention, stores: tuple[Store, ...]) -> Draft:
+def _attention(item: Item, op: primitives.Attention, stores: tuple[Store, ...]) -> FusedKernel:
     q, k, v = item.inputs[:3]
     *batch, m, e, n, d = counters_for((*item.shape, k.shape[-1], q.shape[-1]))
     query, key, value = (
@@ -138,10 +138,10 @@ def _attention(item: Item, op: primitives.Attention, stores: tuple[Store, ...]) 
         tuple(batch), m, n, d, e, query, key, value, score, op.nan_to_zero, stores
     )
     loops = ((query, m, d), (key, n, d), (value, n, e), (score, m, n))
-    return Draft(item, body, [(expr, (*batch, *last)) for expr, *last in loops])
+    return FusedKernel(item, body, [(expr, (*batch, *last)) for expr, *last in loops])
 
 
-def _paged_attention(item: Item, op: primitives.PagedAttention) -> Draft:
+def _paged_attention(item: Item, op: primitives.PagedAttention) -> FusedKernel:
     body = rewrite(op.body, Rewriter(change=partial(renumbered, item)))
     assert body.ragged is not None
     rows, keys = (*body.heads, body.m), (*body.batch, body.n)
@@ -157,10 +157,10 @@ def _paged_attention(item: Item, op: primitives.PagedAttention) -> Draft:
         ),
     ]
     stores = (Store(item.number, item.offset(op.index), result(item.value.dtype)),)
-    return Draft(item, replace(body, stores=stores), scopes)
+    return FusedKernel(item, replace(body, stores=stores), scopes)
 
 
-def _scatter(item: Item, op: primitives.Scatter) -> Draft:
+def _scatter(item: Item, op: primitives.Scatter) -> FusedKernel:
     _, rows, updates = item.inputs
     update, column = counters_for(updates.shape)
     wanted = _read(rows, (update,))
@@ -169,4 +169,4 @@ def _scatter(item: Item, op: primitives.Scatter) -> Draft:
     body = kernel.Scatter(
         update, column, row, value, op.kind, item.shape[0], item.number, op.distinct
     )
-    return Draft(item, body, [(row, (update,)), (value, (update, column))])
+    return FusedKernel(item, body, [(row, (update,)), (value, (update, column))])
