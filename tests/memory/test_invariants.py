@@ -258,6 +258,7 @@ def test_fork_while_another_thread_allocates(name, frequent_switches):
 
 INTERRUPTED = """
 import _thread, itertools, random, signal, sys, time
+from devices import HostSource
 from memory import PooledAllocator
 
 pool = PooledAllocator(HostSource())
