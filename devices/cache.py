@@ -216,8 +216,8 @@ def _remove(path: Path) -> bool:
 def source_digest(*package_directories: str | os.PathLike[str]) -> str:
     """Hash the .py and .cuh files under the directories, so that keys change with the code."""
     digest = hashlib.sha256()
-    for directory in map(os.fspath, package_directories):
-        if not (sources := list(_sources_in(directory, ""))):
+    for directory in package_directories:
+        if not (sources := list(_sources_in(os.fspath(directory), ""))):
             raise FileNotFoundError(f"no source files under {directory}")
         for name, path in sorted(sources):
             digest.update(os.fsencode(name) + b"\0" + _file_digest(path))
