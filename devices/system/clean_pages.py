@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 
-from devices.system.files import SETTLED_NS, timestamps_every_write
+from devices.system.files import SETTLED_NS, stamp_of, timestamps_every_write
 
 #: The top byte of an entry of the page table, for pages that are absent or are the file's own.
 _CLEAN = bytes(n for n in range(256) if not n & 0xC0 or n & 0x20)
@@ -42,7 +42,7 @@ class CleanPages:
             return True
         import resource
 
-        if any(file and _stamp(file[0]) != file[1] for file in self._files.values()):
+        if any(file and stamp_of(os.fstat(file[0])) != file[1] for file in self._files.values()):
             return False
         # The first write to a page is a fault. With none since the last look, there is no need.
         usage = resource.getrusage(resource.RUSAGE_SELF)
@@ -68,13 +68,8 @@ class CleanPages:
         weakref.finalize(self, os.close, descriptor := os.open(path, os.O_RDONLY))
         if os.fstat(descriptor).st_ino != inode or not timestamps_every_write(descriptor):
             return None
-        stamp = _stamp(descriptor)
+        stamp = stamp_of(os.fstat(descriptor))
         return (descriptor, stamp) if time.time_ns() - stamp[-1] > SETTLED_NS else None
-
-
-def _stamp(descriptor: int) -> tuple[int, ...]:
-    status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _are_clean(spans: Iterable[range]) -> bool:
